@@ -1,0 +1,188 @@
+// What kernels take and offer. Plain data only: this header is compiled for every instruction
+// set, and an inline function here could end up shared between them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace firstword {
+
+// Changing any of these three changes the bits of every result.
+constexpr int kLanes = 16;        // of a vector; also rows of a panel and tokens of a KV block
+constexpr int kGroup = 32;        // inputs that share a quantization scale
+constexpr int kSpanTokens = 256;  // positions that attention takes through one softmax
+
+constexpr int kMaxHeadDim = 512;
+constexpr int kTaskQueries = 48;
+
+// One step's integers, already checked.
+struct Step {
+  const int32_t* tokens;         // by row
+  const int32_t* positions;      // by row
+  const int32_t* const* tables;  // by row: the block table of its sequence
+  const int32_t* logit_rows;
+};
+
+struct Rows {
+  float* data;
+  int width;
+  size_t stride;
+};
+
+// Thirty-two activations as int8.
+struct Group {
+  int8_t codes[kGroup];
+  float scale;
+  int32_t bias;  // -128 * sum(codes)
+};
+
+struct GroupRows {
+  Group* data;
+  int width;  // in groups
+};
+
+enum class Layout { f32, f16, bf16, q8 };
+
+// Panels of sixteen output rows; kernels/layouts.h has the bytes of each layout.
+struct Matrix {
+  Layout layout;
+  int rows, columns;
+  const uint8_t* data;
+  size_t panel_bytes;
+};
+
+// One layer's cache: for each block, for each head, a page of keys and a page of values.
+struct Pages {
+  uint8_t* data;
+  int kv_heads, head_dim;
+  size_t key_bytes, head_bytes, block_stride;
+};
+
+enum class Activation { silu, gelu_tanh, gelu, relu };
+
+struct Embed {
+  Matrix table;
+  bool by_position;
+  Rows out;
+};
+
+struct Add {
+  Rows a, b, out;
+};
+
+struct Norm {
+  Rows x;
+  const float* weight;
+  const float* bias;  // or null
+  float epsilon;
+  bool centre;  // LayerNorm, as opposed to RMSNorm
+  Rows out;
+};
+
+struct Activate {
+  Activation function;
+  Rows x;
+  Rows factor;  // data is null without a gate
+  Rows out;
+};
+
+struct Angles {
+  const float* frequencies;
+  float gain;
+  Rows out;  // cosines, then sines
+};
+
+struct Rotate {
+  Rows x, angles;
+  int head_dim;
+  Rows out;
+};
+
+struct Select {
+  Rows x, out;
+};
+
+struct Quantize {
+  Rows x;
+  GroupRows out;
+};
+
+struct StoreKV {
+  Rows keys, values;
+  Pages pages;
+};
+
+struct Matmul {
+  Matrix matrix;
+  Rows x;             // for a float matrix
+  GroupRows groups;   // for a quantized one
+  const float* bias;  // or null
+  Rows out;
+};
+
+struct Range {
+  int begin, end;
+};
+
+struct Attention {
+  Rows queries;
+  Pages pages;
+  float scale;
+  Rows out;
+};
+
+// Up to kTaskQueries queries of one sequence against one KV head. With g query heads to a KV
+// head, query i is head i % g of row i / g.
+struct AttentionTask {
+  int kv_head;
+  Range queries, spans;
+  // Null if the task has all of its queries' spans. Otherwise it leaves its results here, as
+  // [span][query][max, sum, head_dim outputs], for merge_spans.
+  float* partials;
+};
+
+// Ranks tokens: a greater logit first, then a lower id.
+struct Ranked {
+  float logit;
+  int32_t id;
+};
+
+// A token's weight is exp((logit - top) * inverse_temperature).
+struct Distribution {
+  const float* logits;
+  int size;
+  float top, inverse_temperature;
+};
+
+struct Kernels {
+  const char* name;
+
+  void (*embed)(const Embed&, const Step&, int row);
+  void (*add)(const Add&, const Step&, int row);
+  void (*norm)(const Norm&, const Step&, int row);
+  void (*activate)(const Activate&, const Step&, int row);
+  void (*angles)(const Angles&, const Step&, int row);
+  void (*rotate)(const Rotate&, const Step&, int row);
+  void (*select)(const Select&, const Step&, int row);
+  void (*quantize)(const Quantize&, const Step&, int row);
+  void (*store_kv)(const StoreKV&, const Step&, int row);
+
+  void (*matmul)(const Matmul&, Range panels, Range rows);
+  void (*attend)(const Attention&, const Step&, const AttentionTask&);
+  void (*merge_spans)(const Attention&, const Step&, const AttentionTask&);
+
+  size_t (*panel_bytes)(Layout, int columns);
+  // Packs up to sixteen rows of floats. False if a weight is not finite or out of range.
+  bool (*pack_panel)(const void* rows, Layout type, int count, int columns, Layout, uint8_t* out);
+
+  // The first in rank. Its id is -1 if any logit is NaN.
+  Ranked (*best)(const float* logits, int size);
+  // The first id from `from` on whose logit exceeds `floor`, or `size`.
+  int (*next_above)(const float* logits, int size, int from, float floor);
+  // These two see only the tokens that rank before `bound`.
+  double (*mass)(const Distribution&, Ranked bound);
+  int32_t (*race)(const Distribution&, Ranked bound, float min_weight, uint64_t key);
+  double (*log)(double);
+};
+
+}  // namespace firstword

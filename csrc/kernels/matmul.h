@@ -1,0 +1,113 @@
+// out = x W^T + bias. Each output is one lane's sum over the columns from first to last, whatever
+// the tile's shape, so neither batching nor threading can change it.
+#pragma once
+
+#include "kernels/layouts.h"
+
+namespace firstword::FW_ISA {
+
+// Far enough ahead of a streaming read to cover the latency of memory.
+constexpr size_t kPrefetchBytes = 2048;
+
+FW_INLINE void prefetch(const uint8_t* base, size_t offset) {
+  // As an integer: the address may lie past the end of the array.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
+template <int kPanels, int kRows>
+FW_INLINE void store_tile(const Matmul& op, int panel, int row, F32 (&sums)[kPanels][kRows]) {
+  FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+    const int first = (panel + p) * kLanes, count = op.matrix.rows - first;
+    if (op.bias) {
+      const F32 bias = load(op.bias + first, count);
+      FW_UNROLL for (int r = 0; r < kRows; ++r) sums[p][r] = sums[p][r] + bias;
+    }
+    FW_UNROLL for (int r = 0; r < kRows; ++r) {
+      store(row_of(op.out, row + r) + first, sums[p][r], count);
+    }
+  }
+}
+
+template <class L, int kPanels, int kRows>
+requires(!L::kQuantized) void tile(const Matmul& op, int panel, int row) {
+  const size_t panel_bytes = op.matrix.panel_bytes;
+  const uint8_t* column = op.matrix.data + panel * panel_bytes;
+  const float* x = row_of(op.x, row);
+  const size_t stride = op.x.stride;
+  F32 sums[kPanels][kRows] = {};
+  for (const float* end = x + op.matrix.columns; x < end; ++x, column += L::kColumnBytes) {
+    F32 weights[kPanels];
+    FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+      prefetch(column, p * panel_bytes + kPrefetchBytes);
+      weights[p] = L::read(column + p * panel_bytes);
+    }
+    FW_UNROLL for (int r = 0; r < kRows; ++r) {
+      const F32 input = splat(x[r * stride]);
+      FW_UNROLL for (int p = 0; p < kPanels; ++p) sums[p][r] = fma(weights[p], input, sums[p][r]);
+    }
+  }
+  store_tile(op, panel, row, sums);
+}
+
+template <class L, int kPanels, int kRows>
+requires(L::kQuantized) void tile(const Matmul& op, int panel, int row) {
+  using GroupDot = Dot<L::kBits>;
+  const size_t panel_bytes = op.matrix.panel_bytes, groups = op.groups.width;
+  const uint8_t* panels = op.matrix.data + panel * panel_bytes;
+  const Group* x = row_of(op.groups, row);
+  F32 sums[kPanels][kRows] = {};
+  for (size_t group = 0; group < groups; ++group, ++x) {
+    const uint8_t* codes = panels + L::codes_at(group);
+    const auto bias = [&](int r) FW_LAMBDA { return x[r * groups].bias >> (8 - L::kBits); };
+
+    I32 dots[kPanels][kRows];
+    FW_UNROLL for (int r = 0; r < kRows; ++r) {
+      FW_UNROLL for (int p = 0; p < kPanels; ++p) dots[p][r] = GroupDot::start(bias(r));
+    }
+    FW_UNROLL for (int quad = 0; quad < kGroup / 4; ++quad) {
+      typename GroupDot::Weights weights[kPanels];
+      FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+        prefetch(codes, p * panel_bytes + quad * 64 + kPrefetchBytes);
+        weights[p] = GroupDot::prepare(L::quad(codes + p * panel_bytes, quad));
+      }
+      FW_UNROLL for (int r = 0; r < kRows; ++r) {
+        FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+          dots[p][r] = GroupDot::add(dots[p][r], weights[p], x[r * groups].codes + 4 * quad);
+        }
+      }
+    }
+    FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+      const F32 scales = L::scales(panels + p * panel_bytes, group);
+      FW_UNROLL for (int r = 0; r < kRows; ++r) {
+        const F32 dot = to_float(GroupDot::finish(dots[p][r], bias(r)));
+        sums[p][r] = fma(dot, scales * splat(x[r * groups].scale), sums[p][r]);
+      }
+    }
+  }
+  store_tile(op, panel, row, sums);
+}
+
+// Takes all the rows through a few panels, which stay in cache, before it moves on.
+template <class L>
+void matmul_in(const Matmul& op, Range panels, Range rows) {
+  constexpr int kRows = L::kQuantized ? kDotRows : kFloatRows;
+  constexpr int kPanels = (L::kQuantized ? kDotAccumulators : kFloatAccumulators) / kRows;
+  const int count = rows.end - rows.begin, tiles = (count + kRows - 1) / kRows;
+  for (int panel = panels.begin; panel < panels.end;) {
+    const bool wide = panel + kPanels <= panels.end;
+    for (int index = 0, row = rows.begin; index < tiles; ++index) {
+      const int height = (rows.end - row) / (tiles - index);  // 8 rows go as 4 + 4, not 6 + 2
+      with_constant<kRows>(height, [&]<int kHeight>() FW_LAMBDA {
+        (wide ? tile<L, kPanels, kHeight> : tile<L, 1, kHeight>)(op, panel, row);
+      });
+      row += height;
+    }
+    panel += wide ? kPanels : 1;
+  }
+}
+
+inline void matmul(const Matmul& op, Range panels, Range rows) {
+  with_layout(op.matrix.layout, [&]<class L>() { matmul_in<L>(op, panels, rows); });
+}
+
+}  // namespace firstword::FW_ISA

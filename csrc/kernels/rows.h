@@ -1,0 +1,116 @@
+// Operations on one row. The runner takes a row through a whole chain of them while it is in
+// L1, which fuses add, norm and quantize without a kernel for each combination.
+#pragma once
+
+#include "kernels/layouts.h"
+#include "kernels/math.h"
+
+namespace firstword::FW_ISA {
+
+template <class L>
+void unpack_row(const Matrix& matrix, int index, float* out) {
+  const uint8_t* panel = matrix.data + index / kLanes * matrix.panel_bytes;
+  float lanes[kLanes];
+  for (int column = 0; column < matrix.columns; ++column) {
+    if constexpr (L::kQuantized) {
+      const int group = column / kGroup;
+      const U32 quad = L::quad(panel + L::codes_at(group), column % kGroup / 4);
+      const I32 centred = as<I32>(quad >> 8 * (column % 4) & 0xffu) - (1 << (L::kBits - 1));
+      store(lanes, to_float(centred) * L::scales(panel, group));
+    } else {
+      store(lanes, L::read(panel + column * L::kColumnBytes));
+    }
+    out[column] = lanes[index % kLanes];
+  }
+}
+
+inline void embed(const Embed& op, const Step& step, int row) {
+  const int index = op.by_position ? step.positions[row] : step.tokens[row];
+  with_layout(op.table.layout,
+              [&]<class L>() { unpack_row<L>(op.table, index, row_of(op.out, row)); });
+}
+
+inline void add(const Add& op, const Step&, int row) {
+  const float *a = row_of(op.a, row), *b = row_of(op.b, row);
+  float* out = row_of(op.out, row);
+  for_lanes(op.out.width, [&](int i, int count) FW_LAMBDA {
+    store(out + i, load(a + i, count) + load(b + i, count), count);
+  });
+}
+
+inline void norm(const Norm& op, const Step&, int row) {
+  const float *x = row_of(op.x, row), *weight = op.weight, *bias = op.bias;
+  float* out = row_of(op.out, row);
+  const int width = op.x.width;
+  float mean = 0;
+  if (op.centre) {
+    F32 total = splat(0.0f);
+    for_lanes(width, [&](int i, int count) FW_LAMBDA { total = total + load(x + i, count); });
+    mean = sum_of(total) / static_cast<float>(width);
+  }
+  F32 squares = splat(0.0f);
+  for_lanes(width, [&](int i, int count) FW_LAMBDA {
+    const F32 centred = load(x + i, count, mean) - mean;
+    squares = fma(centred, centred, squares);
+  });
+  const float gain = 1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + op.epsilon);
+  for_lanes(width, [&](int i, int count) FW_LAMBDA {
+    const F32 y = (load(x + i, count) - mean) * gain * load(weight + i, count);
+    store(out + i, bias ? y + load(bias + i, count) : y, count);
+  });
+}
+
+inline void activate(const Activate& op, const Step&, int row) {
+  const float* x = row_of(op.x, row);
+  const float* factor = op.factor.data ? row_of(op.factor, row) : nullptr;
+  float* out = row_of(op.out, row);
+  const auto apply = [&](auto function) FW_LAMBDA {
+    for_lanes(op.x.width, [&](int i, int count) FW_LAMBDA {
+      const F32 y = function(load(x + i, count));
+      store(out + i, factor ? y * load(factor + i, count) : y, count);
+    });
+  };
+  switch (op.function) {
+    case Activation::silu: return apply([](const F32& v) FW_LAMBDA { return times_sigmoid(v, v); });
+    case Activation::gelu_tanh:
+      // (1 + tanh(u)) / 2 = sigmoid(2u)
+      return apply([](const F32& v) FW_LAMBDA {
+        return times_sigmoid(v, fma(v * v * 0.044715f, v, v) * 1.59576912f);
+      });
+    case Activation::gelu: return apply([](const F32& v) FW_LAMBDA { return v * normal_cdf(v); });
+    case Activation::relu: return apply([](const F32& v) FW_LAMBDA { return max(splat(0.0f), v); });
+  }
+}
+
+inline void angles(const Angles& op, const Step& step, int row) {
+  const int pairs = op.out.width / 2;
+  float* out = row_of(op.out, row);
+  for (int i = 0; i < pairs; ++i) {
+    // The product is rounded to fp32 first, as it was when the model was trained.
+    const Turn by = turn(static_cast<float>(step.positions[row]) * op.frequencies[i]);
+    out[i] = static_cast<float>(by.cos) * op.gain;
+    out[pairs + i] = static_cast<float>(by.sin) * op.gain;
+  }
+}
+
+// Turns coordinate i of each head together with coordinate i + head_dim / 2.
+inline void rotate(const Rotate& op, const Step&, int row) {
+  const int pairs = op.head_dim / 2;
+  const float* turns = row_of(op.angles, row);
+  for (int head = 0; head < op.x.width; head += op.head_dim) {
+    const float* x = row_of(op.x, row) + head;
+    float* out = row_of(op.out, row) + head;
+    for_lanes(pairs, [&](int i, int count) FW_LAMBDA {
+      const F32 cos = load(turns + i, count), sin = load(turns + pairs + i, count);
+      const F32 first = load(x + i, count), second = load(x + pairs + i, count);
+      store(out + i, first * cos - second * sin, count);
+      store(out + pairs + i, second * cos + first * sin, count);
+    });
+  }
+}
+
+inline void select(const Select& op, const Step& step, int row) {
+  std::memcpy(row_of(op.out, row), row_of(op.x, step.logit_rows[row]), op.x.width * sizeof(float));
+}
+
+}  // namespace firstword::FW_ISA

@@ -1,0 +1,34 @@
+// Compiled once for each instruction set, with FW_ISA as its namespace.
+#include "kernels/attention.h"
+#include "kernels/matmul.h"
+#include "kernels/quantize.h"
+#include "kernels/rows.h"
+#include "kernels/sample.h"
+
+namespace firstword::FW_ISA {
+
+extern const Kernels kKernels;
+constinit const Kernels kKernels = {
+    .name = FW_ISA_NAME,
+    .embed = embed,
+    .add = add,
+    .norm = norm,
+    .activate = activate,
+    .angles = angles,
+    .rotate = rotate,
+    .select = select,
+    .quantize = quantize,
+    .store_kv = store_kv,
+    .matmul = matmul,
+    .attend = attend,
+    .merge_spans = merge_spans,
+    .panel_bytes = panel_bytes,
+    .pack_panel = pack_panel,
+    .best = best,
+    .next_above = next_above,
+    .mass = mass,
+    .race = race,
+    .log = log,
+};
+
+}  // namespace firstword::FW_ISA

@@ -1,0 +1,70 @@
+// Runs stages in order, sharing each one's tiles among threads.
+//
+// There is no barrier. Threads claim tiles from a counter, and whichever finishes a stage's last
+// tile opens the next. A thread that holds no tile can be descheduled without stalling anybody.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "kernels/api.h"
+
+namespace firstword {
+
+class Stage {
+ public:
+  virtual ~Stage() = default;
+  // Tiles write disjoint outputs. Must not throw.
+  virtual void run(Range tiles) = 0;
+
+  int tiles = 0;
+  // Claim one tile at a time. Otherwise a thread takes a share of what is left, which keeps its
+  // reads in long runs and still lets all threads end together.
+  bool uneven = false;
+  double seconds = 0;  // summed over all runs
+};
+
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return threads_; }
+  // The caller works too, and counts as one of the threads.
+  void run(std::span<Stage* const> stages);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void work_until(const std::atomic<bool>& done);
+  bool run_some_tiles();
+  void open_next_stage();
+  void wake();
+  void stop();
+
+  const int threads_;
+  std::vector<std::thread> workers_;
+  std::mutex caller_;
+
+  // Written only while no tile is on offer or claimed.
+  std::span<Stage* const> remaining_;
+  Stage* stage_ = nullptr;
+  Clock::time_point opened_;
+
+  // Twice the unclaimed tiles, plus Stage::uneven: all that a claim needs, in one word.
+  alignas(128) std::atomic<uint32_t> offer_{0};
+  std::atomic<int> unfinished_{0};
+  alignas(128) std::atomic<bool> finished_{true};
+  std::atomic<bool> stopping_{false};
+  std::atomic<int> sleepers_{0};
+  std::mutex sleep_;
+  std::condition_variable alarm_;
+};
+
+}  // namespace firstword

@@ -1,0 +1,65 @@
+// A forward pass as a list of stages, recorded once and replayed for each step.
+//
+// The body has a row for each token of the step. The head starts at `select` and has a row for
+// each token that needs logits.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "runtime/stages.h"
+
+namespace firstword {
+
+struct StepArrays {
+  std::vector<int32_t> tokens, positions, row_offsets, blocks, block_offsets, logit_rows;
+};
+
+class Program {
+ public:
+  Program(const Kernels& kernels, std::shared_ptr<Pool> pool);
+  Program(const Program&) = delete;
+
+  // Operations join the open stage if it is of their kind. Whoever records them must end the
+  // stage between products that depend on each other.
+  template <class Op>
+  void add_row_op(void (*Kernels::*kernel)(const Op&, const Step&, int), const Op& op) {
+    open<RowStage>().chain.emplace_back(
+        [run = kernels_.*kernel, op](const Step& step, int row) { run(op, step, row); });
+  }
+  void add_matmul(const Matmul& op) { open<MatmulStage>().products.push_back(op); }
+  void add_attention(const Attention& op);
+  void end_stage() { open_ = nullptr; }
+  void start_head();
+  bool in_head() const { return in_head_; }
+
+  void run(StepArrays step);
+  // Logits for other rows of the step that ran last.
+  void run_head(std::vector<int32_t> logit_rows);
+
+  int rows_of_last_step() const { return static_cast<int>(arrays_.tokens.size()); }
+  std::vector<double> stage_seconds() const;
+
+ private:
+  template <class Kind>
+  Kind& open() {
+    if (!dynamic_cast<Kind*>(open_)) append(std::make_unique<Kind>(kernels_, batch_));
+    return static_cast<Kind&>(*open_);
+  }
+  void append(std::unique_ptr<ProgramStage> stage);
+  void run_from(size_t first_stage);
+
+  const Kernels& kernels_;
+  const std::shared_ptr<Pool> pool_;
+  std::vector<std::unique_ptr<ProgramStage>> stages_;
+  std::vector<std::unique_ptr<AttentionPlan>> attention_plans_;
+  ProgramStage* open_ = nullptr;
+  size_t body_stages_ = 0;
+  bool in_head_ = false;
+
+  StepArrays arrays_;
+  std::vector<const int32_t*> tables_;
+  Batch batch_{};
+};
+
+}  // namespace firstword

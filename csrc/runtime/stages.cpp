@@ -1,0 +1,131 @@
+#include "runtime/stages.h"
+
+#include <algorithm>
+
+namespace firstword {
+namespace {
+
+// A band of activations this large stays in L2 while the weights stream past it.
+constexpr size_t kBandBytes = 384 << 10;
+// Every instruction set's tile height divides this.
+constexpr int kBandMultiple = 12;
+
+constexpr int kTasksPerThread = 4;
+constexpr size_t kMaxPartialFloats = 4 << 20;
+
+template <class T>
+T divide_up(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+}  // namespace
+
+void RowStage::run(Range rows) {
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (const auto& operation : chain) operation(batch_.step, row);
+  }
+}
+
+int MatmulStage::strips_of(const Matmul& product) const {
+  return divide_up(product.matrix.rows, kLanes * strip_panels_);
+}
+
+void MatmulStage::plan(int rows) {
+  const Matmul& first = products.front();
+  const size_t row_bytes =
+      first.groups.data ? first.groups.width * sizeof(Group) : first.x.width * sizeof(float);
+  const int fitting = std::max(4 * kBandMultiple, static_cast<int>(kBandBytes / row_bytes));
+  const int bands = std::max(1, divide_up(rows, fitting));
+  rows_ = rows;
+  band_rows_ = std::max(1, divide_up(rows, bands * kBandMultiple)) * kBandMultiple;
+  strip_panels_ = first.groups.data ? 2 : 4;
+  strips_ = 0;
+  for (const Matmul& product : products) strips_ += strips_of(product);
+  tiles = divide_up(rows, band_rows_) * strips_;
+}
+
+void MatmulStage::run(Range claimed) {
+  for (int tile = claimed.begin; tile < claimed.end;) {
+    const int row = tile / strips_ * band_rows_;
+    int strip = tile % strips_;
+    const Matmul* product = products.data();
+    while (strip >= strips_of(*product)) strip -= strips_of(*product++);
+    const int count = std::min(claimed.end - tile, strips_of(*product) - strip);
+    const int end =
+        std::min((strip + count) * strip_panels_, divide_up(product->matrix.rows, kLanes));
+    kernels_.matmul(*product, {strip * strip_panels_, end},
+                    {row, std::min(row + band_rows_, rows_)});
+    tile += count;
+  }
+}
+
+void AttentionPlan::update(const Batch& batch) {
+  const int sharing = heads / kv_heads;
+  items.clear();
+  for (size_t sequence = 0; sequence + 1 < batch.row_offsets.size(); ++sequence) {
+    const int end = batch.row_offsets[sequence + 1] * sharing;
+    for (int first = batch.row_offsets[sequence] * sharing; first < end; first += kTaskQueries) {
+      const Range queries{first, std::min(first + kTaskQueries, end)};
+      const int context = batch.step.positions[(queries.end - 1) / sharing] + 1;
+      // Reading a position costs about as much as four queries' arithmetic on it.
+      const int64_t cost = int64_t{context} * (queries.end - queries.begin + 4);
+      for (int head = 0; head < kv_heads; ++head) {
+        items.push_back(
+            {{head, queries, {0, divide_up(context, kSpanTokens)}, nullptr}, cost, -1, 1});
+      }
+    }
+  }
+  if (batch.threads == 1) return;
+  split_long_tasks(batch.threads);
+  // Longest first, so that the last to finish are short.
+  std::stable_sort(items.begin(), items.end(),
+                   [](const Item& a, const Item& b) { return a.cost > b.cost; });
+}
+
+// One user's decode has only as many tasks as the model has KV heads: share out their spans.
+void AttentionPlan::split_long_tasks(int threads) {
+  int64_t total = 0;
+  for (const Item& item : items) total += item.cost;
+  const int64_t fair = divide_up<int64_t>(total, threads * kTasksPerThread);
+
+  std::vector<std::pair<size_t, size_t>> splits;  // item, offset of its partials
+  size_t floats = 0;
+  for (size_t index = 0; index < items.size(); ++index) {
+    const AttentionTask& task = items[index].task;
+    const size_t needed = static_cast<size_t>(task.queries.end - task.queries.begin) *
+                          task.spans.end * (2 + head_dim);
+    if (items[index].cost > fair && task.spans.end > 1 && floats + needed <= kMaxPartialFloats) {
+      splits.emplace_back(index, floats);
+      floats += needed;
+    }
+  }
+  if (partials_.size() < floats) partials_.resize(floats);
+  if (pending.size() < splits.size()) pending = std::vector<std::atomic<int>>(splits.size());
+
+  for (size_t split = 0; split < splits.size(); ++split) {
+    const auto [index, offset] = splits[split];
+    Item piece = items[index];
+    const int spans = piece.task.spans.end;
+    piece.pieces = static_cast<int>(std::min<int64_t>(spans, divide_up(piece.cost, fair)));
+    piece.cost /= piece.pieces;
+    piece.split = static_cast<int>(split);
+    piece.task.partials = partials_.data() + offset;
+    for (int i = 0; i < piece.pieces; ++i) {
+      piece.task.spans = {spans * i / piece.pieces, spans * (i + 1) / piece.pieces};
+      (i == 0 ? items[index] : items.emplace_back()) = piece;
+    }
+  }
+}
+
+void AttentionStage::run(Range claimed) {
+  for (int tile = claimed.begin; tile < claimed.end; ++tile) {
+    const AttentionPlan::Item& item = plan_.items[tile];
+    kernels_.attend(op_, batch_.step, item.task);
+    if (item.split >= 0 && ++plan_.pending[item.split] == item.pieces) {
+      plan_.pending[item.split] = 0;
+      kernels_.merge_spans(op_, batch_.step, item.task);
+    }
+  }
+}
+
+}  // namespace firstword

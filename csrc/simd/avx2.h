@@ -1,0 +1,103 @@
+// AVX2 with FMA and F16C; with FW_VNNI also AVX-VNNI's byte dot product.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+namespace firstword::FW_ISA {
+
+using RegF = float __attribute__((vector_size(32)));
+using RegI = int32_t __attribute__((vector_size(32)));
+using RegU = uint32_t __attribute__((vector_size(32)));
+constexpr int kRegLanes = 8;
+
+// Sixteen registers, two to an accumulator.
+constexpr int kFloatAccumulators = 6;
+constexpr int kFloatRows = 6;
+constexpr int kDotAccumulators = 4;
+constexpr int kDotRows = 4;
+
+FW_INLINE RegF reg_splat(float x) { return _mm256_set1_ps(x); }
+FW_INLINE RegF reg_fma(RegF a, RegF b, RegF c) { return _mm256_fmadd_ps(a, b, c); }
+FW_INLINE RegF reg_max(RegF a, RegF b) { return _mm256_max_ps(a, b); }
+FW_INLINE RegF reg_to_float(RegI x) { return __builtin_convertvector(x, RegF); }
+FW_INLINE uint32_t reg_greater(RegF a, RegF b) {
+  return static_cast<uint32_t>(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)));
+}
+FW_INLINE RegU reg_load_u8(const uint8_t* from) {
+  return (RegU)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+}
+FW_INLINE RegU reg_load_u16(const uint16_t* from) {
+  return (RegU)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
+}
+FW_INLINE void reg_store_i8(int8_t* to, RegI x) {
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+  _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(words, words));
+}
+FW_INLINE RegF reg_load_f16(const uint16_t* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from));
+}
+FW_INLINE void reg_store_f16(uint16_t* to, RegF x) {
+  _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FW_INLINE __m256i splat_four(const int8_t* x) {
+  int32_t four;
+  std::memcpy(&four, x, sizeof four);
+  return _mm256_set1_epi32(four);
+}
+
+#ifdef FW_VNNI
+
+template <int kBits>
+struct RegDot {
+  using Weights = RegU;
+  FW_INLINE static Weights prepare(RegU codes) { return codes; }
+  FW_INLINE static RegI start(int32_t bias) { return (RegI)_mm256_set1_epi32(bias); }
+  FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
+    return (RegI)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, splat_four(x));
+  }
+  FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
+};
+
+#else
+
+// Integer addition is associative, so a compiler may compute all of a group's products first
+// and add them later, which spills every register. This ties a sum to its place.
+FW_INLINE RegI pinned(RegI sum) {
+  asm("" : "+x"(sum));
+  return sum;
+}
+
+FW_INLINE RegI add_pairs(__m256i words) {
+  return (RegI)_mm256_madd_epi16(words, _mm256_set1_epi16(1));
+}
+
+template <int kBits>
+struct RegDot;
+
+// Unsigned 8-bit codes would saturate vpmaddubsw. Remove the zero point first and move the
+// weight's sign onto the activation: 2 x 128 x 127 fits.
+template <>
+struct RegDot<8> {
+  struct Weights {
+    __m256i magnitudes, signs;
+  };
+  FW_INLINE static Weights prepare(RegU codes) {
+    const __m256i centred = (__m256i)(codes ^ 0x80808080u);
+    return {_mm256_abs_epi8(centred), centred};
+  }
+  FW_INLINE static RegI start(int32_t) { return RegI{}; }
+  FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
+    const __m256i flipped = _mm256_sign_epi8(splat_four(x), weights.signs);
+    return pinned(sum + add_pairs(_mm256_maddubs_epi16(weights.magnitudes, flipped)));
+  }
+  FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
+};
+
+#endif
+
+}  // namespace firstword::FW_ISA

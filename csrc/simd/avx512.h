@@ -1,0 +1,63 @@
+// AVX-512 (F, BW, DQ, VL) with VNNI.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include <cstdint>
+#include <cstring>
+
+namespace firstword::FW_ISA {
+
+using RegF = float __attribute__((vector_size(64)));
+using RegI = int32_t __attribute__((vector_size(64)));
+using RegU = uint32_t __attribute__((vector_size(64)));
+constexpr int kRegLanes = 16;
+
+// Thirty-two registers. A dot product needs an integer and a float accumulator.
+constexpr int kFloatAccumulators = 24;
+constexpr int kFloatRows = 6;
+constexpr int kDotAccumulators = 12;
+constexpr int kDotRows = 6;
+
+FW_INLINE RegF reg_splat(float x) { return _mm512_set1_ps(x); }
+FW_INLINE RegF reg_fma(RegF a, RegF b, RegF c) { return _mm512_fmadd_ps(a, b, c); }
+FW_INLINE RegF reg_max(RegF a, RegF b) { return _mm512_max_ps(a, b); }
+FW_INLINE RegF reg_to_float(RegI x) { return __builtin_convertvector(x, RegF); }
+FW_INLINE uint32_t reg_greater(RegF a, RegF b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+FW_INLINE RegU reg_load_u8(const uint8_t* from) {
+  return (RegU)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)from));
+}
+FW_INLINE RegU reg_load_u16(const uint16_t* from) {
+  return (RegU)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from));
+}
+FW_INLINE void reg_store_i8(int8_t* to, RegI x) {
+  _mm_storeu_si128((__m128i*)to, _mm512_cvtsepi32_epi8((__m512i)x));
+}
+FW_INLINE RegF reg_load_f16(const uint16_t* from) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)from));
+}
+FW_INLINE void reg_store_f16(uint16_t* to, RegF x) {
+  _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+template <int kBits>
+struct RegDot {
+  using Weights = RegU;
+  FW_INLINE static Weights prepare(RegU codes) { return codes; }
+  FW_INLINE static RegI start(int32_t bias) { return (RegI)_mm512_set1_epi32(bias); }
+  FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
+    int32_t four;
+    std::memcpy(&four, x, sizeof four);
+    return (RegI)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, _mm512_set1_epi32(four));
+  }
+  FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
+};
+
+}  // namespace firstword::FW_ISA

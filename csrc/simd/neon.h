@@ -1,0 +1,64 @@
+// Arm NEON with the dot product extension.
+#pragma once
+
+#include <arm_neon.h>
+
+#include <cstdint>
+#include <cstring>
+
+namespace firstword::FW_ISA {
+
+using RegF = float __attribute__((vector_size(16)));
+using RegI = int32_t __attribute__((vector_size(16)));
+using RegU = uint32_t __attribute__((vector_size(16)));
+constexpr int kRegLanes = 4;
+
+// Thirty-two registers, four to an accumulator.
+constexpr int kFloatAccumulators = 6;
+constexpr int kFloatRows = 6;
+constexpr int kDotAccumulators = 4;
+constexpr int kDotRows = 4;
+
+FW_INLINE RegF reg_splat(float x) { return (RegF)vdupq_n_f32(x); }
+FW_INLINE RegF reg_fma(RegF a, RegF b, RegF c) {
+  return (RegF)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+// Not vmaxq_f32, which treats NaN and signed zeros differently from the scalar path.
+FW_INLINE RegF reg_max(RegF a, RegF b) { return a > b ? a : b; }
+FW_INLINE RegF reg_to_float(RegI x) { return __builtin_convertvector(x, RegF); }
+FW_INLINE uint32_t reg_greater(RegF a, RegF b) {
+  return vaddvq_u32((uint32x4_t)((a > b) & RegI{1, 2, 4, 8}));
+}
+FW_INLINE RegU reg_load_u8(const uint8_t* from) {
+  uint32_t four;
+  std::memcpy(&four, from, sizeof four);
+  return (RegU)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
+}
+FW_INLINE RegU reg_load_u16(const uint16_t* from) { return (RegU)vmovl_u16(vld1_u16(from)); }
+FW_INLINE void reg_store_i8(int8_t* to, RegI x) {
+  const int16x4_t words = vqmovn_s32((int32x4_t)x);
+  const int8x8_t bytes = vqmovn_s16(vcombine_s16(words, words));
+  std::memcpy(to, &bytes, 4);
+}
+FW_INLINE RegF reg_load_f16(const uint16_t* from) {
+  return (RegF)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+FW_INLINE void reg_store_f16(uint16_t* to, RegF x) {
+  vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x)));
+}
+
+// sdot is signed on both sides. Narrow codes already fit; 8-bit ones lose their zero point first.
+template <int kBits>
+struct RegDot {
+  using Weights = RegU;
+  FW_INLINE static Weights prepare(RegU codes) { return kBits == 8 ? codes ^ 0x80808080u : codes; }
+  FW_INLINE static RegI start(int32_t bias) { return (RegI)vdupq_n_s32(kBits == 8 ? 0 : bias); }
+  FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
+    int32_t four;
+    std::memcpy(&four, x, sizeof four);
+    return (RegI)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)vdupq_n_s32(four));
+  }
+  FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
+};
+
+}  // namespace firstword::FW_ISA

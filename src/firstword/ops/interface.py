@@ -1,0 +1,104 @@
+"""The operations that a model may use, and the descriptions of what they work on.
+
+A model holds descriptions only, so it can be built from a config alone. An `Ops` gives them
+data, and knows the step's tokens, positions and block tables. Tensors are [rows, width].
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Rows first_row:first_row + rows of the checkpoint's tensor `name`."""
+
+    name: str
+    rows: int
+    first_row: int = 0
+    stored_rows: int | None = None
+
+    def split(self, widths: Sequence[int]) -> list[Self]:
+        """The parts of a tensor that fuses several, such as Q, K and V."""
+        return [
+            replace(self, rows=width, first_row=sum(widths[:index]), stored_rows=self.rows)
+            for index, width in enumerate(widths)
+        ]
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (self.stored_rows or self.rows,)
+
+
+@dataclass(frozen=True)
+class Vector(Weight):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matrix(Weight):
+    """[outputs, inputs]"""
+
+    columns: int
+    transposed: bool = False  # in the checkpoint
+    keep_floats: bool = False  # too small to be worth quantizing
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        shape = (self.stored_rows or self.rows, self.columns)
+        return shape[::-1] if self.transposed else shape
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The keys and values that one layer keeps for every position."""
+
+    layer: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Radians a position for each pair of a head's coordinates, and a factor on the result."""
+
+    frequencies: tuple[float, ...]
+    gain: float = 1.0
+
+
+class Ops(Protocol[T]):
+    def embed(self, table: Matrix, by_position: bool = False) -> T:
+        """The table's row for each token, or for each position."""
+
+    def linear(self, x: T, weight: Matrix, bias: Vector | None = None) -> T: ...
+
+    def add(self, a: T, b: T) -> T: ...
+
+    def rms_norm(self, x: T, weight: Vector, epsilon: float) -> T: ...
+
+    def layer_norm(self, x: T, weight: Vector, bias: Vector, epsilon: float) -> T: ...
+
+    def activate(self, function: Activation, x: T, factor: T | None = None) -> T:
+        """function(x), times `factor` if given."""
+
+    def rope(self, x: T, rope: Rope) -> T:
+        """Turns coordinates i and i + head_dim / 2 of each head by the row's position."""
+
+    def store_kv(self, keys: T, values: T, cache: Cache) -> None: ...
+
+    def attend(self, queries: T, cache: Cache, scale: float) -> T:
+        """Causal attention of each row over its sequence's stored keys and values."""
+
+    def logit_rows(self, x: T) -> T:
+        """Keeps only the rows that need logits."""
+
+
+Forward = Callable[[Ops[T]], T]

@@ -1,0 +1,150 @@
+"""Turns a trace into a native program: groups its calls into stages and gives them buffers."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from firstword.hardware import reserve
+from firstword.ops import _native
+from firstword.ops.interface import Bytes, Cache, Floats, Forward, Matrix, Vector
+from firstword.ops.isa import Isa
+from firstword.ops.packed import FLOAT_LAYOUTS, Weights
+from firstword.ops.tracer import Call, Trace, Value, trace
+from firstword.step import MAX_STEP_ROWS, StepPlan
+
+# Logits come in slices of this many rows: a row can take a megabyte.
+MAX_LOGIT_ROWS = 48
+_LINE_BYTES = 64
+
+
+def _stages(calls: list[Call]) -> list[list[Call]]:
+    """Row operations chain; products share a stage unless one needs another's output."""
+    stages: list[list[Call]] = []
+    for call in calls:
+        last = stages[-1] if stages else []
+        kind = last[-1].kind if last else None
+        independent = all(earlier.output not in call.inputs for earlier in last)
+        if (call.kind == "row" and kind in ("row", "select")) or (
+            call.kind == kind == "matmul" and independent
+        ):
+            last.append(call)
+        else:
+            stages.append([call])
+    return stages
+
+
+def _shape_in_bytes(value: Value) -> tuple[int, int]:
+    rows = MAX_LOGIT_ROWS if value.in_head else MAX_STEP_ROWS
+    if value.quantized:
+        return rows, -(-value.width // _native.GROUP) * _native.GROUP_BYTES
+    # An odd number of cache lines, so that the rows of a tile fall into different cache sets.
+    return rows, (-(-4 * value.width // _LINE_BYTES) | 1) * _LINE_BYTES
+
+
+def _place(stages: list[list[Call]]) -> tuple[dict[Value, int], int]:
+    """Each value's offset in scratch memory, and its size. Dead values' places are reused."""
+    last_use = {
+        value: index
+        for index, stage in enumerate(stages)
+        for call in stage
+        for value in (*call.inputs, call.output)
+    }
+    # The head may run again on the same hidden states.
+    kept = {stage[0].inputs[0] for stage in stages if stage[0].kind == "select"}
+    dying = defaultdict(list)
+    for value in (value for value in last_use if value not in kept):
+        dying[last_use[value]].append(value)
+
+    offsets: dict[Value, int] = {}
+    free: dict[tuple[int, int], list[int]] = defaultdict(list)
+    size = 0
+    for index, stage in enumerate(stages):
+        for call in stage:
+            shape = _shape_in_bytes(call.output)
+            if free[shape]:
+                offsets[call.output] = free[shape].pop()
+            else:
+                offsets[call.output] = size
+                size += -(-shape[0] * shape[1] // _LINE_BYTES) * _LINE_BYTES
+        for value in dying[index]:
+            free[_shape_in_bytes(value)].append(offsets[value])
+    return offsets, size
+
+
+def scratch_bytes(traced: Trace) -> int:
+    return _place(_stages(traced.calls))[1]
+
+
+class _Binder:
+    def __init__(
+        self,
+        program: _native.Program,
+        stages: list[list[Call]],
+        weights: Weights,
+        pages: Mapping[Cache, Bytes],
+    ) -> None:
+        self.program = program
+        self._offsets, size = _place(stages)
+        self._scratch = reserve(size)
+        self._weights, self._pages = weights, pages
+
+    def groups(self, value: Value) -> Bytes:
+        rows, row_bytes = _shape_in_bytes(value)
+        return self._scratch[self._offsets[value] :][: rows * row_bytes].reshape(rows, row_bytes)
+
+    def floats(self, value: Value) -> Floats:
+        return self.groups(value).view(np.float32)[:, : value.width]
+
+    def matrix(self, matrix: Matrix) -> _native.Matrix:
+        return self._weights.matrices[matrix].native()
+
+    def vector(self, vector: Vector) -> Floats:
+        return self._weights.vectors[vector]
+
+    def pages(self, cache: Cache) -> Bytes:
+        return self._pages[cache]
+
+
+class Program:
+    """A forward pass that runs as one native call, without the GIL."""
+
+    def __init__(
+        self,
+        forward: Forward[Value],
+        weights: Weights,
+        pages: Mapping[Cache, Bytes],
+        isa: Isa,
+        threads: int,
+    ) -> None:
+        calls = trace(forward, lambda m: weights.matrices[m].layout not in FLOAT_LAYOUTS).calls
+        stages = _stages(calls)
+        self._native = _native.Program(isa, threads, MAX_STEP_ROWS, MAX_LOGIT_ROWS)
+        binder = _Binder(self._native, stages, weights, pages)
+        for stage in stages:
+            for call in stage:
+                call.emit(binder, call.output)
+            self._native.end_stage()
+        self._names = [" + ".join(dict.fromkeys(call.name for call in stage)) for stage in stages]
+        self._logits = list(binder.floats(calls[-1].output))
+
+    def run(self, plan: StepPlan) -> Iterator[Floats]:
+        """Runs the step now. Yields each logit row, valid only until the next is taken."""
+        first = plan.logit_rows[:MAX_LOGIT_ROWS]
+        self._native.run(
+            plan.tokens, plan.positions, plan.row_offsets, plan.blocks, plan.block_offsets, first
+        )
+        return self._slices(plan.logit_rows)
+
+    def _slices(self, rows: tuple[int, ...]) -> Iterator[Floats]:
+        for start in range(0, len(rows), MAX_LOGIT_ROWS):
+            if start:
+                self._native.run_head(rows[start : start + MAX_LOGIT_ROWS])
+            yield from self._logits[: len(rows) - start]
+
+    def profile(self) -> dict[str, float]:
+        """Seconds spent so far in each kind of stage."""
+        seconds: dict[str, float] = defaultdict(float)
+        for name, spent in zip(self._names, self._native.stage_seconds(), strict=True):
+            seconds[name] += spent
+        return dict(seconds)
