@@ -1,0 +1,100 @@
+"""Models on the Hugging Face hub, kept in the hub client's own cache."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from firstword.checkpoint.source import Source
+from firstword.errors import ModelError
+from firstword.files import replacing
+
+
+class HubRepo(Source):
+    """Asks the hub once for the commit and its file names, and remembers the answer.
+
+    A later start then needs no network, not even to learn that an optional file is absent.
+    """
+
+    def __init__(self, repo: str, revision: str, cache_dir: Path, refresh: bool) -> None:
+        super().__init__(repo)
+        from huggingface_hub import constants
+
+        self._root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+        self._revision = revision
+        self._memo = cache_dir / "hub" / f"{quote(f'{repo}@{revision}', safe='')}.json"
+        self._commit, self._files = (None if refresh else self._recall()) or self._ask(refresh)
+
+    def filenames(self) -> list[str]:
+        return list(self._files)
+
+    def find(self, filename: str) -> Path | None:
+        if filename not in self._files:
+            return None
+        path = self._root / "snapshots" / self._commit / filename
+        if path.exists():
+            return path
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self._commit))
+        except Exception as cause:  # the HTTP client's errors have no common base
+            raise self._explain(cause, f"{filename} of {self.name}") from cause
+
+    def _recall(self) -> tuple[str, list[str]] | None:
+        with suppress(OSError, ValueError, TypeError):
+            commit, files = json.loads(self._memo.read_bytes())
+            if (self._root / "snapshots" / commit).is_dir():
+                return commit, [str(name) for name in files]
+        return None
+
+    def _ask(self, insist: bool) -> tuple[str, list[str]]:
+        from huggingface_hub import HfApi
+
+        try:
+            info = HfApi().model_info(self.name, revision=self._revision, timeout=10)
+        except Exception as cause:
+            found = None if insist else self._downloaded()
+            if found is None:
+                raise self._explain(cause, self.name) from cause
+            return found
+        listing = str(info.sha), [sibling.rfilename for sibling in info.siblings or ()]
+        with suppress(OSError), replacing(self._memo) as file:
+            file.write(json.dumps(listing).encode())
+        return listing
+
+    def _downloaded(self) -> tuple[str, list[str]] | None:
+        """What any program has left in the cache: the branch's commit, else the newest."""
+        snapshots = self._root / "snapshots"
+        with suppress(OSError, ValueError):
+            ref = self._root / "refs" / self._revision
+            folder = snapshots / (ref.read_text().strip() if ref.exists() else self._revision)
+            if self._revision == "main" and not ref.exists():
+                folder = max(snapshots.iterdir(), key=lambda path: path.stat().st_mtime)
+            files = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+            if files:
+                return folder.name, files
+        return None
+
+    def _explain(self, cause: Exception, what: str) -> ModelError:
+        from huggingface_hub import errors
+
+        refusal = cause if hasattr(cause, "response") else cause.__cause__
+        status = getattr(getattr(refusal, "response", None), "status_code", None)
+        if isinstance(cause, errors.GatedRepoError):
+            return ModelError(
+                f"{self.name} is gated. Accept its terms on huggingface.co, then run "
+                "`hf auth login` or set HF_TOKEN."
+            )
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return ModelError(f"{self.name} has no revision {self._revision!r}. Check --revision.")
+        if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
+            at = "" if self._revision == "main" else f" at revision {self._revision!r}"
+            return ModelError(
+                f"{what} is not a local folder, and the hub does not offer it{at}. "
+                "Check the name; a private model needs HF_TOKEN."
+            )
+        reason = (str(cause) or type(cause).__name__).splitlines()[0].rstrip(".")
+        return ModelError(
+            f"Cannot download {what}: {reason}. Check the connection, or give a local folder."
+        )

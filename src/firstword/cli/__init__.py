@@ -1,0 +1,51 @@
+"""The `firstword` command. Results go to stdout; everything else goes to stderr."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from firstword import __version__
+from firstword.cli.run import run
+from firstword.cli.terminal import printable
+from firstword.errors import FirstwordError
+
+app = typer.Typer(
+    help="Run open-weight language models on a CPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run,):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"firstword {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # NumPy's BLAS would start a spinning thread on each of the cores that the kernels need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    log = logging.getLogger("firstword")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="firstword")
+    except FirstwordError as error:
+        sys.exit(f"firstword: {printable(str(error))}")

@@ -1,0 +1,42 @@
+"""Gives a command a flag for each engine option."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import Field, fields
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from firstword.config import EngineOptions
+
+Command = TypeVar("Command", bound=Callable[..., None])
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
+
+
+def _negate(given: bool | None) -> bool | None:
+    return False if given else None
+
+
+def _parameter(option: Field[Any]) -> inspect.Parameter:
+    flag, about = option.name.replace("_", "-"), option.metadata
+    annotation: object
+    if option.default is True:
+        annotation = Annotated[
+            bool | None, typer.Option(f"--no-{flag}", help=about["help"], callback=_negate)
+        ]
+    else:
+        text = about["help"] + (f" Default: {option.default}." if option.default else "")
+        declared = typer.Option(f"--{flag}", metavar=about["metavar"], help=text)
+        annotation = Annotated[str | None, declared]
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(option.name, kind, default=None, annotation=annotation)
+
+
+def with_engine_options(command: Command) -> Command:
+    """The command takes them as **options: text, or None where not given."""
+    signature = inspect.signature(command)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    added = [_parameter(option) for option in fields(EngineOptions)]
+    command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+    command.__annotations__ = {p.name: p.annotation for p in own + added}
+    return command

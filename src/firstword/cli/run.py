@@ -1,0 +1,146 @@
+"""`firstword run`: one answer, or a chat."""
+
+import contextlib
+import json
+import sys
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from firstword.cli.options import Model, with_engine_options
+from firstword.cli.terminal import notice, write_text
+from firstword.errors import RequestError
+from firstword.files import decode_text
+from firstword.request import Result, SamplingParams
+
+if TYPE_CHECKING:
+    from firstword.llm import LLM
+
+
+@with_engine_options
+def run(
+    model: Model,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="Default: piped input, or a chat.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Default: up to the context.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Keep this much probability.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Keep this many tokens.")] = None,
+    min_p: Annotated[float | None, typer.Option(help="Drop tokens below this x the best.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same answer.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End here. May be repeated.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    **options: object,
+) -> None:
+    """Stream an answer to PROMPT or to piped input, or chat if there is neither."""
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        seed=seed,
+        stop=stop or (),
+    )
+    if raw and system is not None:
+        raise RequestError("--system needs the chat template. Drop it or --raw.")
+    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
+        prompt = decode_text(sys.stdin.buffer.read(), "The piped prompt", RequestError)
+    if prompt == "":
+        raise RequestError("The prompt is empty. Give it as an argument or pipe it in.")
+
+    from firstword.llm import LLM
+
+    with LLM(model, **options) as llm:
+        if not raw and system is None and llm._service.encoder.template is None:
+            notice("This model has no chat template, so it continues the prompt as it is.")
+            raw = True
+        if max_tokens is None:
+            params = replace(params, max_tokens=llm._service.setup.max_context)
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        talk = _Talk(llm, params, raw, as_json, opening)
+        if prompt is None:
+            talk.chat()
+        else:
+            talk.answer(prompt)
+
+
+@dataclass
+class _Talk:
+    llm: "LLM"
+    params: SamplingParams
+    raw: bool
+    as_json: bool
+    history: list[dict[str, str]]
+
+    def answer(self, text: str) -> None:
+        turn = {"role": "user", "content": text}
+        pieces = self.llm.stream(text if self.raw else [*self.history, turn], self.params)
+        said = ""
+        try:
+            for piece in pieces:
+                said += piece
+                if not self.as_json:
+                    write_text(piece)
+                if piece.result:
+                    self._report(piece.result)
+        finally:
+            pieces.close()
+            if said:  # an interrupted answer stays in the chat, as far as it got
+                self.history += [turn, {"role": "assistant", "content": said}]
+
+    def chat(self) -> None:
+        if sys.stdout.isatty():
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 (importing it gives input() line editing)
+        notice("Ctrl-C stops an answer, /clear forgets the chat, and Ctrl-D or /exit leaves.")
+        opening = list(self.history)
+        while True:
+            try:
+                line = _ask()
+                if line.strip() == "/exit":
+                    return
+                if line.strip() == "/clear":
+                    self.history = list(opening)
+                elif line.strip():
+                    self.answer(line)
+            except KeyboardInterrupt:
+                notice("")
+            except EOFError:
+                notice("")
+                return
+            except RequestError as error:
+                notice(f"{error} /clear starts afresh.")
+
+    def _report(self, result: Result) -> None:
+        write_text(json.dumps(result_fields(result)) + "\n" if self.as_json else "\n")
+        timings = result.timings
+        speed = f" at {1 / timings.tpot_s:.1f} tokens/s" if timings.tpot_s else ""
+        cut = ", cut at the token limit" if result.finish_reason == "length" else ""
+        notice(
+            f"[{len(result.prompt_token_ids)} prompt tokens, TTFT {timings.ttft_s:.2f} s; "
+            f"{len(result.token_ids)} tokens{speed}{cut}]"
+        )
+
+
+def _ask() -> str:
+    if sys.stdout.isatty():
+        return input(">>> ")
+    print(">>> ", end="", file=sys.stderr, flush=True)
+    return input()
+
+
+def result_fields(result: Result) -> dict[str, Any]:
+    return {
+        "text": result.text,
+        "token_ids": result.token_ids,
+        "prompt_token_ids": result.prompt_token_ids,
+        "finish_reason": result.finish_reason,
+        "timings": asdict(result.timings),
+    }

@@ -1,0 +1,24 @@
+"""Keeps text from users and models from acting on a terminal."""
+
+import re
+import sys
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def write_text(text: str) -> None:
+    """To a pipe or a file it goes unchanged, as UTF-8."""
+    if sys.stdout.isatty():
+        data = printable(text.replace("\r", "")).encode(sys.stdout.encoding, "replace")
+    else:
+        data = text.encode()
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def notice(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

@@ -1,0 +1,147 @@
+"""Engine options, declared once: CLI flags, `LLM` keywords and FIRSTWORD_* variables."""
+
+import difflib
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from firstword.errors import OptionError
+
+_UNIT_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
+}
+
+
+@dataclass(frozen=True)
+class KVMemory:
+    amount: int
+    in_tokens: bool
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return text
+
+    return parse
+
+
+def _count(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"\d{1,12}", text) or not least <= int(text) <= most:
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def _milliseconds(text: str) -> float:
+    match = re.fullmatch(r"(\d*\.?\d+)\s*(ms)?", text)
+    if not match or not 0 < float(match[1]) < math.inf:
+        raise ValueError("a positive number of milliseconds")
+    return float(match[1])
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("true or false")
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+def _kv_memory(text: str) -> KVMemory:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([a-z]*)", text.lower())
+    if match and match[2] == "tokens":
+        return KVMemory(int(float(match[1])), in_tokens=True)
+    if match and match[2] in _UNIT_BYTES:
+        return KVMemory(int(float(match[1]) * _UNIT_BYTES[match[2]]), in_tokens=False)
+    raise ValueError("a size such as 512MiB, 2GiB or 4096tokens")
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _option(default: object, parse: Callable[[str], object], metavar: str, help: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    weights: str = _option(
+        "auto",
+        _one_of("auto", "full", "q8"),
+        "FORMAT",
+        "auto (floats run as q8), full (the checkpoint's own floats) or q8.",
+    )
+    kv_cache: str = _option("f16", _one_of("f16"), "FORMAT", "Format of cached keys and values.")
+    kv_memory: KVMemory | None = _option(
+        None,
+        _kv_memory,
+        "SIZE",
+        "Size of the KV pool, as 512MiB or 4096tokens. Default: what is safely left.",
+    )
+    max_context: int | None = _option(
+        None, _count(2, 1 << 24), "TOKENS", "Longest prompt plus answer. Default: the model's."
+    )
+    threads: int | None = _option(
+        None, _count(1, 1024), "COUNT", "Default: the physical cores that we may use."
+    )
+    tpot_target: float | None = _option(
+        None,
+        _milliseconds,
+        "MS",
+        "Longest step while anybody is decoding. Default: four decode steps.",
+    )
+    prefix_cache: bool = _option(True, _switch, "", "Compute every prompt from its first token.")
+    chat_template: Path | None = _option(
+        None, _path, "FILE", "A Jinja chat template to use instead of the model's."
+    )
+    revision: str = _option("main", str, "NAME", "Branch, tag or commit of a hub model.")
+    cache_dir: Path | None = _option(
+        None, _path, "FOLDER", "Where firstword keeps its cache. Default: ~/.cache/firstword."
+    )
+    backend: str = _option(
+        "native", _one_of("native", "reference"), "NAME", "native, or reference (NumPy, slow)."
+    )
+
+    @property
+    def cache_folder(self) -> Path:
+        usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+        base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)
+        return self.cache_dir or Path(base) / "firstword"
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, object]) -> "EngineOptions":
+        """Takes each option from `given`, else from the environment. None means not given."""
+        declared = {option.name: option for option in fields(cls)}
+        for name in given.keys() - declared.keys():
+            close = difflib.get_close_matches(name, declared, n=1) or declared
+            raise OptionError(f"There is no option {name!r}. Try {', '.join(close)}.")
+        values = {}
+        for name, option in declared.items():
+            source, value = name.replace("_", "-"), given.get(name)
+            if value is None:
+                source = f"FIRSTWORD_{name.upper()}"
+                value = os.environ.get(source) or None
+            if value is None and option.default is True:
+                source = f"FIRSTWORD_NO_{name.upper()}"
+                text = os.environ.get(source)
+                value = not _parse(_switch, text, source) if text else None
+            if value is not None:
+                values[name] = _parse(option.metadata["parse"], str(value), source)
+        return cls(**values)
+
+
+def _parse(parse: Callable[[str], Any], text: str, source: str) -> Any:
+    try:
+        return parse(text.strip())
+    except ValueError as wanted:
+        raise OptionError(f"{source} must be {wanted}, not {text!r}.") from None

@@ -1,0 +1,52 @@
+"""GPT-2: LayerNorm, learned positions, biases and GELU. Its matrices are stored transposed."""
+
+import math
+
+from firstword.models.layers import MAX_LAYERS, MLP, Attention, Block, Decoder, LayerNorm, Linear
+from firstword.models.settings import Settings
+from firstword.ops.interface import Cache, Matrix
+from firstword.ops.packed import MAX_HEAD_DIM
+
+
+def build(config: Settings) -> Decoder:
+    width, heads = config.size("n_embd"), config.size("n_head", most=1024)
+    head_dim = width // heads
+    if width % heads or head_dim > MAX_HEAD_DIM:
+        config.refuse(f"n_embd must be n_head times a head size of at most {MAX_HEAD_DIM}.")
+    inner, context = config.size("n_inner", 4 * width), config.size("n_positions", 1024)
+    epsilon = config.number("layer_norm_epsilon", 1e-5)
+
+    def block(layer: int) -> Block:
+        name = f"transformer.h.{layer}"
+
+        def linear(part: str, inputs: int, outputs: int) -> Linear:
+            return Linear.named(f"{name}.{part}", inputs, outputs, bias=True, transposed=True)
+
+        scale = 1 / math.sqrt(head_dim) if config.flag("scale_attn_weights", True) else 1.0
+        if config.flag("scale_attn_by_inverse_layer_idx", False):
+            scale /= layer + 1
+        query, key, value = linear("attn.c_attn", width, 3 * width).split([width] * 3)
+        out = linear("attn.c_proj", width, width)
+        return Block(
+            LayerNorm(f"{name}.ln_1", width, epsilon),
+            Attention(query, key, value, out, Cache(layer, heads, head_dim), scale),
+            LayerNorm(f"{name}.ln_2", width, epsilon),
+            MLP(
+                linear("mlp.c_fc", width, inner),
+                linear("mlp.c_proj", inner, width),
+                config.activation("activation_function", "gelu_new"),
+            ),
+        )
+
+    return Decoder(
+        embedding=Matrix("transformer.wte.weight", config.size("vocab_size"), columns=width),
+        position_embedding=Matrix(
+            "transformer.wpe.weight", context, columns=width, keep_floats=True
+        ),
+        blocks=[block(i) for i in range(config.size("n_layer", most=MAX_LAYERS))],
+        final_norm=LayerNorm("transformer.ln_f", width, epsilon),
+        tied=config.flag("tie_word_embeddings", True),
+        max_context=context,
+        optional_prefix="transformer.",
+        unused_tensors=r".*\.attn\.(masked_)?bias",
+    )

@@ -1,0 +1,89 @@
+"""Rotary frequencies and their long-context scalings.
+
+Powers and logarithms go through `decimal`, whose results do not depend on the machine's libm.
+"""
+
+import math
+from collections.abc import Callable
+from decimal import Context, Decimal
+
+from firstword.models.settings import Settings
+from firstword.ops.interface import Rope
+
+_DECIMAL = Context(prec=24)
+
+
+def _log(x: float) -> float:
+    return float(Decimal(x).ln(_DECIMAL))
+
+
+def _exp(x: float) -> float:
+    return float(Decimal(x).exp(_DECIMAL))
+
+
+def _ramp(x: float, start: float, end: float) -> float:
+    return min(1.0, max(0.0, (x - start) / ((end - start) or 0.001)))
+
+
+def _slowed(frequencies: list[float], shares: list[float], factor: float) -> tuple[float, ...]:
+    """Blends each frequency with its share of the one `factor` times slower."""
+    pairs = zip(frequencies, shares, strict=True)
+    return tuple(f * (1 - share) + f / factor * share for f, share in pairs)
+
+
+def _linear(frequencies: list[float], scaling: Settings, context: int, theta: float) -> Rope:
+    return Rope(tuple(f / scaling.number("factor") for f in frequencies))
+
+
+def _llama3(frequencies: list[float], scaling: Settings, context: int, theta: float) -> Rope:
+    trained = scaling.size("original_max_position_embeddings", context)
+    low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
+    shares = [1 - _ramp(trained * f / math.tau, low, high) for f in frequencies]
+    return Rope(_slowed(frequencies, shares, scaling.number("factor")))
+
+
+def _yarn(frequencies: list[float], scaling: Settings, context: int, theta: float) -> Rope:
+    trained = scaling.size("original_max_position_embeddings", context)
+    factor = scaling.number("factor", context / trained)
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * _log(trained / (times * math.tau)) / _log(theta)
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * _log(max(factor, 1))
+
+    start = pair_that_turns(scaling.number("beta_fast", 32))
+    end = pair_that_turns(scaling.number("beta_slow", 1))
+    if scaling.flag("truncate", True):
+        start, end = math.floor(start), math.ceil(end)
+    shares = [_ramp(i, max(start, 0), min(end, 2 * pairs - 1)) for i in range(pairs)]
+    default_gain = gain(1)
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        default_gain = gain(scaling.number("mscale")) / gain(scaling.number("mscale_all_dim"))
+    return Rope(
+        _slowed(frequencies, shares, factor), scaling.number("attention_factor", default_gain)
+    )
+
+
+_SCALINGS: dict[str, Callable[[list[float], Settings, int, float], Rope]] = {
+    "default": lambda frequencies, *_: Rope(tuple(frequencies)),
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+def read_rope(config: Settings, head_dim: int, context: int) -> Rope:
+    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    kind = str(scaling.get("rope_type", scaling.get("type", "default")))
+    if kind not in _SCALINGS:
+        config.refuse(f"RoPE type {kind!r} is not supported. These are: {', '.join(_SCALINGS)}.")
+    if head_dim % 2 or any(s.get("partial_rotary_factor", 1) != 1 for s in (config, scaling)):
+        config.refuse("RoPE must turn whole heads of an even size (partial_rotary_factor 1).")
+    theta = scaling.number("rope_theta", config.number("rope_theta", 10000))
+    if theta <= 1:
+        config.refuse("rope_theta must be above 1.")
+    log_theta = _log(theta)
+    frequencies = [_exp(-log_theta * i / head_dim) for i in range(0, head_dim, 2)]
+    return _SCALINGS[kind](frequencies, scaling, context, theta)

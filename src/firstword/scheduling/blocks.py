@@ -1,0 +1,80 @@
+"""Reference-counted KV blocks, and the index that finds them again by their contents."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    """A block is free, in use, or cached: unreferenced but still findable by its hash."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.references: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # oldest first
+        self._free: list[int] = []
+        self._touched = 0  # blocks from here on have never been used, and cost no memory
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
+        # The log-probabilities of a block's tokens, and how many alternatives each lists.
+        self.scores: dict[int, tuple[int, list[object]]] = {}
+
+    @property
+    def num_used(self) -> int:
+        return len(self.references)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._cached)
+
+    def available(self, keeping: Iterable[int] = ()) -> int:
+        return self.size - self.num_used - sum(block in self._cached for block in keeping)
+
+    def allocate(self) -> int:
+        if self._free:
+            block = self._free.pop()
+        elif self._touched < self.size:
+            block = self._touched
+            self._touched += 1
+        else:
+            block, _ = self._cached.popitem(last=False)
+            del self._by_hash[self._hashes.pop(block)]
+            self.scores.pop(block, None)
+        self.references[block] = 1
+        return block
+
+    def find(self, digest: bytes) -> int | None:
+        return self._by_hash.get(digest)
+
+    def acquire(self, block: int) -> None:
+        self._cached.pop(block, None)
+        self.references[block] = self.references.get(block, 0) + 1
+
+    def release(self, block: int) -> None:
+        self.references[block] -= 1
+        if self.references[block]:
+            return
+        del self.references[block]
+        if block in self._hashes:
+            self._cached[block] = None
+        else:
+            self._free.append(block)
+
+    def publish(self, block: int, digest: bytes) -> int:
+        """Makes a full block findable. Returns the block to hold from now on.
+
+        If a twin is already there, that is the one: the same tokens gave it the same bits.
+        """
+        twin = self._by_hash.setdefault(digest, block)
+        if twin == block:
+            self._hashes[block] = digest
+        else:
+            self.acquire(twin)
+            self.release(block)
+        return twin
+
+    def audit(self) -> None:
+        """Every block that was ever used is in exactly one state."""
+        assert sorted([*self.references, *self._cached, *self._free]) == list(range(self._touched))
+        assert {block: digest for digest, block in self._by_hash.items()} == self._hashes
+        assert self._cached.keys() <= self._hashes.keys() >= self.scores.keys()
+        assert self._hashes.keys().isdisjoint(self._free)

@@ -1,0 +1,53 @@
+"""One answer in the making, as the scheduler sees it."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+from firstword.step import BLOCK_TOKENS
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """It has tokens known and tokens computed. Steps close the gap; there are no phases."""
+
+    tokens: list[int]
+    salt: bytes | None = b""  # only equal salts share blocks; None shares nothing
+    score_top: int | None = None  # wants prompt log-probabilities with this many alternatives
+
+    prompt_length: int = field(init=False)
+    arrival: int = 0
+    num_computed_tokens: int = 0
+    num_cached_tokens: int | None = None  # found at its first admission
+    blocks: list[int] = field(default_factory=list)
+    # One for each prompt token scored so far. Nothing predicts the first.
+    scores: list[object] = field(default_factory=lambda: [None])
+    _hashes: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def num_pending_tokens(self) -> int:
+        return len(self.tokens) - self.num_computed_tokens
+
+    @property
+    def needs_scores(self) -> bool:
+        return self.score_top is not None and len(self.scores) < self.prompt_length
+
+    def block_hash(self, index: int) -> bytes:
+        """Stands for the salt and every token up to the end of a full block."""
+        while len(self._hashes) <= index:
+            parent = self._hashes[-1] if self._hashes else _digest(b"salt:" + (self.salt or b""))
+            start = len(self._hashes) * BLOCK_TOKENS
+            tokens = array("i", self.tokens[start : start + BLOCK_TOKENS])
+            self._hashes.append(_digest(b"next:" + parent + tokens.tobytes()))
+        return self._hashes[index]
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=32).digest()

@@ -1,0 +1,73 @@
+"""Brings the chat messages that clients send into the one form that templates expect."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from firstword.errors import RequestError
+
+Message = Mapping[str, Any]
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def normalize(messages: object) -> list[dict[str, Any]]:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise RequestError("messages must be a list of at least one message.", "messages")
+    return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def _message(given: object, where: str) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
+        raise RequestError(f"{where} needs a role: one of {', '.join(_ROLES)}.", f"{where}.role")
+    message = {key: value for key, value in given.items() if value is not None}
+    if message["role"] == "developer":
+        message["role"] = "system"
+    if "content" not in message and message["role"] != "assistant":
+        raise RequestError(f"{where} has no content.", f"{where}.content")
+    message["content"] = _content(message.get("content", ""), f"{where}.content")
+    calls = message.pop("tool_calls", [])
+    if not isinstance(calls, list):
+        raise RequestError(f"{where}.tool_calls must be a list.", f"{where}.tool_calls")
+    if calls:
+        message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls") for call in calls]
+    return message
+
+
+def _content(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise RequestError(f"{where} must be a string or a list of text parts.", where)
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        text = part.get(kind) if kind in ("text", "refusal") else None
+        if not isinstance(text, str):
+            raise RequestError(
+                f"{where} has a part of type {kind!r:.40} without text. Only text is supported.",
+                where,
+            )
+        texts.append(text)
+    return "".join(texts)
+
+
+def _tool_call(call: object, where: str) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(call, Mapping) or not isinstance(function, Mapping):
+        raise RequestError(f"Each of {where} needs a function.", where)
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        raise RequestError(f"The arguments in {where} are not valid JSON.", where) from None
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def map_strings(value: Any, function: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return function(value)
+    if isinstance(value, Mapping):
+        return {map_strings(k, function): map_strings(v, function) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(item, function) for item in value]
+    return value

@@ -1,0 +1,86 @@
+"""Any kind of prompt to checked token ids."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from firstword.errors import RequestError
+from firstword.request import check_text
+from firstword.text.messages import Message, map_strings, normalize
+from firstword.text.template import ChatTemplate
+from firstword.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: object
+
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+
+def as_chat(prompt: object) -> Chat | None:
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        return Chat(prompt)
+    return prompt if isinstance(prompt, Chat) else None
+
+
+def as_list(prompts: object) -> list[object]:
+    """One prompt or many, as many."""
+    if not isinstance(prompts, list | tuple) or as_chat(prompts):
+        return [prompts]
+    return [prompts] if prompts and isinstance(prompts[0], numbers.Number) else list(prompts)
+
+
+@dataclass(frozen=True)
+class PromptEncoder:
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    vocab_size: int
+
+    def encode(self, prompt: object) -> list[int]:
+        chat = as_chat(prompt)
+        param = "messages" if chat else "prompt"
+        if chat:
+            ids = self._encode_chat(chat)
+        elif isinstance(prompt, str):
+            check_text(prompt, param)
+            ids = self.tokenizer.encode(prompt)
+        elif isinstance(prompt, list | tuple):
+            ids = list(prompt)
+        else:
+            raise RequestError("A prompt is text, a list of token ids or of messages.", param)
+        if not ids:
+            raise RequestError(f"The {param} must give at least one token; this gives none.", param)
+        return self.checked_ids(ids, param)
+
+    def checked_ids(self, ids: Sequence[object], param: str) -> list[int]:
+        checked = []
+        for token in ids:
+            whole = type(token) is int or (
+                isinstance(token, numbers.Integral) and not isinstance(token, bool)
+            )
+            if not whole or not 0 <= int(token) < self.vocab_size:  # type: ignore[call-overload]
+                raise RequestError(
+                    f"{param} holds {token!r:.40}, but token ids run from 0 to "
+                    f"{self.vocab_size - 1}.",
+                    param,
+                )
+            checked.append(int(token))  # type: ignore[call-overload]
+        return checked
+
+    def _encode_chat(self, chat: Chat) -> list[int]:
+        template = self.template
+        if template is None:
+            raise RequestError(
+                "This model has no chat template. Send a plain prompt, or give --chat-template.",
+                "messages",
+            )
+        messages = normalize(chat.messages)
+
+        def render(escape: Callable[[str], str]) -> str:
+            text = template.render(map_strings(messages, escape), self.tokenizer.named)
+            check_text(text, "messages")
+            return text
+
+        return self.tokenizer.encode_rendered(render)

@@ -1,0 +1,155 @@
+"""Text to token ids, and each id to its bytes."""
+
+import functools
+import json
+import re
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import tokenizers
+
+from firstword.checkpoint.source import Source
+from firstword.errors import ModelError
+from firstword.files import read_text, refuse_placeholder
+
+_TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
+_LONG_TEXT_CHARS = 2000
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells printable bytes as themselves and the others from U+0100 on."""
+    printable = [byte for byte in range(33, 256) if not 127 <= byte <= 160 and byte != 173]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+def _decoder_of(backend: tokenizers.Tokenizer) -> str:
+    """As JSON, without serializing the vocabulary."""
+    return str(backend.decoder.__getstate__().decode()) if backend.decoder else ""
+
+
+class Tokenizer:
+    """`named` maps roles such as bos_token to their text, as chat templates expect them."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, named: Mapping[str, str]) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend, self.named = backend, named
+        added = backend.get_added_tokens_decoder()
+        self._added = {token_id: token.content for token_id, token in added.items()}
+        self.control = {
+            token_id: token.content for token_id, token in added.items() if token.special
+        }
+        decoder = _decoder_of(backend)
+        self._byte_level = "ByteLevel" in decoder
+        self._bytes: dict[int, bytes] = {}
+        self._mark = f"\ufdd0{secrets.randbits(64)}"
+
+    def id_of(self, role: str) -> int | None:
+        return self._backend.token_to_id(self.named[role]) if role in self.named else None
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Parses control tokens. A text that starts with BOS does not get a second."""
+        ids = _encode(self._backend, text, add_special_tokens)
+        bos = self.id_of("bos_token")
+        doubled = add_special_tokens and ids[:2] == [bos, bos] and self._adds_bos
+        return ids[1:] if doubled else ids
+
+    @functools.cached_property
+    def _adds_bos(self) -> bool:
+        return _encode(self._backend, "", True)[:1] == [self.id_of("bos_token")]
+
+    def encode_rendered(self, render: Callable[[Callable[[str], str]], str]) -> list[int]:
+        """Encodes render(escape). Control tokens in what went through `escape` stay text."""
+        text = render(self._escape)
+        if self._mark not in text:
+            return self.encode(text, add_special_tokens=False)
+        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        ids: list[int] = []
+        start = 0
+        for token, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in self.control and self.control[token] in text[begin:end]:
+                ids += [*self._encode_literally(text[start:begin], follows=bool(ids)), token]
+                start = end
+        return ids + self._encode_literally(text[start:], follows=bool(ids))
+
+    @functools.cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        spellings = sorted(self.control.values(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    def _escape(self, text: str) -> str:
+        def hide(match: re.Match[str]) -> str:
+            return f"{self._mark}:{self._backend.token_to_id(match[0])}:"
+
+        return self._control_pattern.sub(hide, text)
+
+    @functools.cached_property
+    def _literal_backend(self) -> tokenizers.Tokenizer:
+        """A copy that parses no control token; the switch is not safe to flip between threads."""
+        copy = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        copy.add_tokens([tokenizers.AddedToken(self._mark, normalized=False)])
+        copy.encode_special_tokens = True
+        return copy
+
+    def _encode_literally(self, text: str, follows: bool) -> list[int]:
+        text = re.sub(f"{self._mark}:(\\d+):", lambda match: self.control[int(match[1])], text)
+        # The mark stands in for the token before, since a text's very start may gain a space.
+        return _encode(self._literal_backend, self._mark * follows + text, False)[follows:]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Empty for the ids that only pad the model's vocabulary."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self._backend.id_to_token(token) or ""
+        if self._byte_level:
+            if token in self._added or not all(char in _BYTE_OF for char in piece):
+                return piece.encode()
+            return bytes(_BYTE_OF[char] for char in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return (piece if token in self.control else piece.replace("\u2581", " ")).encode()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """A whole text from its start, control tokens included."""
+        text: str = self._backend.decode(list(ids), skip_special_tokens=False)
+        return text
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # Only the batch call releases the GIL, but it also wakes a pool of threads.
+    if len(text) > _LONG_TEXT_CHARS:
+        return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+
+def load_tokenizer(source: Source, config: Mapping[str, Any]) -> Tokenizer:
+    """`config` is the model's tokenizer_config.json."""
+    path = source.get("tokenizer.json", "Save its tokenizer with a recent transformers.")
+    text = read_text(path, ModelError)
+    refuse_placeholder(path, text[:64].encode())
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as cause:  # the library raises nothing more specific
+        raise ModelError(f"{path} is not a valid tokenizer: {cause}.") from None
+    if not re.search("ByteLevel|Metaspace|\u2581", _decoder_of(backend)):
+        kind = (json.loads(text).get("decoder") or {}).get("type")
+        raise ModelError(
+            f"{path} has the decoder {kind!r}. Only byte-level BPE and SentencePiece are supported."
+        )
+    if "eos_token" not in config:
+        config = {**source.optional_json("special_tokens_map.json"), **config}
+    named = {}
+    for key in (f"{role}_token" for role in _TOKEN_ROLES):
+        value = config.get(key)
+        spelling = value.get("content") if isinstance(value, dict) else value
+        if isinstance(spelling, str):
+            named[key] = spelling
+    return Tokenizer(backend, named)

@@ -1,0 +1,74 @@
+"""Owns the weights, the KV memory and the program. A StepPlan goes in and tokens come out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Protocol
+
+from firstword.models.layers import Decoder
+from firstword.ops.interface import Floats, Weight
+from firstword.ops.isa import Isa
+from firstword.ops.packed import Weights
+from firstword.ops.reference import ReferenceOps, ReferencePages
+from firstword.request import Logprob
+from firstword.sampling.sampler import Sampler, score
+from firstword.step import StepPlan
+
+
+class Backend(Protocol):
+    def run(self, plan: StepPlan) -> Iterator[Floats]:
+        """Runs the step. Yields each logit row, valid only until the next is taken."""
+
+
+class ReferenceBackend:
+    def __init__(self, model: Decoder, weights: Weights) -> None:
+        self._model = model
+        self._floats: dict[Weight, Floats] = {}
+        self._floats.update(weights.vectors.items())
+        self._floats.update((m, packed.to_floats()) for m, packed in weights.matrices.items())
+        self._pages: ReferencePages = {}
+
+    def run(self, plan: StepPlan) -> Iterator[Floats]:
+        return iter(self._model.forward(ReferenceOps(self._floats, self._pages, plan)))
+
+
+@dataclass(slots=True)
+class Reading:
+    """What to make of one sequence's logit rows: score some known tokens, then perhaps draw."""
+
+    scored: Sequence[int]
+    top: int
+    sampler: Sampler | None
+
+
+@dataclass(slots=True)
+class Outcome:
+    scores: list[Logprob] = field(default_factory=list)
+    tokens: list[tuple[int, Logprob | None]] = field(default_factory=list)
+    error: Exception | None = None
+
+
+StepResult = list[Outcome]
+
+
+class Worker:
+    def __init__(self, backend: Backend, isa: Isa) -> None:
+        self.backend, self.isa = backend, isa
+
+    def execute(self, plan: StepPlan, readings: Sequence[Reading]) -> StepResult:
+        logits = self.backend.run(plan)
+        return [self._read(reading, logits) for reading in readings]
+
+    def _read(self, reading: Reading, logits: Iterator[Floats]) -> Outcome:
+        outcome = Outcome()
+        rows = islice(logits, len(reading.scored) + (reading.sampler is not None))
+        try:
+            for token in reading.scored:
+                outcome.scores.append(score(self.isa, next(rows), token, reading.top))
+            if reading.sampler:
+                outcome.tokens.append(reading.sampler.draw(next(rows)))
+        except Exception as error:  # it costs this request alone
+            outcome.error = error
+        for _ in rows:  # the next sequence must start at its own rows
+            pass
+        return outcome
