@@ -1,0 +1,43 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+for name in [name for name in os.environ if name.startswith("FIRSTWORD_")]:
+    del os.environ[name]
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+from firstword import LLM  # noqa: E402
+from firstword.ops.isa import runnable_isas  # noqa: E402
+from support import checkpoints  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["FIRSTWORD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=list(runnable_isas()))
+def isa(request):
+    return runnable_isas()[request.param]
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with LLM(checkpoints.SMOL) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return checkpoints.save_tiny("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session", params=list(checkpoints.FAMILIES))
+def tiny(request, tmp_path_factory):
+    return checkpoints.save_tiny(request.param, tmp_path_factory.mktemp(request.param))

@@ -1,0 +1,145 @@
+import json
+import re
+import tracemalloc
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from firstword import LLM, ModelError
+from support.checkpoints import SMOL, copy_of, edit_json, save_tiny
+from support.logits import assert_same_bits, our_logits, random_tokens
+
+TOKENS = random_tokens(10)
+DOWN = "model.layers.1.mlp.down_proj.weight"
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    return copy_of(tiny_llama, tmp_path)
+
+
+def edit_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
+
+
+def assert_refused(model, *words, **options):
+    with pytest.raises(ModelError) as caught:
+        LLM(model, **options)
+    assert all(word in str(caught.value) for word in words), caught.value
+
+
+def test_tied_embeddings_with_and_without_a_stored_head(tmp_path):
+    save_tiny("llama", tmp_path, tie_word_embeddings=True)
+    expected = our_logits(tmp_path, TOKENS)
+    table = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]
+    edit_tensors(tmp_path, {"lm_head.weight": table})
+    assert_same_bits(our_logits(tmp_path, TOKENS), expected)
+    edit_tensors(tmp_path, {"model.embed_tokens.weight": None})
+    assert_same_bits(our_logits(tmp_path, TOKENS), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("lm_head.weight", None, "lacks"),
+        (DOWN, None, "lacks"),
+        (DOWN, np.zeros((150, 78), np.float32), "[150, 78], but the config needs [78, 150]"),
+        (DOWN, np.zeros((78, 150), np.int8), "I8"),
+        (DOWN, np.full((78, 150), np.nan, np.float32), "NaN"),
+        ("model.norm.weight", np.full(78, np.inf, np.float32), "infinite"),
+        ("model.layers.2.mlp.down_proj.weight", np.zeros(1, np.float32), "no place"),
+    ],
+)
+@pytest.mark.parametrize("weights", ["full", "q8"])
+def test_wrong_tensors_are_named(folder, name, value, words, weights):
+    edit_tensors(folder, {name: value})
+    assert_refused(folder, name, words, weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: b"", "empty"),
+        (lambda data: data[:5], "cut short"),
+        (lambda data: data[:100], "cut short"),
+        (lambda data: data[:-1], "cut short"),
+        (lambda data: LFS, "git lfs pull"),
+        (lambda data: b"\n<!DOCTYPE html><html>Sign in</html>", "HTML"),
+        (lambda data: b"PK\3\4" + data, "not a safetensors"),
+        (lambda data: data.replace(b"[78,150]", b"[78,999]"), "damaged"),
+        (lambda data: data.replace(b"data_offsets", b"data_offsetz"), "damaged"),
+    ],
+)
+def test_damaged_weights(folder, damage, cause):
+    path = folder / "model.safetensors"
+    path.write_bytes(damage(path.read_bytes()))
+    assert_refused(folder, "model.safetensors", cause)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "generation_config.json"])
+@pytest.mark.parametrize("content", [b"", LFS, b"{", b"[]", b"\xff\x01\x02"])
+def test_damaged_json(folder, name, content):
+    (folder / name).write_bytes(content)
+    assert_refused(folder, name)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_missing_files(folder, name):
+    (folder / name).unlink()
+    assert_refused(folder, f"has no {name}")
+
+
+def test_shards_that_are_missing_or_outside(tmp_path):
+    save_tiny("llama", tmp_path, shard_size="100KB")
+    shard = sorted(tmp_path.glob("model-*"))[1]
+    shard.unlink()
+    assert_refused(tmp_path, shard.name)
+    for name in ("../x.safetensors", "/x.safetensors"):
+        edit_json(tmp_path / "model.safetensors.index.json", weight_map={DOWN: name})
+        assert_refused(tmp_path, "outside")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "mamba"}, ["'mamba'", "gpt2", "llama"]),
+        ({"rope_parameters": {"rope_type": "fancy"}}, ["'fancy'", "yarn"]),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["'dynamic'"]),
+        ({"quantization_config": {"quant_method": "awq"}}, ["awq"]),
+        ({"hidden_size": "wide"}, ["hidden_size"]),
+        ({"num_hidden_layers": 10**9}, ["num_hidden_layers"]),
+        ({"num_key_value_heads": 4}, ["num_key_value_heads"]),
+        ({"hidden_act": "mish"}, ["mish"]),
+        ({"hidden_size": 1 << 20, "intermediate_size": 1 << 20}, ["GiB of memory", "available"]),
+    ],
+    ids=str,
+)
+def test_configs_that_cannot_run(folder, changes, words):
+    edit_json(folder / "config.json", **changes)
+    assert_refused(folder, *words)
+
+
+@pytest.mark.parametrize("name", ["./nowhere", "nobody/nothing", "", "a b/c/d", __file__])
+def test_unknown_models(name):
+    with pytest.raises(ModelError, match=re.escape(name) or "folder"):
+        LLM(name)
+
+
+def test_files_as_people_save_them(tiny_llama, folder, tmp_path):
+    for name, encoding in (("config.json", "utf-8-sig"), ("tokenizer.json", "utf-16")):
+        text = json.dumps(json.loads((folder / name).read_text()), indent=1)
+        (folder / name).write_text(text, encoding=encoding, newline="\r\n")
+    link = tmp_path / "mon modèle"
+    link.symlink_to(folder)
+    assert_same_bits(our_logits(link, TOKENS), our_logits(tiny_llama, TOKENS))
+
+
+def test_loading_holds_no_second_copy(tmp_path):
+    tracemalloc.start()
+    with LLM(SMOL, cache_dir=tmp_path):
+        _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 30e6  # the embedding table alone is 57 MB

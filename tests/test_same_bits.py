@@ -1,0 +1,130 @@
+"""Same request, same bits."""
+
+import numpy as np
+import pytest
+
+from firstword import LLM, SamplingParams
+from firstword.ops.isa import runnable_isas
+from support.checkpoints import SMOL
+from support.logits import (
+    assert_same_bits,
+    drawn_logits,
+    engine_of,
+    our_logits,
+    plan_for,
+    random_tokens,
+    run_chunks,
+)
+
+TOKENS = random_tokens(800)  # four attention spans
+FORMATS = [{"weights": "full"}, {"weights": "q8"}]
+
+
+@pytest.fixture(params=FORMATS, ids=lambda options: "-".join(options.values()))
+def formats(request):
+    return request.param
+
+
+def test_any_chunking(tiny, formats):
+    with LLM(tiny, **formats) as llm:
+        backend = engine_of(llm).worker.backend
+        expected = run_chunks(backend, TOKENS)
+        for sizes in [(1,), (2, 3, 5, 7), (17,), (255, 2, 31)]:
+            run_chunks(backend, random_tokens(800, seed=1))  # leaves other keys in the pages
+            assert_same_bits(run_chunks(backend, TOKENS, sizes), expected)
+
+
+def test_the_cache_equals_recomputation(tiny, formats):
+    with LLM(tiny, **formats) as llm:
+        backend = engine_of(llm).worker.backend
+        cached = run_chunks(backend, TOKENS[:70], (1,))
+        for length in (1, 16, 17, 70):
+            assert_same_bits(run_chunks(backend, TOKENS[:length])[-1], cached[length - 1])
+
+
+def test_alone_and_in_a_batch(tiny, formats):
+    rng = np.random.default_rng(0)
+    texts = [random_tokens(length, seed=length) for length in (600, 3, 90, 300)]
+    tables = rng.permutation(4 * 40).reshape(4, 40).tolist()
+    with LLM(tiny, **formats) as llm:
+        backend = engine_of(llm).worker.backend
+        alone = [run_chunks(backend, text) for text in texts]
+        together = [[] for _ in texts]
+        while any(len(rows) < len(text) for rows, text in zip(together, texts, strict=True)):
+            spans = {
+                i: (text[len(rows) :][: rng.choice([1, 1, 5, 60])], len(rows), tables[i])
+                for i, (rows, text) in enumerate(zip(together, texts, strict=True))
+                if len(rows) < len(text)
+            }
+            logits = backend.run(plan_for(list(spans.values())))
+            for i, (tokens, _, _) in spans.items():
+                together[i] += [next(logits).copy() for _ in tokens]
+    for rows, expected in zip(together, alone, strict=True):
+        assert_same_bits(np.array(rows), expected)
+
+
+def test_any_thread_count(tiny, formats):
+    one, two, five = (
+        our_logits(tiny, TOKENS, (130, 1, 1, 4), threads=count, **formats) for count in (1, 2, 5)
+    )
+    assert_same_bits(two, one)
+    assert_same_bits(five, one)
+
+
+def test_any_instruction_set(tiny, formats, monkeypatch):
+    logits = {}
+    for name in runnable_isas():
+        monkeypatch.setenv("FIRSTWORD_ISA", name)
+        logits[name] = our_logits(tiny, TOKENS, (130, 1, 2, 3, 4, 5), **formats)
+    for name in logits:
+        assert_same_bits(logits[name], logits["scalar"])
+
+
+@pytest.mark.parametrize("weights", ["full", "q8"])
+def test_a_real_model_with_everything_varied(weights, monkeypatch):
+    tokens = random_tokens(20, vocab=49152)
+    expected = our_logits(SMOL, tokens, weights=weights, threads=1)
+    for name in runnable_isas():
+        monkeypatch.setenv("FIRSTWORD_ISA", name)
+        assert_same_bits(our_logits(SMOL, tokens, (11, 1), weights=weights, threads=5), expected)
+
+
+def six_streams(model, batched, **options):
+    shared = random_tokens(40)
+    prompts = [shared + random_tokens(5 * i, seed=i + 1) for i in range(6)]
+    params = [
+        SamplingParams(
+            seed=i,
+            max_tokens=100,
+            ignore_eos=True,
+            top_p=0.9,
+            repetition_penalty=1.1,
+            frequency_penalty=0.3,
+            logprobs=2,
+            prompt_logprobs=i % 3 or None,
+        )
+        for i in range(6)
+    ]
+    with LLM(model, **options) as llm, drawn_logits() as logits:
+        if batched:
+            results = llm.generate(prompts, params)
+        else:
+            results = [llm.generate(*pair)[0] for pair in zip(prompts, params, strict=True)]
+        answers = [(r.token_ids, r.logprobs, r.prompt_logprobs) for r in results]
+        return (dict(logits), answers), engine_of(llm)
+
+
+def test_prefix_hits_preemption_and_tight_steps(tiny, formats):
+    expected, engine = six_streams(tiny, batched=False, prefix_cache=False, **formats)
+    assert engine.counters.cached_tokens == engine.scheduler.num_preemptions == 0
+
+    got, engine = six_streams(tiny, batched=True, **formats)
+    assert got == expected
+    assert engine.counters.cached_tokens > 0
+
+    for options in ({"prefix_cache": False}, {"tpot_target": 0.001}):
+        got, engine = six_streams(tiny, batched=True, kv_memory="256tokens", **options, **formats)
+        assert got == expected
+        assert engine.scheduler.num_preemptions > 0
+        assert engine.scheduler.pool.num_used == 0
+        engine.scheduler.pool.audit()

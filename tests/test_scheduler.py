@@ -1,0 +1,196 @@
+"""The scheduler alone. A stand-in for the model writes into each slot the prefix that it saw."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from firstword.scheduling.scheduler import Scheduler
+from firstword.scheduling.sequence import Sequence
+
+
+class Simulation:
+    def __init__(self, blocks=1000, **options):
+        self.scheduler = Scheduler(blocks, **options)
+        self.slots, self.limits, self.computed, self.slowness = {}, {}, 0, 1
+
+    def add(self, tokens, new=1, **options):
+        sequence = Sequence(list(tokens), **options)
+        self.limits[sequence] = len(tokens) + new
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.limits[sequence]
+
+    def step(self):
+        """Returns the seconds that the step would take."""
+        batch = self.scheduler.schedule()
+        plan, load = batch.plan(), batch.load
+        assert 0 < len(plan.tokens) == load.rows <= self.scheduler._max_rows
+        assert len(plan.logit_rows) == load.logit_rows
+        for chunk in batch.chunks:
+            for position in range(chunk.start, chunk.end):
+                block = chunk.sequence.blocks[position // 16]
+                assert self.scheduler.pool.references[block] == 1
+                self.slots[block, position % 16] = self.state(chunk.sequence, position)
+        for chunk in batch.chunks:
+            self.record(chunk)
+        self.computed += load.rows
+        self.audit()
+        seconds = self.slowness * (0.02 + 0.002 * load.rows + 2e-6 * load.attended)
+        self.scheduler.cost.observe(load, seconds)
+        return seconds
+
+    @staticmethod
+    def state(sequence, position):
+        return sequence.salt, tuple(sequence.tokens[: position + 1])
+
+    def record(self, chunk):
+        sequence, reached_end = chunk.sequence, chunk.reaches_end
+        assert all(chunk.start <= position < chunk.end for position in chunk.scored)
+        scores = [(self.state(sequence, p + 1), sequence.score_top) for p in chunk.scored]
+        self.scheduler.record(chunk, scores)
+        for position in range(chunk.end - 1, -1, -7):
+            slot = sequence.blocks[position // 16], position % 16
+            assert self.slots[slot] == self.state(sequence, position)
+        if reached_end and sequence.score_top is not None:
+            assert len(sequence.scores) == sequence.prompt_length
+            for position, (state, top) in enumerate(sequence.scores[1:], 1):
+                assert state == self.state(sequence, position) and top >= sequence.score_top
+        if reached_end:
+            sequence.tokens.append(sum(sequence.tokens) % 3)
+            if len(sequence.tokens) == self.limits[sequence]:
+                self.remove(sequence)
+
+    def audit(self):
+        scheduler = self.scheduler
+        scheduler.pool.audit()
+        held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
+        assert held == scheduler.pool.references and len(held) <= scheduler.pool.size
+        assert Counter(scheduler.running + scheduler.waiting) == Counter(list(self.limits))
+        assert not any(sequence.blocks for sequence in scheduler.waiting)
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.limits:
+                return
+            self.step()
+        pytest.fail("a sequence starved")
+
+
+ARRIVAL = st.tuples(
+    st.lists(st.integers(0, 1), min_size=6, max_size=6),
+    st.integers(1, 90),
+    st.integers(1, 38),
+    st.sampled_from([b"", b"", b"", b"other", None]),
+    st.sampled_from([None, None, 0, 3]),
+)
+
+
+@settings(max_examples=300)
+@given(
+    blocks=st.integers(8, 24),
+    max_rows=st.sampled_from([3, 20, 256]),
+    target_s=st.sampled_from([None, 0.001, 0.1]),
+    history=st.lists(ARRIVAL | st.integers(-4, 12), min_size=8, max_size=40),
+)
+def test_random_histories(blocks, max_rows, target_s, history):
+    simulation = Simulation(blocks, tpot_target_s=target_s, max_rows=max_rows)
+    for event in history:
+        if isinstance(event, tuple):
+            pattern, length, new, salt, top = event
+            tokens = [token for token in pattern for _ in range(16)][:length]
+            simulation.add(tokens, new, salt=salt, score_top=top)
+        elif event < 0 and simulation.limits:
+            simulation.remove(list(simulation.limits)[event % len(simulation.limits)])
+            simulation.audit()
+        else:
+            for _ in range(event):
+                if simulation.limits:
+                    simulation.step()
+    simulation.finish()
+    assert simulation.scheduler.pool.num_used == 0
+
+
+@pytest.mark.parametrize("top", [None, 2])
+def test_simultaneous_requests_compute_their_prefix_once(top):
+    simulation = Simulation()
+    for own in range(8):
+        simulation.add([*range(1024), *[own] * 32], score_top=top)
+    simulation.finish()
+    assert simulation.computed == 1024 + 8 * 32 + (7 * 16 if top else 0)
+
+
+def test_no_hit_after_another_prefix_or_under_another_salt():
+    simulation, a, b, c = Simulation(), [1] * 16, [2] * 16, [3] * 16
+    simulation.add([*a, *b, 0])
+    simulation.add([*c, 0])
+    simulation.finish()
+    later = [
+        simulation.add([*a, *b, 0]),
+        simulation.add([*a, *b]),
+        simulation.add([*c, *b, 0]),
+        simulation.add([*b, 0]),
+        simulation.add([*a, *b, 0], salt=b"other"),
+    ]
+    simulation.finish()
+    assert [sequence.num_cached_tokens for sequence in later] == [32, 16, 16, 0, 0]
+
+
+def test_an_aborted_prefill_leaves_its_blocks_for_the_retry():
+    simulation = Simulation()
+    first = simulation.add(range(1000))
+    simulation.step()
+    simulation.remove(first)
+    retry = simulation.add(range(1000))
+    simulation.finish()
+    assert retry.num_cached_tokens == 256
+
+
+def test_eviction_takes_tails_before_heads():
+    simulation = Simulation(blocks=6)
+    for tokens in (range(64), range(100, 164)):
+        simulation.add(tokens)
+        simulation.finish()
+    again = simulation.add(range(65))
+    simulation.finish()
+    assert again.num_cached_tokens == 32
+
+
+def test_a_large_request_is_not_overtaken_for_ever():
+    simulation = Simulation(blocks=8)
+    simulation.add([9] * 20, new=10)
+    large = simulation.add(range(120), new=2)
+    for turn in range(15):
+        simulation.add([turn] * 20, new=10)
+        simulation.step()
+    assert large not in simulation.limits
+
+
+@pytest.mark.parametrize("slowness", [1, 2])
+def test_prefill_is_sized_to_the_target(slowness):
+    simulation = Simulation(tpot_target_s=0.15)
+    simulation.add(range(30), new=500)
+    for _ in range(10):
+        simulation.step()
+    simulation.slowness = slowness
+    for _ in range(5):
+        simulation.step()
+    long, steps = simulation.add(range(5000, 7000)), []
+    while long in simulation.limits:
+        steps.append(simulation.step())
+    assert max(steps) < 0.15 * 1.25
+    assert sum(steps) / len(steps) > 0.15 * 0.85
+
+
+def test_prefill_advances_under_an_impossible_target():
+    simulation = Simulation(tpot_target_s=1e-6)
+    stream = simulation.add([1], new=500)
+    simulation.step()
+    prompt = simulation.add(range(100))
+    for _ in range(30):
+        simulation.step()
+    assert prompt not in simulation.limits and len(stream.tokens) == 32

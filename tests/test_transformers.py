@@ -1,0 +1,125 @@
+"""Correct means equal to transformers in fp32."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from firstword import LLM, SamplingParams
+from support.checkpoints import GPT2, SMOL, edit_json, save_tiny
+from support.logits import (
+    FOREIGN_TEXT,
+    log_softmax,
+    mean_kl,
+    our_logits,
+    random_tokens,
+    their_logits,
+    their_model,
+)
+
+PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, in 1492,"]
+
+
+def foreign_tokens(model, count):
+    return transformers.AutoTokenizer.from_pretrained(model)(FOREIGN_TEXT).input_ids[:count]
+
+
+def assert_matches(folder, **options):
+    tokens = random_tokens(330)
+    ours = our_logits(folder, tokens, sizes=(200, 1, 1, 1, 1), weights="full", **options)
+    theirs = their_logits(folder, tokens)
+    assert mean_kl(theirs, ours) < 1e-5
+    np.testing.assert_allclose(ours, theirs, atol=0.03)  # the cache holds f16
+
+
+@pytest.mark.parametrize("model", [GPT2, SMOL])
+class TestRealModels:
+    def test_logits(self, model):
+        tokens = foreign_tokens(model, 600)
+        ours = our_logits(model, tokens, weights="full")
+        assert mean_kl(their_logits(model, tokens), ours) < 1e-4
+
+    def test_64_greedy_tokens(self, model):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        long = tokenizer.decode(foreign_tokens(model, 1100 if model == SMOL else 900))
+        with LLM(model, weights="full") as llm:
+            params = SamplingParams(temperature=0, max_tokens=64, min_tokens=64)
+            results = llm.generate([*PROMPTS, long], params)
+        for prompt, result in zip([*PROMPTS, long], results, strict=True):
+            inputs = tokenizer(prompt, return_tensors="pt")
+            assert result.prompt_token_ids == inputs.input_ids[0].tolist()
+            with torch.no_grad():
+                theirs = their_model(model).generate(
+                    **inputs, do_sample=False, max_new_tokens=64, min_new_tokens=64
+                )
+            assert result.token_ids == theirs[0, -64:].tolist()
+            assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
+
+
+def test_q8_stays_close():
+    tokens = foreign_tokens(SMOL, 1024)
+    assert mean_kl(their_logits(SMOL, tokens), our_logits(SMOL, tokens, weights="q8")) < 0.008
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_tiny_families(tiny, backend):
+    assert_matches(tiny, backend=backend)
+
+
+def test_log_probabilities(tiny):
+    prompt = random_tokens(300)
+    with LLM(tiny, weights="full") as llm:
+        params = SamplingParams(max_tokens=5, logprobs=3, prompt_logprobs=0, top_k=2, seed=1)
+        [result] = llm.generate(prompt, params)
+    tokens = prompt + result.token_ids
+    theirs = log_softmax(their_logits(tiny, tokens))
+    first, *rest = result.prompt_logprobs + result.logprobs
+    assert first is None
+    assert [entry.token_id for entry in rest] == tokens[1:]
+    expected = theirs[np.arange(len(rest)), tokens[1:]]
+    np.testing.assert_allclose([entry.logprob for entry in rest], expected, atol=0.03)
+    assert [token for token, _ in rest[-1].top] == np.argsort(-theirs[-2])[:3].tolist()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"dtype": "bfloat16", "shard_size": "60KB"}),
+        ("llama", {"dtype": "float16", "tie_word_embeddings": True}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+        ("llama", {"head_dim": 128, "num_key_value_heads": 6, "hidden_act": "gelu"}),
+        ("gpt2", {"dtype": "bfloat16", "tie_word_embeddings": False, "n_inner": 50}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"}),
+    ],
+    ids=str,
+)
+def test_variations(tmp_path, family, settings):
+    assert_matches(save_tiny(family, tmp_path, **settings))
+
+
+SHORT = {"factor": 8.0, "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize(
+    ("kind", "scaling"),
+    [
+        ("linear", {"factor": 4.0}),
+        ("llama3", SHORT | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}),
+        ("yarn", SHORT),
+        ("yarn", SHORT | {"beta_fast": 8, "beta_slow": 2, "truncate": False}),
+        ("yarn", SHORT | {"mscale": 1.0, "mscale_all_dim": 0.5}),
+        ("yarn", SHORT | {"attention_factor": 0.9}),
+    ],
+)
+def test_rope_scalings_in_every_spelling(tmp_path, kind, scaling):
+    parameters = {"rope_type": kind, "rope_theta": 5000.0} | scaling
+    save_tiny("llama", tmp_path, rope_parameters=parameters)
+    assert_matches(tmp_path)
+    tokens = random_tokens(40)
+    expected = our_logits(tmp_path, tokens)
+    for key in ("type", "rope_type"):
+        older = {"rope_theta": 5000.0, "rope_scaling": {key: kind} | scaling}
+        edit_json(tmp_path / "config.json", drop=["rope_parameters"], **older)
+        np.testing.assert_array_equal(our_logits(tmp_path, tokens), expected)
+    edit_json(tmp_path / "config.json", drop=["rope_scaling"])
+    assert mean_kl(expected, our_logits(tmp_path, tokens)) > 1e-3
