@@ -158,7 +158,7 @@ def test_closing_fails_open_streams_and_frees_the_model():
     stream = llm.stream("Hi", ENDLESS)
     next(stream)
     llm.close()
-    with pytest.raises(EngineError, match="closed"):
+    with pytest.raises(EngineError, match="shut down"):
         list(stream)
     assert program() is None
 

@@ -27,3 +27,7 @@ class EngineError(FirstwordError):
 
 class QueueFullError(EngineError):
     """Too many requests are waiting. The same request may succeed later."""
+
+
+class UnavailableError(EngineError):
+    """The engine is not running: it is still loading, closed or has stopped."""

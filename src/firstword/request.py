@@ -2,8 +2,8 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, Self
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self
 
 from firstword.errors import RequestError
 
@@ -171,3 +171,18 @@ class Piece(str):
     @property
     def text(self) -> str:
         return str(self)
+
+
+def result_fields(result: Result) -> dict[str, Any]:
+    """A result as the command line prints it."""
+    record: dict[str, Any] = {
+        "text": result.text,
+        "token_ids": result.token_ids,
+        "prompt_token_ids": result.prompt_token_ids,
+        "finish_reason": result.finish_reason,
+        "timings": asdict(result.timings),
+    }
+    for name in ("logprobs", "prompt_logprobs"):
+        if (entries := getattr(result, name)) is not None:
+            record[name] = [entry and asdict(entry) for entry in entries]
+    return record

@@ -1,7 +1,9 @@
 """Named tensors in safetensors files, read a few rows at a time."""
 
+import hashlib
 import json
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -38,6 +40,18 @@ class StoredTensor:
         if not complete:
             raise ModelError(f"{self.path} was cut short while we read it. Download it again.")
         return data
+
+
+def identify(tensors: Iterable[StoredTensor]) -> str:
+    """Tells revisions and fine-tunes apart by a row of every tensor, wherever the files lie.
+
+    Batch results record it: changing it would stop older ones from resuming.
+    """
+    digest = hashlib.sha256()
+    for tensor in sorted(set(tensors), key=lambda tensor: tensor.name):
+        digest.update(f"{tensor.name} {tensor.type} {tensor.shape}".encode())
+        digest.update(tensor.read(0, None if len(tensor.shape) == 1 else 1).data)
+    return digest.hexdigest()[:12]
 
 
 def read_safetensors(source: Source) -> dict[str, StoredTensor]:

@@ -9,6 +9,7 @@ import typer
 
 from firstword import __version__
 from firstword.cli.run import run
+from firstword.cli.serve import serve
 from firstword.cli.terminal import printable
 from firstword.errors import FirstwordError
 
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run,):
+for command in (run, serve):
     app.command()(command)
 
 

@@ -3,8 +3,9 @@
 import contextlib
 import json
 import sys
-from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,7 +13,7 @@ from firstword.cli.options import Model, with_engine_options
 from firstword.cli.terminal import notice, write_text
 from firstword.errors import RequestError
 from firstword.files import decode_text
-from firstword.request import Result, SamplingParams
+from firstword.request import Result, SamplingParams, result_fields
 
 if TYPE_CHECKING:
     from firstword.llm import LLM
@@ -26,7 +27,9 @@ def run(
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="Default: up to the context.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="Default: 16 if raw, else no limit.")
+    ] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Keep this much probability.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Keep this many tokens.")] = None,
@@ -36,6 +39,12 @@ def run(
         list[str] | None, typer.Option(metavar="TEXT", help="End here. May be repeated.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    input: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Answer each row of a JSONL file.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where its results go. A rerun resumes.")
+    ] = None,
     **options: object,
 ) -> None:
     """Stream an answer to PROMPT or to piped input, or chat if there is neither."""
@@ -50,6 +59,12 @@ def run(
     )
     if raw and system is not None:
         raise RequestError("--system needs the chat template. Drop it or --raw.")
+    if input or output:
+        if not (input and output) or prompt is not None:
+            raise RequestError("--input and --output go together, and without a PROMPT.")
+        from firstword.cli.batch import run_batch
+
+        return run_batch(model, options, (input, output), params, system)
     if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
         prompt = decode_text(sys.stdin.buffer.read(), "The piped prompt", RequestError)
     if prompt == "":
@@ -61,8 +76,6 @@ def run(
         if not raw and system is None and llm._service.encoder.template is None:
             notice("This model has no chat template, so it continues the prompt as it is.")
             raw = True
-        if max_tokens is None:
-            params = replace(params, max_tokens=llm._service.setup.max_context)
         opening = [] if system is None else [{"role": "system", "content": system}]
         talk = _Talk(llm, params, raw, as_json, opening)
         if prompt is None:
@@ -134,13 +147,3 @@ def _ask() -> str:
         return input(">>> ")
     print(">>> ", end="", file=sys.stderr, flush=True)
     return input()
-
-
-def result_fields(result: Result) -> dict[str, Any]:
-    return {
-        "text": result.text,
-        "token_ids": result.token_ids,
-        "prompt_token_ids": result.prompt_token_ids,
-        "finish_reason": result.finish_reason,
-        "timings": asdict(result.timings),
-    }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from firstword.engine.engine import Engine
 from firstword.engine.job import Job
-from firstword.errors import EngineError, QueueFullError
+from firstword.errors import QueueFullError, UnavailableError
 
 log = logging.getLogger("firstword")
 
@@ -26,16 +26,12 @@ class EngineLoop:
         self._thread.start()
 
     @property
-    def healthy(self) -> bool:
-        return self._stopped is None
-
-    @property
     def num_waiting(self) -> int:
         return len(self._arriving) + len(self.engine.scheduler.waiting)
 
     def require_room(self, max_queue: int | None) -> None:
         if self._stopped:
-            raise EngineError(self._stopped)
+            raise UnavailableError(self._stopped)
         if max_queue is not None and self.num_waiting >= max_queue:
             raise QueueFullError(f"{self.num_waiting} requests are waiting. Try again shortly.")
 
@@ -51,7 +47,7 @@ class EngineLoop:
             self._leaving += jobs
             self._changed.notify()
 
-    def close(self, reason: str = "The engine has been closed.") -> None:
+    def close(self, reason: str = "The engine has been shut down.") -> None:
         with self._changed:
             self._stopped = self._stopped or reason
             self._changed.notify()
@@ -68,7 +64,7 @@ class EngineLoop:
             log.exception("The engine stopped")
             self.close(f"The engine stopped: {error!r}")
         for job in [*self.engine.jobs.values(), *self._arriving]:
-            job.listener.fail(EngineError(self._stopped))
+            job.listener.fail(UnavailableError(self._stopped))
         self._after_step()
         del self.engine.worker  # gives back the weights, the KV memory and the threads
 

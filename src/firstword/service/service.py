@@ -67,7 +67,6 @@ class Service:
         tokenizer_config = source.optional_json("tokenizer_config.json")
         self.tokenizer = load_tokenizer(source, tokenizer_config)
         template = load_template(source, tokenizer_config, options.chat_template)
-        self.encoder = PromptEncoder(self.tokenizer, template, decoder.vocab_size)
         generation = Settings(
             source.optional_json("generation_config.json"), f"generation_config.json of {model}"
         )
@@ -75,6 +74,9 @@ class Service:
         self.defaults = Defaults.read(config, generation, eos, decoder.vocab_size)
 
         worker, self.setup = load_worker(source, decoder, options)
+        self.encoder = PromptEncoder(
+            self.tokenizer, template, decoder.vocab_size, self.setup.max_context
+        )
         self._isa = worker.isa
         target_s = options.tpot_target and options.tpot_target / 1000
         self.loop = EngineLoop(Engine(Scheduler(self.setup.blocks, target_s), worker), after_step)
@@ -109,12 +111,7 @@ class Service:
         if wanted is None:
             wanted = context if is_chat else max(_COMPLETION_TOKENS, params.min_tokens)
         if len(tokens) + min(wanted, 1) > context:
-            raise RequestError(
-                f"The prompt has {len(tokens)} tokens, but the maximum context length is "
-                f"{context} tokens, answer included. Shorten the prompt.",
-                "messages" if is_chat else "prompt",
-                code="context_length_exceeded",
-            )
+            raise self.encoder.too_long(str(len(tokens)), "messages" if is_chat else "prompt")
         return Request(tokens, self.defaults.fill(params), min(len(tokens) + wanted, context))
 
     def make_jobs(self, requests: Sequence[Request], sink: Sink, streamed: bool) -> list[Job]:

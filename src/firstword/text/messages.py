@@ -18,7 +18,7 @@ def normalize(messages: object) -> list[dict[str, Any]]:
 
 def _message(given: object, where: str) -> dict[str, Any]:
     if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
-        raise RequestError(f"{where} needs a role: one of {', '.join(_ROLES)}.", f"{where}.role")
+        raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}.", f"{where}.role")
     message = {key: value for key, value in given.items() if value is not None}
     if message["role"] == "developer":
         message["role"] = "system"

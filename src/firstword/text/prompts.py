@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from firstword.errors import RequestError
 from firstword.request import check_text
@@ -10,10 +10,13 @@ from firstword.text.messages import Message, map_strings, normalize
 from firstword.text.template import ChatTemplate
 from firstword.text.tokenizer import Tokenizer
 
+_HUGE_CHARS = 100_000
+
 
 @dataclass(frozen=True)
 class Chat:
     messages: object
+    variables: Mapping[str, object] = field(default_factory=dict)  # for the template
 
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -37,6 +40,7 @@ class PromptEncoder:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     vocab_size: int
+    max_context: int
 
     def encode(self, prompt: object) -> list[int]:
         chat = as_chat(prompt)
@@ -44,7 +48,7 @@ class PromptEncoder:
         if chat:
             ids = self._encode_chat(chat)
         elif isinstance(prompt, str):
-            check_text(prompt, param)
+            self._check(prompt, param)
             ids = self.tokenizer.encode(prompt)
         elif isinstance(prompt, list | tuple):
             ids = list(prompt)
@@ -53,6 +57,22 @@ class PromptEncoder:
         if not ids:
             raise RequestError(f"The {param} must give at least one token; this gives none.", param)
         return self.checked_ids(ids, param)
+
+    def too_long(self, size: str, param: str) -> RequestError:
+        return RequestError(
+            f"The prompt has {size} tokens, but the maximum context length is "
+            f"{self.max_context} tokens, answer included. Shorten the prompt.",
+            param,
+            code="context_length_exceeded",
+        )
+
+    def _check(self, text: str, param: str) -> None:
+        """Refuses a huge text unread: tokenizing takes a hundred times its size in memory."""
+        check_text(text, param)
+        if len(text) > _HUGE_CHARS:
+            least = len(text) // self.tokenizer.longest_token_chars
+            if least > self.max_context:
+                raise self.too_long(f"at least {least}", param)
 
     def checked_ids(self, ids: Sequence[object], param: str) -> list[int]:
         checked = []
@@ -79,8 +99,9 @@ class PromptEncoder:
         messages = normalize(chat.messages)
 
         def render(escape: Callable[[str], str]) -> str:
-            text = template.render(map_strings(messages, escape), self.tokenizer.named)
-            check_text(text, "messages")
+            variables = {**self.tokenizer.named, **map_strings(chat.variables, escape)}
+            text = template.render(map_strings(messages, escape), variables)
+            self._check(text, "messages")
             return text
 
         return self.tokenizer.encode_rendered(render)

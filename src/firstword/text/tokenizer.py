@@ -101,6 +101,10 @@ class Tokenizer:
         # The mark stands in for the token before, since a text's very start may gain a space.
         return _encode(self._literal_backend, self._mark * follows + text, False)[follows:]
 
+    @functools.cached_property
+    def longest_token_chars(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
+
     def token_bytes(self, token: int) -> bytes:
         """Empty for the ids that only pad the model's vocabulary."""
         if token not in self._bytes:

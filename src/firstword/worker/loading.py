@@ -1,13 +1,12 @@
 """From a model's files to a worker."""
 
-import hashlib
 from dataclasses import dataclass
 
 from firstword import hardware
 from firstword.checkpoint import packing
 from firstword.checkpoint.matching import match_tensors
 from firstword.checkpoint.source import Source
-from firstword.checkpoint.tensors import read_safetensors
+from firstword.checkpoint.tensors import identify, read_safetensors
 from firstword.config import EngineOptions
 from firstword.models.layers import Decoder
 from firstword.ops.isa import choose_isa
@@ -61,10 +60,6 @@ def load_worker(source: Source, model: Decoder, options: EngineOptions) -> tuple
         pages = allocate_pages(traced.caches, pool.blocks)
         backend = Program(model.forward, weights, pages, isa, threads)
 
-    # Enough of the weights to tell revisions and fine-tunes apart, wherever the files lie.
-    identity = hashlib.sha256(repr(model).encode())
-    for packed in weights.matrices.values():
-        identity.update(packed.panels[0, :4096].tobytes())
     return Worker(backend, isa), Setup(
         weight_format=weight_format,
         weight_bytes=weights.nbytes,
@@ -72,5 +67,5 @@ def load_worker(source: Source, model: Decoder, options: EngineOptions) -> tuple
         blocks=pool.blocks,
         max_context=pool.max_context,
         threads=threads,
-        fingerprint=f"fw-{identity.hexdigest()[:12]}-{weight_format}-{options.kv_cache}",
+        fingerprint=f"fw-{identify(tensors.values())}-{weight_format}-{options.kv_cache}",
     )

@@ -1,0 +1,50 @@
+"""`firstword serve`: the OpenAI-compatible server."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from firstword.cli.options import Model, with_engine_options
+from firstword.config import EngineOptions
+from firstword.errors import OptionError
+
+
+@with_engine_options
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(envvar="FIRSTWORD_HOST", help="Address.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(envvar="FIRSTWORD_PORT", min=0, max=65535, help="0 takes a free one.")
+    ] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="FIRSTWORD_API_KEY", help="Require this bearer token.")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Let this origin's pages call us. May be repeated."),
+    ] = None,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="With this many waiting, further requests get 429.")
+    ] = 256,
+    drain_timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds that open requests get after SIGTERM.")
+    ] = 30,
+    **options: object,
+) -> None:
+    """Serve MODEL over the OpenAI API."""
+    EngineOptions.resolve(options)  # refuse a mistake before taking the port
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise OptionError("--api-key is empty or has spaces around it.")
+
+    from firstword.server.launch import Server
+    from firstword.server.state import ServerOptions
+    from firstword.service.asynchronous import AsyncService
+
+    settings = ServerOptions(
+        host, port, api_key, tuple(cors_origin or ()), max_queue, drain_timeout
+    )
+    server = Server(settings, lambda: AsyncService(model, options))
+    server.serve_until_stopped()
+    if server.state.service is None:
+        os._exit(0)  # a normal exit would wait for the download or the packing

@@ -1,0 +1,90 @@
+"""The server's life: bind, load, serve, drain."""
+
+import asyncio
+import ipaddress
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from firstword.errors import OptionError
+from firstword.server.routes import create_app
+from firstword.server.state import ServerOptions, State
+from firstword.service.asynchronous import AsyncService
+
+log = logging.getLogger("firstword")
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(options.host, options.port)[0]
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as cause:
+        reason = str(getattr(cause, "strerror", cause)).partition(" (while")[0]
+        raise OptionError(
+            f"Cannot listen on {options.host} port {options.port}: {reason}. "
+            "Choose another --host or --port."
+        ) from None
+    # Accepted connections inherit it. Without it a token can wait 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if options.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
+        log.warning("Anybody who can reach this port can use the model. --api-key prevents that.")
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, options: ServerOptions, load: Callable[[], AsyncService]) -> None:
+        self.state, self._load = State(options), load
+        self._listener = _bind(options)
+        self._failure: Exception | None = None
+        host, port = self._listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        config = uvicorn.Config(
+            create_app(self.state),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            # Longer than clients and proxies keep idle connections, so that they close them first.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+
+    def serve_until_stopped(self) -> None:
+        log.info("Listening on %s", self.url)
+        threading.Thread(target=self._load_service, name="firstword-load", daemon=True).start()
+        self.run([self._listener])
+        if self._failure:
+            raise self._failure
+
+    def _load_service(self) -> None:
+        try:
+            service = self._load()
+        except Exception as error:
+            self._failure, self.should_exit = error, True
+            return
+        self.state.metrics.watch(service)
+        self.state.service = service
+        log.info("Serving the OpenAI API at %s/v1", self.url)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first signal drains; a second ends the drain."""
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        state = self.state
+        state.draining = True
+        deadline = time.monotonic() + state.options.drain_timeout_s
+        if state.open_requests:
+            log.info("Shutting down after %d open requests.", state.open_requests)
+        while state.open_requests and time.monotonic() < deadline and not self.force_exit:
+            await asyncio.sleep(0.05)
+        if state.service:
+            await asyncio.to_thread(state.service.close)  # what is left gets an error
+        self.force_exit = False
+        await super().shutdown(sockets)

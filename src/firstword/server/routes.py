@@ -1,0 +1,166 @@
+"""The HTTP routes."""
+
+import asyncio
+import time
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from firstword import __version__
+from firstword.errors import RequestError
+from firstword.server.chat import ChatReply
+from firstword.server.completions import CompletionReply
+from firstword.server.delivery import Delivery
+from firstword.server.failures import error_response
+from firstword.server.gate import NOTE, Gate
+from firstword.server.replies import Json, Reply
+from firstword.server.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from firstword.server.state import State
+from firstword.text.prompts import Chat, as_chat, as_list
+
+MAX_BODY_BYTES = 16 << 20
+MAX_ANSWERS = 2048
+_STARTED = int(time.time())
+B = TypeVar("B", bound=Body)
+
+router = APIRouter()
+
+
+def create_app(state: State) -> FastAPI:
+    # No documentation pages: they load scripts from other hosts.
+    app = FastAPI(title="firstword", version=__version__, docs_url=None, redoc_url=None)
+    app.state.shared = state
+    app.include_router(router)
+    app.add_exception_handler(HTTPException, lambda _, error: error_response(error))
+    app.add_middleware(Gate, state=state)
+    if state.options.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=state.options.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    return app
+
+
+def _state(request: Request) -> State:
+    state: State = request.app.state.shared
+    return state
+
+
+def _takes(body: type[Body]) -> dict[str, Any]:
+    """Documents a body that `_read` parses."""
+    schema = body.model_json_schema(union_format="primitive_type_array")
+    for name, part in schema.pop("$defs", {}).items():
+        reference = {"$ref": f"#/$defs/{name}"}
+        for field in schema["properties"].values():
+            if reference in field.get("anyOf", ()):
+                field["anyOf"][field["anyOf"].index(reference)] = part
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+async def _read(request: Request, kind: type[B]) -> B:
+    """As JSON whatever the content type, since `curl -d` calls it a form."""
+    data = bytearray()
+    async for part in request.stream():
+        data += part
+        if len(data) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+    return kind.parse(bytes(data))
+
+
+async def _generate(
+    request: Request, body: ChatBody | CompletionBody, prompts: list[object], reply: Reply
+) -> Response:
+    state, params, streamed = _state(request), body.params(), bool(body.stream)
+    if not 0 < len(prompts) * params.n <= MAX_ANSWERS:
+        raise RequestError(f"prompt times n must ask for 1 to {MAX_ANSWERS} answers.", "prompt")
+
+    def on_end(ending: str) -> None:
+        state.metrics.observe(reply.results)
+        usage = reply.usage()
+        request.scope[NOTE] = ", " + (
+            ending
+            or f"{usage['prompt_tokens']} prompt tokens "
+            f"({usage['prompt_tokens_details']['cached_tokens']} cached), "
+            f"{usage['completion_tokens']} generated"
+        )
+
+    pieces = await state.ready().start(prompts, params, streamed, state.options.max_queue)
+    return Delivery(pieces, reply, streamed, on_end)
+
+
+@router.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
+async def chat_completions(request: Request) -> Response:
+    body = await _read(request, ChatBody)
+    chat = Chat(body.messages, body.chat_template_kwargs or {})
+    return await _generate(request, body, [chat], ChatReply(_state(request).ready(), body))
+
+
+@router.post("/v1/completions", openapi_extra=_takes(CompletionBody))
+async def completions(request: Request) -> Response:
+    body = await _read(request, CompletionBody)
+    prompts = as_list(body.prompt)
+    if any(map(as_chat, prompts)):
+        raise RequestError("prompt must be text or token ids.", "prompt")
+    return await _generate(request, body, prompts, CompletionReply(_state(request).ready(), body))
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Json:
+    return {"object": "list", "data": [await model(request, "")]}
+
+
+@router.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Json:
+    """The one model answers to any name."""
+    service = _state(request).ready()
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "firstword",
+        "max_model_len": service.setup.max_context,
+    }
+
+
+@router.post("/tokenize", openapi_extra=_takes(TokenizeBody))
+async def tokenize(request: Request) -> Json:
+    body, service = await _read(request, TokenizeBody), _state(request).ready()
+    tokens = await asyncio.to_thread(service.tokenizer.encode, body.prompt, body.add_special_tokens)
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": service.setup.max_context}
+
+
+@router.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
+async def detokenize(request: Request) -> Json:
+    body, service = await _read(request, DetokenizeBody), _state(request).ready()
+    tokens = await asyncio.to_thread(service.encoder.checked_ids, body.tokens, "tokens")
+    return {"prompt": await asyncio.to_thread(service.tokenizer.decode, tokens)}
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(request: Request) -> Json:
+    encoder = _state(request).ready().encoder
+    named = {"bos_token": None, "eos_token": None, **encoder.tokenizer.named}
+    return named | {"chat_template": encoder.template and encoder.template.text}
+
+
+@router.get("/live")
+async def live() -> Json:
+    return {"status": "live"}
+
+
+@router.get("/health")
+async def health(request: Request) -> Json:
+    _state(request).ready()
+    return {"status": "ready"}
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    registry = _state(request).metrics.registry
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

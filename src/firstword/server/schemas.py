@@ -1,0 +1,124 @@
+"""Request bodies. Unknown fields are ignored; those we know and cannot honour are refused."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, SkipValidation, ValidationError
+
+from firstword.errors import RequestError
+from firstword.request import MAX_TOP_LOGPROBS, SamplingParams, check_number
+
+# They would change the answer, unless they have a value listed here or an empty one.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": (),
+    "best_of": (),
+    "continue_final_message": (),
+    "function_call": ("none", "auto"),
+    "functions": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "modalities": (["text"],),
+    "response_format": ({"type": "text"},),
+    "stop_token_ids": (),
+    "structured_outputs": (),
+    "suffix": (),
+    "tool_choice": ("none", "auto"),
+    "tools": (),
+    "use_beam_search": (),
+    "web_search_options": (),
+}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            return cls.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            param = str(error["loc"][0]) if error["loc"] else None
+            raise RequestError(f"{param or 'The body'}: {error['msg']}.", param) from None
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Generation(Body):
+    """SamplingParams checks the ranges."""
+
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    max_completion_tokens: int | None = None
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    n: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    stop: str | list[str] | None = None
+    ignore_eos: bool | None = None
+    cache_salt: str | None = None
+
+    def _params(self, logprobs: int | None, prompt_logprobs: int | None) -> SamplingParams:
+        extra = self.model_extra or {}
+        moot = {"best_of": extra.get("best_of") in (1, self.n)}
+        moot["tools"] = extra.get("tool_choice") == "none"
+        moot["functions"] = extra.get("function_call") == "none"
+        for name, harmless in _UNSUPPORTED.items():
+            if extra.get(name) and extra[name] not in harmless and not moot.get(name):
+                raise RequestError(
+                    f"{name} is not supported. Leave it out.", name, "unsupported_parameter"
+                )
+        shared = Generation.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+        given = {name: getattr(self, name) for name in shared}
+        if self.max_completion_tokens is not None:
+            check_number(self.max_completion_tokens, "max_completion_tokens", True, 0, 2**63 - 1)
+            given["max_tokens"] = self.max_completion_tokens
+        return SamplingParams(**given, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+
+
+class CompletionBody(Generation):
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    echo: bool | None = None
+    logprobs: int | bool | None = None
+
+    def params(self) -> SamplingParams:
+        top = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+        return self._params(top, top if self.echo else None)
+
+
+class ChatBody(Generation):
+    messages: SkipValidation[list[dict[str, Any]]]
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def params(self) -> SamplingParams:
+        top = self.top_logprobs or 0
+        check_number(top, "top_logprobs", True, 0, MAX_TOP_LOGPROBS)
+        if top and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return self._params(top if self.logprobs else None, None)
+
+
+class TokenizeBody(Body):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    tokens: list[int]

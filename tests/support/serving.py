@@ -1,0 +1,67 @@
+"""Real servers on loopback."""
+
+import contextlib
+import http.client
+import json
+import threading
+from urllib.parse import urlsplit
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from firstword.server.launch import Server
+from firstword.server.state import ServerOptions
+from firstword.service.asynchronous import AsyncService
+from support.waiting import wait_until
+
+
+class Endpoint:
+    def __init__(self, url):
+        self.url = url
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+    def send(self, path, body=None, method=None, **headers):
+        """The open connection, before anything is read from it."""
+        connection = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=120)
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        connection.request(method or ("GET" if data is None else "POST"), path, data, headers)
+        return connection
+
+    def fetch(self, *arguments, **headers):
+        with contextlib.closing(self.send(*arguments, **headers)) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+            return response
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.fetch("/metrics").text)
+        [value] = (s.value for f in families for s in f.samples if s.name == f"firstword_{name}")
+        return value
+
+    def complete(self, prompt, **settings):
+        return self.client.completions.create(model="any", prompt=prompt, **settings)
+
+    def chat(self, messages, **settings):
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return self.client.chat.completions.create(model="any", messages=messages, **settings)
+
+
+@contextlib.contextmanager
+def serving(model, settings=None, may_load=None, **options):
+    def load():
+        assert may_load is None or may_load.wait(60)
+        return AsyncService(str(model), options)
+
+    server = Server(ServerOptions(port=0, drain_timeout_s=0, **settings or {}), load)
+    thread = threading.Thread(target=server.serve_until_stopped)
+    thread.start()
+    try:
+        endpoint = Endpoint(server.url)
+        if may_load is None:
+            wait_until(lambda: server.state.service or server.should_exit)
+            endpoint.engine = server.state.service.loop.engine
+        yield endpoint
+    finally:
+        server.should_exit = True
+        thread.join()
