@@ -31,7 +31,7 @@ function(add_kernels isa header)
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 
-add_kernels(scalar scalar.h -DFW_SCALAR)
+add_kernels(scalar scalar.h -DFW_SCALAR -O2)
 if(CMAKE_OSX_ARCHITECTURES)
   set(architecture ${CMAKE_OSX_ARCHITECTURES})
 else()

@@ -59,16 +59,38 @@ struct Isa {
   const Kernels* kernels;
 };
 
-size_t panel_bytes(Layout layout, size_t columns) {
-  static const Kernels* const any = runnable_kernels().back();
-  return any->panel_bytes(layout, dimension(columns));
+const Kernels& any_kernels() {
+  static const Kernels* const scalar = runnable_kernels().back();
+  return *scalar;
 }
 
-std::pair<size_t, size_t> page_bytes(int head_dim) {
-  require(head_dim > 0 && head_dim <= kMaxHeadDim, "the head size is out of range");
-  const size_t per_dimension = kLanes * sizeof(uint16_t);
-  return {head_dim * per_dimension, panels_in(head_dim) * kLanes * per_dimension};
+size_t panel_bytes(Layout layout, size_t columns) {
+  return any_kernels().panel_bytes(layout, dimension(columns));
 }
+
+size_t page_bytes(KVFormat format, int head_dim) {
+  require(head_dim > 0 && head_dim <= kMaxHeadDim, "the head size is out of range");
+  require(format == KVFormat::f16 || head_dim % kGroup == 0,
+          "the head size does not fit the format");
+  return any_kernels().page_bytes(format, head_dim);
+}
+
+struct LayerCache {
+  LayerCache(PageArray array, int head_dim, KVFormat keys, KVFormat values) : owner(array) {
+    const size_t key_bytes = page_bytes(keys, head_dim), head_bytes = array.shape(2);
+    const size_t stride = array.stride(0);
+    require(head_bytes == key_bytes + page_bytes(values, head_dim),
+            "the pages have the wrong size");
+    require(array.stride(2) == 1 && array.stride(0) > 0 && stride % 4 == 0 &&
+                (array.shape(1) == 1 || array.stride(1) == static_cast<int64_t>(head_bytes)),
+            "a block's pages are not contiguous");
+    pages = {array.data(), keys,      values,     dimension(array.shape(1)),
+             head_dim,     key_bytes, head_bytes, stride};
+  }
+
+  Pages pages;
+  PageArray owner;
+};
 
 struct PackedMatrix {
   PackedMatrix(Layout layout, size_t rows, size_t columns, Dense<const uint8_t, 2> panels)
@@ -84,22 +106,26 @@ struct PackedMatrix {
 };
 
 bool pack(const Isa& isa, Dense<const uint8_t, 2> rows, Layout type, Layout layout,
-          Dense<uint8_t, 2> panels) {
+          std::optional<Vector> importance, Dense<uint8_t, 2> panels) {
   require(type == Layout::f32 || type == Layout::f16 || type == Layout::bf16,
           "rows must be floats");
-  require(layout == type || layout == Layout::q8, "floats pack as their own type or as q8");
+  require(layout == type || layout == Layout::q8 || (layout == Layout::q4_offset && importance),
+          "floats pack as their own type, as q8, or with importances as q4_offset");
   const size_t item_bytes = type == Layout::f32 ? 4 : 2;
   require(rows.shape(1) % item_bytes == 0, "a row ends inside a number");
   require(reinterpret_cast<uintptr_t>(rows.data()) % item_bytes == 0, "the rows are not aligned");
   const int count = dimension(rows.shape(0)), columns = dimension(rows.shape(1) / item_bytes);
   require(panels.shape(0) == panels_in(count) && panels.shape(1) == panel_bytes(layout, columns),
           "the panels do not have the rows' shape");
+  require(!importance || dimension(importance->shape(0)) == columns,
+          "each column needs an importance");
+  require_aligned(panels.data());
   const nb::gil_scoped_release unlocked;
   const IeeeMode mode;
   for (int row = 0; row < count; row += kLanes) {
-    if (!isa.kernels->pack_panel(rows.data() + row * rows.shape(1), type,
-                                 std::min(kLanes, count - row), columns, layout,
-                                 panels.data() + row / kLanes * panels.shape(1))) {
+    const FloatRows some{rows.data() + row * rows.shape(1), type, std::min(kLanes, count - row),
+                         columns, importance ? importance->data() : nullptr};
+    if (!isa.kernels->pack_panel(some, layout, panels.data() + row / kLanes * panels.shape(1))) {
       return false;
     }
   }
@@ -186,19 +212,31 @@ class CheckedProgram {
     program_.add_row_op(&Kernels::rotate, {rows(x), turns, turns.width, rows(out, x.shape(1))});
   }
 
+  void mix_heads(Buffer x, Vector centres, Vector gains, Dense<const float, 2> by, Buffer out) {
+    const size_t width = x.shape(1);
+    const int from = dimension(by.shape(0)), heads = dimension(width / from);
+    const int to = dimension(out.shape(1) / heads);
+    require(from <= kMaxHeadDim && dimension(by.shape(1)) == (to + kGroup - 1) / kGroup * kGroup,
+            "the matrix does not fit a head");
+    program_.add_row_op(&Kernels::mix_heads,
+                        {rows(x, heads * from), from, to, floats(centres, width),
+                         floats(gains, width), keep(by), rows(out, heads * to)});
+  }
+
   void quantize(Buffer x, GroupBuffer out) {
     program_.add_row_op(&Kernels::quantize, {rows(x), groups(out, x.shape(1))});
   }
 
-  void store_kv(Buffer keys, Buffer values, PageArray cache, int head_dim) {
-    const Pages to = pages(cache, head_dim);
-    const size_t width = cache.shape(1) * head_dim;
+  void store_kv(Buffer keys, Buffer values, const LayerCache& cache) {
+    const Pages to = pages(cache);
+    const size_t width = static_cast<size_t>(to.kv_heads) * to.head_dim;
     program_.add_row_op(&Kernels::store_kv, {rows(keys, width), rows(values, width), to});
   }
 
-  void attend(Buffer queries, PageArray cache, int head_dim, float scale, Buffer out) {
-    const Pages from = pages(cache, head_dim);
-    const size_t width = queries.shape(1), kv_width = cache.shape(1) * head_dim;
+  void attend(Buffer queries, const LayerCache& cache, float scale, Buffer out) {
+    const Pages from = pages(cache);
+    const size_t width = queries.shape(1),
+                 kv_width = static_cast<size_t>(from.kv_heads) * from.head_dim;
     require(width % kv_width == 0 && width / kv_width <= 1024, "the heads do not share evenly");
     program_.add_attention({rows(queries), from, scale, rows(out, width)});
   }
@@ -269,7 +307,7 @@ class CheckedProgram {
   void require_body() const { require(!program_.in_head(), "this operation cannot follow select"); }
 
   template <class Array>
-  auto* keep(const Array& array) {
+  typename Array::Scalar* keep(const Array& array) {
     require(!sealed_, "the program has already run");
     require_aligned(array.data());
     arrays_.emplace_back(array);
@@ -307,16 +345,11 @@ class CheckedProgram {
     return packed.matrix;
   }
 
-  Pages pages(const PageArray& cache, int head_dim) {
+  const Pages& pages(const LayerCache& cache) {
     require_body();
-    const auto [key_bytes, value_bytes] = page_bytes(head_dim);
-    require(cache.shape(2) == key_bytes + value_bytes, "the pages have the wrong size");
-    const size_t head_bytes = cache.shape(2), stride = cache.stride(0);
-    require(cache.stride(2) == 1 && cache.stride(0) > 0 && stride % 4 == 0 &&
-                (cache.shape(1) == 1 || cache.stride(1) == static_cast<int64_t>(head_bytes)),
-            "a block's pages are not contiguous");
-    block_limit_ = std::min(block_limit_, cache.shape(0));
-    return {keep(cache), dimension(cache.shape(1)), head_dim, key_bytes, head_bytes, stride};
+    keep(cache.owner);
+    block_limit_ = std::min(block_limit_, cache.owner.shape(0));
+    return cache.pages;
   }
 
   void check_logit_rows(const Ints& logit_rows, size_t rows) const {
@@ -375,7 +408,17 @@ NB_MODULE(_native, m) {
       .value("f32", Layout::f32)
       .value("f16", Layout::f16)
       .value("bf16", Layout::bf16)
-      .value("q8", Layout::q8);
+      .value("q8", Layout::q8)
+      .value("q6k", Layout::q6k)
+      .value("q5", Layout::q5)
+      .value("q4", Layout::q4)
+      .value("q4_offset", Layout::q4_offset)
+      .value("q4k", Layout::q4k);
+  nb::enum_<KVFormat>(m, "KVFormat")
+      .value("f16", KVFormat::f16)
+      .value("q8", KVFormat::q8)
+      .value("turbo4", KVFormat::turbo4)
+      .value("turbo3", KVFormat::turbo3);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
@@ -392,7 +435,8 @@ NB_MODULE(_native, m) {
 
   nb::class_<Isa>(m, "Isa")
       .def_prop_ro("name", [](const Isa& isa) { return isa.kernels->name; })
-      .def("pack", pack, exact("rows"), "type"_a, "layout"_a, exact("panels"))
+      .def("pack", pack, exact("rows"), "type"_a, "layout"_a, exact("importance").none(),
+           exact("panels"))
       .def("sample", sample_token, exact("logits"), "temperature"_a, "top_k"_a, "top_p"_a,
            "min_p"_a, "key"_a)
       .def("logprobs", logprobs, exact("logits"), "token"_a, "count"_a);
@@ -400,6 +444,10 @@ NB_MODULE(_native, m) {
   nb::class_<PackedMatrix>(m, "Matrix")
       .def(nb::init<Layout, size_t, size_t, Dense<const uint8_t, 2>>(), "layout"_a, "rows"_a,
            "columns"_a, exact("panels"));
+
+  nb::class_<LayerCache>(m, "Pages")
+      .def(nb::init<PageArray, int, KVFormat, KVFormat>(), exact("array"), "head_dim"_a, "keys"_a,
+           "values"_a);
 
   using P = CheckedProgram;
   nb::class_<P>(m, "Program")
@@ -412,10 +460,11 @@ NB_MODULE(_native, m) {
       .def("activate", &P::activate, "function"_a, exact("x"), exact("factor").none(), exact("out"))
       .def("angles", &P::angles, exact("frequencies"), "gain"_a, exact("out"))
       .def("rotate", &P::rotate, exact("x"), exact("angles"), exact("out"))
+      .def("mix_heads", &P::mix_heads, exact("x"), exact("centres"), exact("gains"),
+           exact("matrix"), exact("out"))
       .def("quantize", &P::quantize, exact("x"), exact("out"))
-      .def("store_kv", &P::store_kv, exact("keys"), exact("values"), exact("cache"), "head_dim"_a)
-      .def("attend", &P::attend, exact("queries"), exact("cache"), "head_dim"_a, "scale"_a,
-           exact("out"))
+      .def("store_kv", &P::store_kv, exact("keys"), exact("values"), "cache"_a)
+      .def("attend", &P::attend, exact("queries"), "cache"_a, "scale"_a, exact("out"))
       .def("matmul_floats", &P::matmul_floats, exact("x"), "matrix"_a, exact("bias").none(),
            exact("out"))
       .def("matmul_groups", &P::matmul_groups, exact("x"), "matrix"_a, exact("bias").none(),

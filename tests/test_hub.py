@@ -9,6 +9,7 @@ import pytest
 
 from support.checkpoints import copy_of, edit_json
 from support.commands import assert_short_error, firstword
+from support.gguf_files import convert
 
 COMMIT = "a" * 40
 
@@ -83,6 +84,26 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_come(hub, changes
     edit_json(hub.folder / "config.json", **changes)
     assert_short_error(ask(hub), word)
     assert not any(path.endswith("model.safetensors") for path in hub.paths)
+
+
+def test_repo_and_quant_fetch_one_file(hub, tiny_llama):
+    for path in list(hub.folder.iterdir()):
+        path.unlink()
+    for quant in ("Q8_0", "Q4_0"):
+        convert(tiny_llama, hub.folder / f"tiny-{quant}.gguf")
+    assert_short_error(ask(hub), "Q4_0, Q8_0")
+    assert ask(hub, "some/model:q4_0").returncode == 0
+    assert {path.rpartition("/")[2] for path in hub.paths if ".gguf" in path} == {"tiny-Q4_0.gguf"}
+
+
+def test_pull_downloads_and_packs(hub):
+    assert firstword("pull", "some/model", **hub.environment).returncode == 0
+    [entry] = json.loads(firstword("cache", "--json", **hub.environment).stdout)
+    assert (entry["model"], entry["kind"]) == ("some/model", "q8 weights")
+    hub.paths.clear()
+    assert ask(hub).returncode == 0 and hub.paths == []
+    assert firstword("pull", "some/model", **hub.environment).returncode == 0
+    assert any(path.startswith("/api/models") for path in hub.paths)  # it looks for a newer commit
 
 
 def test_an_unknown_model(hub):

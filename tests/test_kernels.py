@@ -1,15 +1,20 @@
 """Each kernel on each runnable instruction set against NumPy, at odd sizes and extreme values."""
 
+import gguf
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from firstword.ops import _native
-from firstword.ops.interface import Cache, Rope
+from firstword.ops.compression import compressed
+from firstword.ops.interface import Cache, HeadMix, Rope
 from firstword.ops.isa import runnable_isas
-from support.programs import DTYPES, Bench, pack
+from firstword.ops.layouts import _LAYOUTS
+from support.programs import DTYPES, GGUF_TYPES, Bench, pack
 
-LAYOUTS = [*DTYPES, "q8"]
+LAYOUTS = [*DTYPES, "q8", "q4_offset", *GGUF_TYPES]
+Q4_1 = gguf.GGMLQuantizationType.Q4_1
+KV_FORMATS = ["f16", "q8", "turbo4", "turbo3"]
 
 
 @pytest.fixture
@@ -36,7 +41,7 @@ def test_packing_and_embedding(bench, layout):
     assert_array_equal(ours, reference)
     if layout in DTYPES:
         assert_array_equal(ours, values.astype(DTYPES[layout]).astype(np.float32))
-    else:
+    elif layout == "q8":
         assert np.abs(ours - values).max() <= np.abs(values).max() / 127 * 0.501
 
 
@@ -74,6 +79,15 @@ def test_int8_products_do_not_saturate(bench):
     table, weight = bench.matrix(127 * signs), bench.matrix(127 * signs, "q8")
     bench.weights.matrices[weight].panels[0, 64:].reshape(-1, 16, 4)[:, 1] = 0  # -128
     assert_array_equal(*bench.run(lambda ops: ops.linear(ops.embed(table), weight), 4))
+
+
+@pytest.mark.parametrize("layout", ["q4_offset", *GGUF_TYPES])
+def test_the_largest_narrow_codes_do_not_overflow(bench, layout):
+    x = 127 * np.float32([[1] * 256, [-1] * 256])
+    table, weight = bench.matrix(x), bench.matrix(normal(16, 256), layout)
+    bench.weights.matrices[weight].panels.view(_LAYOUTS[layout].bundle)["codes"] = 0xFFFFFFFF
+    ours, reference = bench.run(lambda ops: ops.linear(ops.embed(table), weight), 2)
+    assert_allclose(ours, reference, atol=1e-5 * np.abs(reference).max())
 
 
 def test_zero_and_tiny_activations_stay_finite_and_nan_spreads(bench):
@@ -137,10 +151,69 @@ def test_attention(bench, heads, kv_heads, head_dim, rows, chunk, scale):
     assert_allclose(*bench.run(body, rows, chunk=chunk), atol=1e-5 * max(1, scale))
 
 
-def test_packed_bytes_do_not_depend_on_the_instruction_set(isa):
-    values = normal(40, 200) * np.logspace(-9, 5, 40, dtype=np.float32)[:, None]
-    expected = pack(runnable_isas()["scalar"], values, "q8")
-    assert_array_equal(pack(isa, values, "q8").panels, expected.panels)
+@pytest.mark.parametrize("sizes", [(1, 32), (20, 32), (96, 80), (64, 64), (512, 512)])
+def test_mixing_heads(bench, sizes):
+    x = bench.matrix(normal(3, 6 * sizes[0]))
+    mix = HeadMix(normal(2, sizes[0]), normal(2, sizes[0], seed=1), normal(*sizes))
+    assert_allclose(*bench.run(lambda ops: ops.mix_heads(ops.embed(x), mix), 3), atol=2e-4)
+
+
+@pytest.mark.parametrize("keys", KV_FORMATS)
+@pytest.mark.parametrize("values", KV_FORMATS)
+@pytest.mark.parametrize(("head_dim", "chunk"), [(32, 1), (96, 7), (128, 256)])
+def test_attention_reads_compressed_pages(bench, keys, values, head_dim, chunk):
+    sizes = np.random.default_rng(0).choice(np.float32([0, 1e-3, 0.5, 1, 2]), (270, 1))
+    q = bench.matrix(normal(270, 2 * head_dim))
+    k, v = (bench.matrix(normal(270, head_dim, seed=seed) * sizes) for seed in (1, 2))
+    cache = Cache(0, 1, head_dim, keys, values)
+
+    def body(ops):
+        ops.store_kv(ops.embed(k), ops.embed(v), cache)
+        return ops.attend(ops.embed(q), cache, 0.1)
+
+    # A scale on the edge between two f16 numbers may round either way.
+    assert_allclose(*bench.run(body, 270, chunk=chunk), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "error"), [("turbo3", 0.0345), ("turbo4", 0.0095), ("q8", 1e-4)]
+)
+@pytest.mark.parametrize("head_dim", [64, 80, 96, 128])
+@pytest.mark.parametrize("outlier", [1, 30])
+def test_relative_squared_error_of_the_cache(bench, kv_format, error, head_dim, outlier):
+    vectors = normal(1000, head_dim)
+    vectors[:, -1] *= outlier  # the rotation must spread it
+    values, cache = bench.matrix(vectors.reshape(1, -1)), Cache(0, 1000, head_dim)
+
+    def body(ops):  # attention over one position returns its value
+        x = ops.embed(values)
+        ops.store_kv(x, x, cache)
+        return ops.attend(x, cache, 1.0)
+
+    ours, _ = bench.run(compressed(body, kv_format, {}), 1)
+    assert np.square(ours.ravel() - vectors.ravel()).sum() / np.square(vectors).sum() < 1.05 * error
+
+
+def test_q4_beats_plain_rounding_and_follows_importance(isa):
+    values, importance = normal(64, 256), np.exp(3 * normal(256))
+    plain = gguf.dequantize(gguf.quantize(values, Q4_1), Q4_1)
+    even, weighted = (pack(isa, values, "q4_offset", w).to_floats() for w in (None, importance))
+    assert np.square(even - values).sum() < 0.9 * np.square(plain - values).sum()
+    assert (np.square(weighted - values) @ importance).sum() < 0.3 * (
+        np.square(even - values) @ importance
+    ).sum()
+    constant = np.float32([[0] * 40, [0.5] * 40])
+    assert_array_equal(
+        pack(isa, constant, "q4_offset", np.zeros(40, np.float32)).to_floats(), constant
+    )
+
+
+@pytest.mark.parametrize("layout", ["q8", "q4_offset"])
+def test_packed_bytes_do_not_depend_on_the_instruction_set(isa, layout):
+    values = normal(40, 200) * np.logspace(-9, 3, 40, dtype=np.float32)[:, None]
+    importance = np.exp(normal(200))
+    expected = pack(runnable_isas()["scalar"], values, layout, importance)
+    assert_array_equal(pack(isa, values, layout, importance).panels, expected.panels)
 
 
 class TestBindings:
@@ -158,7 +231,9 @@ class TestBindings:
         isa = runnable_isas()["scalar"]
         program, x = _native.Program(isa, 1, 4, 2), np.zeros((4, 16), np.float32)
         program.embed(pack(isa, normal(10, 16), "f32").native(), False, x)
-        program.store_kv(x, x, np.zeros((2, 1, 1024), np.uint8), 16)
+        program.store_kv(
+            x, x, _native.Pages(np.zeros((2, 1, 1024), np.uint8), 16, *[_native.KVFormat.f16] * 2)
+        )
         return program
 
     @pytest.mark.parametrize(

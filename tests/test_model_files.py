@@ -53,7 +53,7 @@ def test_tied_embeddings_with_and_without_a_stored_head(tmp_path):
         ("model.layers.2.mlp.down_proj.weight", np.zeros(1, np.float32), "no place"),
     ],
 )
-@pytest.mark.parametrize("weights", ["full", "q8"])
+@pytest.mark.parametrize("weights", ["full", "q8", "q4"])
 def test_wrong_tensors_are_named(folder, name, value, words, weights):
     edit_tensors(folder, {name: value})
     assert_refused(folder, name, words, weights=weights)

@@ -17,7 +17,11 @@ from support.logits import (
 )
 
 TOKENS = random_tokens(800)  # four attention spans
-FORMATS = [{"weights": "full"}, {"weights": "q8"}]
+FORMATS = [
+    {"weights": weights, "kv_cache": kv_cache}
+    for weights in ("full", "q8", "q4")
+    for kv_cache in ("f16", "q8", "turbo4", "turbo3", "q8/turbo4")
+] + [{"weights": "q8", "kv_cache": "turbo3/f16"}]
 
 
 @pytest.fixture(params=FORMATS, ids=lambda options: "-".join(options.values()))
@@ -63,24 +67,30 @@ def test_alone_and_in_a_batch(tiny, formats):
         assert_same_bits(np.array(rows), expected)
 
 
-def test_any_thread_count(tiny, formats):
+def test_any_thread_count(tiny, formats, tmp_path):
     one, two, five = (
-        our_logits(tiny, TOKENS, (130, 1, 1, 4), threads=count, **formats) for count in (1, 2, 5)
+        our_logits(
+            tiny, TOKENS, (130, 1, 1, 4), threads=count, cache_dir=tmp_path / str(count), **formats
+        )
+        for count in (1, 2, 5)
     )
     assert_same_bits(two, one)
     assert_same_bits(five, one)
 
 
-def test_any_instruction_set(tiny, formats, monkeypatch):
+def test_any_instruction_set(tiny, formats, monkeypatch, tmp_path):
+    """Each packs and calibrates for itself."""
     logits = {}
     for name in runnable_isas():
         monkeypatch.setenv("FIRSTWORD_ISA", name)
-        logits[name] = our_logits(tiny, TOKENS, (130, 1, 2, 3, 4, 5), **formats)
+        logits[name] = our_logits(
+            tiny, TOKENS, (130, 1, 2, 3, 4, 5), cache_dir=tmp_path / name, **formats
+        )
     for name in logits:
         assert_same_bits(logits[name], logits["scalar"])
 
 
-@pytest.mark.parametrize("weights", ["full", "q8"])
+@pytest.mark.parametrize("weights", ["full", "q8", "q4"])
 def test_a_real_model_with_everything_varied(weights, monkeypatch):
     tokens = random_tokens(20, vocab=49152)
     expected = our_logits(SMOL, tokens, weights=weights, threads=1)

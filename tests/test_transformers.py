@@ -61,6 +61,21 @@ def test_q8_stays_close():
     assert mean_kl(their_logits(SMOL, tokens), our_logits(SMOL, tokens, weights="q8")) < 0.008
 
 
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [
+        ({"weights": "q4"}, 0.115),  # half of what GGUF's Q4_0 loses
+        ({"weights": "full", "kv_cache": "q8"}, 0.001),
+        ({"weights": "full", "kv_cache": "q8/turbo4"}, 0.01),
+        ({"weights": "full", "kv_cache": "turbo4"}, 0.06),
+    ],
+    ids=str,
+)
+def test_smaller_formats_stay_close(options, most):
+    tokens = foreign_tokens(SMOL, 512)
+    assert 0 < mean_kl(their_logits(SMOL, tokens), our_logits(SMOL, tokens, **options)) < most
+
+
 @pytest.mark.parametrize("backend", ["native", "reference"])
 def test_tiny_families(tiny, backend):
     assert_matches(tiny, backend=backend)

@@ -33,7 +33,9 @@ struct Rows {
 struct Group {
   int8_t codes[kGroup];
   float scale;
-  int32_t bias;  // -128 * sum(codes)
+  float sum;           // scale * sum(codes)
+  int32_t bias;        // -128 * sum(codes)
+  int32_t first_bias;  // the same for the first sixteen
 };
 
 struct GroupRows {
@@ -41,7 +43,7 @@ struct GroupRows {
   int width;  // in groups
 };
 
-enum class Layout { f32, f16, bf16, q8 };
+enum class Layout { f32, f16, bf16, q8, q6k, q5, q4, q4_offset, q4k };
 
 // Panels of sixteen output rows; kernels/layouts.h has the bytes of each layout.
 struct Matrix {
@@ -51,9 +53,12 @@ struct Matrix {
   size_t panel_bytes;
 };
 
+enum class KVFormat { f16, q8, turbo4, turbo3 };
+
 // One layer's cache: for each block, for each head, a page of keys and a page of values.
 struct Pages {
   uint8_t* data;
+  KVFormat key_format, value_format;
   int kv_heads, head_dim;
   size_t key_bytes, head_bytes, block_stride;
 };
@@ -95,6 +100,16 @@ struct Angles {
 struct Rotate {
   Rows x, angles;
   int head_dim;
+  Rows out;
+};
+
+// For each head, out = ((x - centre) * gain) matrix.
+struct MixHeads {
+  Rows x;
+  int from_dim, to_dim;
+  const float* centres;  // [x.width]
+  const float* gains;    // [x.width]
+  const float* matrix;   // [from_dim][to_dim rounded up to two vectors]
   Rows out;
 };
 
@@ -141,6 +156,14 @@ struct AttentionTask {
   float* partials;
 };
 
+// Up to sixteen rows of a checkpoint's matrix.
+struct FloatRows {
+  const uint8_t* data;
+  Layout type;
+  int count, columns;
+  const float* importance;  // of each column; only q4_offset needs it
+};
+
 // Ranks tokens: a greater logit first, then a lower id.
 struct Ranked {
   float logit;
@@ -163,6 +186,7 @@ struct Kernels {
   void (*activate)(const Activate&, const Step&, int row);
   void (*angles)(const Angles&, const Step&, int row);
   void (*rotate)(const Rotate&, const Step&, int row);
+  void (*mix_heads)(const MixHeads&, const Step&, int row);
   void (*select)(const Select&, const Step&, int row);
   void (*quantize)(const Quantize&, const Step&, int row);
   void (*store_kv)(const StoreKV&, const Step&, int row);
@@ -172,8 +196,9 @@ struct Kernels {
   void (*merge_spans)(const Attention&, const Step&, const AttentionTask&);
 
   size_t (*panel_bytes)(Layout, int columns);
-  // Packs up to sixteen rows of floats. False if a weight is not finite or out of range.
-  bool (*pack_panel)(const void* rows, Layout type, int count, int columns, Layout, uint8_t* out);
+  size_t (*page_bytes)(KVFormat, int head_dim);
+  // False if a weight is not finite or out of range.
+  bool (*pack_panel)(const FloatRows&, Layout, uint8_t* out);
 
   // The first in rank. Its id is -1 if any logit is NaN.
   Ranked (*best)(const float* logits, int size);

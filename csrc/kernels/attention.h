@@ -13,8 +13,10 @@ namespace firstword::FW_ISA {
 constexpr int kSpanBlocks = kSpanTokens / kLanes;
 constexpr int kTileQueries = kFloatRows;
 
-// How many vectors of keys or values fit beside this many queries.
-constexpr int tile_width(int queries) { return lesser(4, kFloatAccumulators / queries); }
+// How many vectors of keys or values fit beside this many queries. It divides kSpanBlocks.
+constexpr int tile_width(int queries) {
+  return kFloatAccumulators >= 4 * queries ? 4 : kFloatAccumulators >= 2 * queries ? 2 : 1;
+}
 
 // Softmax over some positions, not yet divided by its sum.
 struct Softmax {
@@ -23,8 +25,9 @@ struct Softmax {
 
 // A few queries against one span.
 struct SpanTile {
-  const uint8_t* pages[kSpanBlocks];
-  const uint8_t* next_pages[kSpanBlocks];  // only to prefetch
+  // The next span's follow, to be prefetched. Past the sequence's end, its last page repeats.
+  const uint8_t* pages[2 * kSpanBlocks];
+  bool first_reader;  // of this span: its pages come from memory
   const float* queries[kTileQueries];
   int visible[kTileQueries];  // positions of the span that each query sees; never decreasing
   Softmax softmax[kTileQueries];
@@ -32,26 +35,56 @@ struct SpanTile {
   alignas(64) float outputs[kTileQueries][kMaxHeadDim];
 };
 
-template <int kQueries, int kBlocks>
+FW_INLINE void prefetch_range(const uint8_t* base, size_t begin, size_t end) {
+  for (size_t line = begin; line < end; line += 64) prefetch(base, line);
+}
+
+// While it reads keys it fetches their values; weigh_values then fetches the next span's keys.
+template <class Keys, int kQueries, int kBlocks>
 void score_blocks(const Attention& op, SpanTile& tile, int block) {
-  const size_t to_values = op.pages.key_bytes;
+  constexpr int kRun = 8;
+  const int dim = op.pages.head_dim;
+  const uint8_t* const* pages = tile.pages + block;
   F32 sums[kQueries][kBlocks] = {};
-  for (int d = 0; d < op.pages.head_dim; ++d) {
+  const auto add_dimension = [&](int first, int index) FW_LAMBDA {
     F32 keys[kBlocks];
-    FW_UNROLL for (int b = 0; b < kBlocks; ++b) {
-      const uint8_t* from = tile.pages[block + b] + d * kHalfVectorBytes;
-      if constexpr (kQueries < kTileQueries) prefetch(from, to_values);
-      keys[b] = load_f16(from);
-    }
+    FW_UNROLL for (int b = 0; b < kBlocks; ++b) keys[b] = Keys::key(pages[b], first, index);
     FW_UNROLL for (int q = 0; q < kQueries; ++q) {
-      const F32 query = splat(tile.queries[q][d]);
+      const F32 query = splat(tile.queries[q][size_t(first) + index]);
       FW_UNROLL for (int b = 0; b < kBlocks; ++b) sums[q][b] = fma(keys[b], query, sums[q][b]);
     }
-  }
-  FW_UNROLL for (int q = 0; q < kQueries; ++q) {
-    FW_UNROLL for (int b = 0; b < kBlocks; ++b) {
-      store(tile.scores[q] + (block + b) * kLanes, sums[q][b] * op.scale);
+  };
+  const size_t end = op.pages.head_bytes, runs = greater(1, dim / kRun);
+  const size_t share = ((end - op.pages.key_bytes) / runs + 63) / 64 * 64;
+  int first = 0;
+  for (size_t ahead = op.pages.key_bytes; first + kRun <= dim; first += kRun, ahead += share) {
+    if (tile.first_reader) {
+      FW_UNROLL for (int b = 0; b < kBlocks; ++b) {
+        prefetch_range(pages[b], ahead, lesser(ahead + share, end));
+      }
     }
+    FW_UNROLL for (int index = 0; index < kRun; ++index) add_dimension(first, index);
+  }
+  if constexpr (!Keys::kScaled) {
+    for (; first < dim; ++first) add_dimension(first, 0);
+  }
+  FW_UNROLL for (int b = 0; b < kBlocks; ++b) {
+    F32 scale = splat(op.scale);
+    if constexpr (Keys::kScaled) scale = scale * load_f16(pages[b] + scales_at<Keys>(dim));
+    FW_UNROLL for (int q = 0; q < kQueries; ++q) {
+      store(tile.scores[q] + (block + b) * kLanes, sums[q][b] * scale);
+    }
+  }
+}
+
+template <class Keys, int kQueries>
+void score_span(const Attention& op, SpanTile& tile) {
+  constexpr int kWidth = tile_width(kQueries);
+  const int blocks = vectors_in(tile.visible[kQueries - 1]);
+  for (int block = 0; block < blocks; block += kWidth) {
+    const bool one_left = block + 1 == blocks;
+    (one_left ? score_blocks<Keys, kQueries, 1> : score_blocks<Keys, kQueries, kWidth>)(op, tile,
+                                                                                        block);
   }
 }
 
@@ -72,30 +105,33 @@ inline Softmax soften(float* scores, int visible) {
   return {largest, sum_of(total)};
 }
 
-template <int kQueries, int kVectors>
-void weigh_values(const Attention& op, SpanTile& tile, int vector) {
-  const size_t stride = vectors_in(op.pages.head_dim) * kHalfVectorBytes;
-  const size_t to_values = op.pages.key_bytes, column = vector * kHalfVectorBytes;
+template <class Values, int kQueries, int kVectors>
+void weigh_values(const Attention& op, SpanTile& tile, int run) {
+  const size_t vector = static_cast<size_t>(run) * kVectors;
+  const size_t stride = value_bytes<Values>(op.pages.head_dim), key_bytes = op.pages.key_bytes;
   F32 sums[kQueries][kVectors] = {};
-  const auto add_position = [&](int position, size_t offset, bool all_see) FW_LAMBDA {
+  const auto add_position = [&](const uint8_t* from, int position, bool all_see) FW_LAMBDA {
     F32 values[kVectors];
-    FW_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const size_t at = offset + v * kHalfVectorBytes;
-      if (kQueries < kTileQueries && v % 2 == 0) prefetch(tile.next_pages[position / kLanes], at);
-      values[v] = load_f16(tile.pages[position / kLanes] + to_values + at);
-    }
+    FW_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = Values::value(from, vector + v);
     FW_UNROLL for (int q = 0; q < kQueries; ++q) {
       if (!all_see && position >= tile.visible[q]) continue;
       const F32 weight = splat(tile.scores[q][position]);
       FW_UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = fma(values[v], weight, sums[q][v]);
     }
   };
+  const size_t share = tile.first_reader && vector == 0 ? (key_bytes / 4 + 63) / 64 * 64 : 0;
   int position = 0;
-  for (; position < tile.visible[0]; ++position) {
-    add_position(position, (position & (kLanes - 1)) * stride + column, true);
+  while (position + 4 <= tile.visible[0]) {
+    const int block = position / kLanes, slot = position % kLanes;
+    const size_t ahead = slot / 4 * share;
+    prefetch_range(tile.pages[kSpanBlocks + block], ahead, lesser(ahead + share, key_bytes));
+    const uint8_t* from = tile.pages[block] + key_bytes + slot * stride;
+    FW_UNROLL for (int i = 0; i < 4; ++i) add_position(from + i * stride, position + i, true);
+    position += 4;
   }
   for (; position < tile.visible[kQueries - 1]; ++position) {
-    add_position(position, (position & (kLanes - 1)) * stride + column, false);
+    const uint8_t* from = tile.pages[position / kLanes] + key_bytes + position % kLanes * stride;
+    add_position(from, position, false);
   }
   FW_UNROLL for (int q = 0; q < kQueries; ++q) {
     FW_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -104,22 +140,28 @@ void weigh_values(const Attention& op, SpanTile& tile, int vector) {
   }
 }
 
+template <class Values, int kQueries>
+void weigh_span(const Attention& op, SpanTile& tile) {
+  constexpr int kWidth = tile_width(kQueries);
+  if constexpr (Values::kScaled) {
+    const size_t offset = op.pages.key_bytes + scales_at<Values>(op.pages.head_dim);
+    for (int q = 0; q < kQueries; ++q) {
+      for (int i = 0; i < tile.visible[q]; i += kLanes) {
+        const F32 scales = load_f16(tile.pages[i / kLanes] + offset);
+        store(tile.scores[q] + i, load(tile.scores[q] + i) * scales);
+      }
+    }
+  }
+  const int vectors = vectors_in(op.pages.head_dim), runs = vectors / kWidth;
+  for (int run = 0; run < runs; ++run) weigh_values<Values, kQueries, kWidth>(op, tile, run);
+  for (int v = runs * kWidth; v < vectors; ++v) weigh_values<Values, kQueries, 1>(op, tile, v);
+}
+
 template <int kQueries>
 void attend_span(const Attention& op, SpanTile& tile) {
-  constexpr int kWidth = tile_width(kQueries);
-  const int blocks = vectors_in(tile.visible[kQueries - 1]);
-  for (int block = 0; block < blocks; block += kWidth) {
-    with_constant<kWidth>(blocks - block, [&]<int kBlocks>() FW_LAMBDA {
-      score_blocks<kQueries, kBlocks>(op, tile, block);
-    });
-  }
+  with_format(op.pages.key_format, [&]<class Keys>() { score_span<Keys, kQueries>(op, tile); });
   for (int q = 0; q < kQueries; ++q) tile.softmax[q] = soften(tile.scores[q], tile.visible[q]);
-  const int vectors = vectors_in(op.pages.head_dim);
-  for (int vector = 0; vector < vectors; vector += kWidth) {
-    with_constant<kWidth>(vectors - vector, [&]<int kVectors>() FW_LAMBDA {
-      weigh_values<kQueries, kVectors>(op, tile, vector);
-    });
-  }
+  with_format(op.pages.value_format, [&]<class V>() { weigh_span<V, kQueries>(op, tile); });
 }
 
 // One query of a task. Its output row holds the running sum until `finish`.
@@ -175,13 +217,12 @@ inline void attend(const Attention& op, const Step& step, const AttentionTask& t
   SpanTile tile;
   int first = 0;  // queries before this one end before the span
   for (int span = task.spans.begin; span < task.spans.end; ++span) {
-    for (int b = 0, block = span * kSpanBlocks; b < kSpanBlocks; ++b, ++block) {
+    for (int b = 0, block = span * kSpanBlocks; b < 2 * kSpanBlocks; ++b, ++block) {
       tile.pages[b] = key_page(op.pages, table[lesser(block, last_block)], task.kv_head);
-      tile.next_pages[b] =
-          key_page(op.pages, table[lesser(block + kSpanBlocks, last_block)], task.kv_head);
     }
     while (queries[first].position < span * kSpanTokens) ++first;
     for (int begin = first; begin < count; begin += kTileQueries) {
+      tile.first_reader = begin == first;
       const int size = lesser(kTileQueries, count - begin);
       for (int q = 0; q < size; ++q) {
         tile.queries[q] = queries[begin + q].vector;

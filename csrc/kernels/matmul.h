@@ -29,7 +29,7 @@ FW_INLINE void store_tile(const Matmul& op, int panel, int row, F32 (&sums)[kPan
 }
 
 template <class L, int kPanels, int kRows>
-requires(!L::kQuantized) void tile(const Matmul& op, int panel, int row) {
+FW_INLINE void float_tile(const Matmul& op, int panel, int row) {
   const size_t panel_bytes = op.matrix.panel_bytes;
   const uint8_t* column = op.matrix.data + panel * panel_bytes;
   const float* x = row_of(op.x, row);
@@ -49,42 +49,76 @@ requires(!L::kQuantized) void tile(const Matmul& op, int panel, int row) {
   store_tile(op, panel, row, sums);
 }
 
+// The zero point's share of the sum over one of the parts that a group's scales cover.
+template <class L>
+FW_INLINE int32_t bias_of(const Group& x, int part) {
+  if constexpr (L::kHasOffsets) return 0;
+  const int32_t bias = L::kScalesPerGroup == 1 ? x.bias
+                       : part == 0             ? x.first_bias
+                                               : x.bias - x.first_bias;
+  return bias >> (8 - L::kBits);
+}
+
 template <class L, int kPanels, int kRows>
-requires(L::kQuantized) void tile(const Matmul& op, int panel, int row) {
+FW_INLINE void quantized_tile(const Matmul& op, int panel, int row) {
   using GroupDot = Dot<L::kBits>;
+  constexpr int kQuads = kGroup / 4 / L::kScalesPerGroup;
   const size_t panel_bytes = op.matrix.panel_bytes, groups = op.groups.width;
   const uint8_t* panels = op.matrix.data + panel * panel_bytes;
   const Group* x = row_of(op.groups, row);
   F32 sums[kPanels][kRows] = {};
   for (size_t group = 0; group < groups; ++group, ++x) {
     const uint8_t* codes = panels + L::codes_at(group);
-    const auto bias = [&](int r) FW_LAMBDA { return x[r * groups].bias >> (8 - L::kBits); };
-
-    I32 dots[kPanels][kRows];
-    FW_UNROLL for (int r = 0; r < kRows; ++r) {
-      FW_UNROLL for (int p = 0; p < kPanels; ++p) dots[p][r] = GroupDot::start(bias(r));
-    }
-    FW_UNROLL for (int quad = 0; quad < kGroup / 4; ++quad) {
-      typename GroupDot::Weights weights[kPanels];
+    FW_UNROLL for (size_t line = 0; line < L::kGroupBytes; line += 64) {
       FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-        prefetch(codes, p * panel_bytes + quad * 64 + kPrefetchBytes);
-        weights[p] = GroupDot::prepare(L::quad(codes + p * panel_bytes, quad));
+        prefetch(panels + p * panel_bytes, group * L::kGroupBytes + line + kPrefetchBytes);
       }
+    }
+    FW_UNROLL for (int part = 0; part < L::kScalesPerGroup; ++part) {
+      I32 dots[kPanels][kRows];
       FW_UNROLL for (int r = 0; r < kRows; ++r) {
+        const I32 start = GroupDot::start(bias_of<L>(x[r * groups], part));
+        FW_UNROLL for (int p = 0; p < kPanels; ++p) dots[p][r] = start;
+      }
+      FW_UNROLL for (int i = 0; i < kQuads; ++i) {
+        const int quad = part * kQuads + i;
+        typename GroupDot::Weights weights[kPanels];
         FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-          dots[p][r] = GroupDot::add(dots[p][r], weights[p], x[r * groups].codes + 4 * quad);
+          weights[p] = GroupDot::prepare(L::quad(codes + p * panel_bytes, quad));
+        }
+        FW_UNROLL for (int r = 0; r < kRows; ++r) {
+          FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+            dots[p][r] = GroupDot::add(dots[p][r], weights[p], x[r * groups].codes + 4 * quad);
+          }
+        }
+      }
+      FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+        const F32 scales = L::scales(panels + p * panel_bytes, group, part);
+        FW_UNROLL for (int r = 0; r < kRows; ++r) {
+          const F32 dot = to_float(GroupDot::finish(dots[p][r], bias_of<L>(x[r * groups], part)));
+          sums[p][r] = fma(dot, scales * splat(x[r * groups].scale), sums[p][r]);
         }
       }
     }
-    FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-      const F32 scales = L::scales(panels + p * panel_bytes, group);
-      FW_UNROLL for (int r = 0; r < kRows; ++r) {
-        const F32 dot = to_float(GroupDot::finish(dots[p][r], bias(r)));
-        sums[p][r] = fma(dot, scales * splat(x[r * groups].scale), sums[p][r]);
+    if constexpr (L::kHasOffsets) {
+      FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+        const F32 offsets = L::offsets(panels + p * panel_bytes, group);
+        FW_UNROLL for (int r = 0; r < kRows; ++r) {
+          sums[p][r] = fma(offsets, splat(x[r * groups].sum), sums[p][r]);
+        }
       }
     }
   }
   store_tile(op, panel, row, sums);
+}
+
+template <class L, int kPanels, int kRows>
+void tile(const Matmul& op, int panel, int row) {
+  if constexpr (L::kQuantized) {
+    quantized_tile<L, kPanels, kRows>(op, panel, row);
+  } else {
+    float_tile<L, kPanels, kRows>(op, panel, row);
+  }
 }
 
 // Takes all the rows through a few panels, which stay in cache, before it moves on.

@@ -15,8 +15,13 @@ void unpack_row(const Matrix& matrix, int index, float* out) {
     if constexpr (L::kQuantized) {
       const int group = column / kGroup;
       const U32 quad = L::quad(panel + L::codes_at(group), column % kGroup / 4);
-      const I32 centred = as<I32>(quad >> 8 * (column % 4) & 0xffu) - (1 << (L::kBits - 1));
-      store(lanes, to_float(centred) * L::scales(panel, group));
+      const I32 codes = as<I32>(quad >> 8 * (column % 4) & 0xffu);
+      const F32 scales = L::scales(panel, group, column % kGroup / kLanes);
+      if constexpr (L::kHasOffsets) {
+        store(lanes, to_float(codes) * scales + L::offsets(panel, group));
+      } else {
+        store(lanes, to_float(codes - (1 << (L::kBits - 1))) * scales);
+      }
     } else {
       store(lanes, L::read(panel + column * L::kColumnBytes));
     }
@@ -106,6 +111,35 @@ inline void rotate(const Rotate& op, const Step&, int row) {
       store(out + i, first * cos - second * sin, count);
       store(out + pairs + i, second * cos + first * sin, count);
     });
+  }
+}
+
+inline void mix_heads(const MixHeads& op, const Step&, int row) {
+  const int from = op.from_dim, to = op.to_dim, pairs = (to + kGroup - 1) / kGroup;
+  for (int head = 0; head * from < op.x.width; ++head) {
+    const float* x = row_of(op.x, row) + head * from;
+    float* out = row_of(op.out, row) + head * to;
+    float inputs[kMaxHeadDim];
+    for_lanes(from, [&](int i, int count) FW_LAMBDA {
+      const F32 centred = load(x + i, count) - load(op.centres + head * from + i, count);
+      store(inputs + i, centred * load(op.gains + head * from + i, count));
+    });
+    constexpr int kMostPairs = lesser(4, kFloatAccumulators / 2);
+    for (int pair = 0; pair < pairs; pair += kMostPairs) {
+      with_constant<kMostPairs>(pairs - pair, [&]<int kPairs>() FW_LAMBDA {
+        F32 sums[2 * kPairs] = {};
+        for (int d = 0; d < from; ++d) {
+          const float* weights = op.matrix + (d * pairs + pair) * kGroup;
+          FW_UNROLL for (int v = 0; v < 2 * kPairs; ++v) {
+            sums[v] = fma(load(weights + v * kLanes), splat(inputs[d]), sums[v]);
+          }
+        }
+        FW_UNROLL for (int v = 0; v < 2 * kPairs; ++v) {
+          const int first = pair * kGroup + v * kLanes;
+          if (first < to) store(out + first, sums[v], to - first);
+        }
+      });
+    }
   }
 }
 

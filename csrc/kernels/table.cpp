@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with FW_ISA as its namespace.
 #include "kernels/attention.h"
 #include "kernels/matmul.h"
+#include "kernels/pack.h"
 #include "kernels/quantize.h"
 #include "kernels/rows.h"
 #include "kernels/sample.h"
@@ -16,6 +17,7 @@ constinit const Kernels kKernels = {
     .activate = activate,
     .angles = angles,
     .rotate = rotate,
+    .mix_heads = mix_heads,
     .select = select,
     .quantize = quantize,
     .store_kv = store_kv,
@@ -23,6 +25,7 @@ constinit const Kernels kKernels = {
     .attend = attend,
     .merge_spans = merge_spans,
     .panel_bytes = panel_bytes,
+    .page_bytes = page_bytes,
     .pack_panel = pack_panel,
     .best = best,
     .next_above = next_above,

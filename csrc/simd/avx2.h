@@ -26,8 +26,8 @@ FW_INLINE RegF reg_to_float(RegI x) { return __builtin_convertvector(x, RegF); }
 FW_INLINE uint32_t reg_greater(RegF a, RegF b) {
   return static_cast<uint32_t>(_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)));
 }
-FW_INLINE RegU reg_load_u8(const uint8_t* from) {
-  return (RegU)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+FW_INLINE RegI reg_load_i8(const int8_t* from) {
+  return (RegI)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
 }
 FW_INLINE RegU reg_load_u16(const uint16_t* from) {
   return (RegU)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
@@ -42,6 +42,13 @@ FW_INLINE RegF reg_load_f16(const uint16_t* from) {
 }
 FW_INLINE void reg_store_f16(uint16_t* to, RegF x) {
   _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FW_INLINE RegF reg_lookup8(const float* table, RegU index) {
+  return _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)index);
+}
+FW_INLINE RegF reg_lookup16(const float* table, RegU index) {
+  return (RegF)((RegU)reg_lookup8(table, index) ^ (index << 28 & 0x80000000u));
 }
 
 FW_INLINE __m256i splat_four(const int8_t* x) {
@@ -76,8 +83,21 @@ FW_INLINE RegI add_pairs(__m256i words) {
   return (RegI)_mm256_madd_epi16(words, _mm256_set1_epi16(1));
 }
 
+// With 4-bit codes a whole group sums in int16: 8 x 2 x 15 x 127 fits.
 template <int kBits>
-struct RegDot;
+struct RegDot {
+  using Weights = RegU;
+  FW_INLINE static Weights prepare(RegU codes) { return codes; }
+  FW_INLINE static RegI start(int32_t) { return RegI{}; }
+  FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
+    const __m256i words = _mm256_maddubs_epi16((__m256i)weights, splat_four(x));
+    return pinned(kBits == 4 ? (RegI)_mm256_add_epi16((__m256i)sum, words)
+                             : sum + add_pairs(words));
+  }
+  FW_INLINE static RegI finish(RegI sum, int32_t bias) {
+    return (kBits == 4 ? add_pairs((__m256i)sum) : sum) + bias;
+  }
+};
 
 // Unsigned 8-bit codes would saturate vpmaddubsw. Remove the zero point first and move the
 // weight's sign onto the activation: 2 x 128 x 127 fits.

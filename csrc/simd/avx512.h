@@ -31,8 +31,8 @@ FW_INLINE RegF reg_fma(RegF a, RegF b, RegF c) { return _mm512_fmadd_ps(a, b, c)
 FW_INLINE RegF reg_max(RegF a, RegF b) { return _mm512_max_ps(a, b); }
 FW_INLINE RegF reg_to_float(RegI x) { return __builtin_convertvector(x, RegF); }
 FW_INLINE uint32_t reg_greater(RegF a, RegF b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
-FW_INLINE RegU reg_load_u8(const uint8_t* from) {
-  return (RegU)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)from));
+FW_INLINE RegI reg_load_i8(const int8_t* from) {
+  return (RegI)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from));
 }
 FW_INLINE RegU reg_load_u16(const uint16_t* from) {
   return (RegU)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from));
@@ -46,6 +46,11 @@ FW_INLINE RegF reg_load_f16(const uint16_t* from) {
 FW_INLINE void reg_store_f16(uint16_t* to, RegF x) {
   _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
+
+FW_INLINE RegF reg_lookup16(const float* table, RegU index) {
+  return _mm512_permutexvar_ps((__m512i)index, _mm512_loadu_ps(table));
+}
+FW_INLINE RegF reg_lookup8(const float* table, RegU index) { return reg_lookup16(table, index); }
 
 template <int kBits>
 struct RegDot {

@@ -9,17 +9,16 @@
 
 #define FW_INLINE inline __attribute__((always_inline))
 #define FW_LAMBDA __attribute__((always_inline))
+// Unrolling keeps a tile in registers. On the scalar path it would only slow the build.
+#ifdef FW_SCALAR
+#define FW_UNROLL
+#else
 #define FW_UNROLL _Pragma("GCC unroll 16")
+#endif
+#define FW_EACH_REG FW_UNROLL for (int i = 0; i < kRegs; ++i)
 
 #include FW_ISA_HEADER
 #include "kernels/api.h"
-
-// Sixteen copies of every scalar operation would only slow the build.
-#ifdef FW_SCALAR
-#define FW_EACH_REG for (int i = 0; i < kRegs; ++i)
-#else
-#define FW_EACH_REG FW_UNROLL for (int i = 0; i < kRegs; ++i)
-#endif
 
 namespace firstword::FW_ISA {
 
@@ -154,9 +153,9 @@ FW_INLINE F32 load_bf16(const void* from) {
   FW_EACH_REG out.reg[i] = reg_load_u16(static_cast<const uint16_t*>(from) + i * kRegLanes);
   return as<F32>(out << 16);
 }
-FW_INLINE U32 load_u8(const uint8_t* from) {
-  U32 out;
-  FW_EACH_REG out.reg[i] = reg_load_u8(from + i * kRegLanes);
+FW_INLINE I32 load_i8(const void* from) {
+  I32 out;
+  FW_EACH_REG out.reg[i] = reg_load_i8(static_cast<const int8_t*>(from) + i * kRegLanes);
   return out;
 }
 FW_INLINE void store_f16(void* to, const F32& x) {
@@ -165,6 +164,17 @@ FW_INLINE void store_f16(void* to, const F32& x) {
 // Lanes must already lie within int8.
 FW_INLINE void store_i8(int8_t* to, const I32& x) {
   FW_EACH_REG reg_store_i8(to + i * kRegLanes, x.reg[i]);
+}
+
+// By the low kBits bits of each index. The second half of the table must repeat the first for
+// three bits, and be its negative for four.
+template <int kBits>
+FW_INLINE F32 lookup(const float (&table)[16], const U32& index) {
+  F32 out;
+  FW_EACH_REG {
+    out.reg[i] = kBits == 3 ? reg_lookup8(table, index.reg[i]) : reg_lookup16(table, index.reg[i]);
+  }
+  return out;
 }
 
 FW_INLINE F32 lane_numbers() {

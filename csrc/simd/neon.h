@@ -29,10 +29,10 @@ FW_INLINE RegF reg_to_float(RegI x) { return __builtin_convertvector(x, RegF); }
 FW_INLINE uint32_t reg_greater(RegF a, RegF b) {
   return vaddvq_u32((uint32x4_t)((a > b) & RegI{1, 2, 4, 8}));
 }
-FW_INLINE RegU reg_load_u8(const uint8_t* from) {
+FW_INLINE RegI reg_load_i8(const int8_t* from) {
   uint32_t four;
   std::memcpy(&four, from, sizeof four);
-  return (RegU)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
+  return (RegI)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(four))));
 }
 FW_INLINE RegU reg_load_u16(const uint16_t* from) { return (RegU)vmovl_u16(vld1_u16(from)); }
 FW_INLINE void reg_store_i8(int8_t* to, RegI x) {
@@ -46,6 +46,12 @@ FW_INLINE RegF reg_load_f16(const uint16_t* from) {
 FW_INLINE void reg_store_f16(uint16_t* to, RegF x) {
   vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)x)));
 }
+
+FW_INLINE RegF reg_lookup16(const float* table, RegU index) {
+  const RegU bytes = (index & 15u) * 0x04040404u + 0x03020100u;
+  return (RegF)vqtbl4q_u8(vld1q_u8_x4((const uint8_t*)table), (uint8x16_t)bytes);
+}
+FW_INLINE RegF reg_lookup8(const float* table, RegU index) { return reg_lookup16(table, index); }
 
 // sdot is signed on both sides. Narrow codes already fit; 8-bit ones lose their zero point first.
 template <int kBits>

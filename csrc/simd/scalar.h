@@ -11,17 +11,17 @@ using RegI = int32_t;
 using RegU = uint32_t;
 constexpr int kRegLanes = 1;
 
-constexpr int kFloatAccumulators = 4;
-constexpr int kFloatRows = 4;
-constexpr int kDotAccumulators = 4;
-constexpr int kDotRows = 4;
+constexpr int kFloatAccumulators = 2;
+constexpr int kFloatRows = 2;
+constexpr int kDotAccumulators = 2;
+constexpr int kDotRows = 2;
 
 FW_INLINE RegF reg_splat(float x) { return x; }
 FW_INLINE RegF reg_fma(RegF a, RegF b, RegF c) { return __builtin_fmaf(a, b, c); }
 FW_INLINE RegF reg_max(RegF a, RegF b) { return a > b ? a : b; }
 FW_INLINE RegF reg_to_float(RegI x) { return static_cast<float>(x); }
 FW_INLINE uint32_t reg_greater(RegF a, RegF b) { return a > b; }
-FW_INLINE RegU reg_load_u8(const uint8_t* from) { return *from; }
+FW_INLINE RegI reg_load_i8(const int8_t* from) { return *from; }
 FW_INLINE RegU reg_load_u16(const uint16_t* from) { return *from; }
 FW_INLINE void reg_store_i8(int8_t* to, RegI x) { *to = static_cast<int8_t>(x); }
 
@@ -48,6 +48,9 @@ FW_INLINE void reg_store_f16(uint16_t* to, RegF x) {
   }
   *to = static_cast<uint16_t>(half | (bits >> 16 & 0x8000u));
 }
+
+FW_INLINE RegF reg_lookup8(const float* table, RegU index) { return table[index & 7]; }
+FW_INLINE RegF reg_lookup16(const float* table, RegU index) { return table[index & 15]; }
 
 template <int kBits>
 struct RegDot {

@@ -65,6 +65,13 @@ def _kv_memory(text: str) -> KVMemory:
     raise ValueError("a size such as 512MiB, 2GiB or 4096tokens")
 
 
+def _kv_format(text: str) -> str:
+    match = re.fullmatch(r"(f16|q8|turbo[34])(?:/(f16|q8|turbo[34]))?", text)
+    if not match:
+        raise ValueError("f16, q8, turbo4, turbo3, or keys/values such as q8/turbo4")
+    return match[1] if match[1] == match[2] else text
+
+
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
@@ -77,11 +84,16 @@ def _option(default: object, parse: Callable[[str], object], metavar: str, help:
 class EngineOptions:
     weights: str = _option(
         "auto",
-        _one_of("auto", "full", "q8"),
+        _one_of("auto", "full", "q8", "q4"),
         "FORMAT",
-        "auto (floats run as q8), full (the checkpoint's own floats) or q8.",
+        "auto (GGUF as stored, else q8), full (the checkpoint's own floats), q8 or q4.",
     )
-    kv_cache: str = _option("f16", _one_of("f16"), "FORMAT", "Format of cached keys and values.")
+    kv_cache: str = _option(
+        "f16", _kv_format, "FORMAT", "f16, q8, turbo4, turbo3, or keys/values such as q8/turbo4."
+    )
+    calibration: Path | None = _option(
+        None, _path, "FILE", "Text to fit q4 and the turbo formats to, instead of the built-in one."
+    )
     kv_memory: KVMemory | None = _option(
         None,
         _kv_memory,
@@ -106,7 +118,7 @@ class EngineOptions:
     )
     revision: str = _option("main", str, "NAME", "Branch, tag or commit of a hub model.")
     cache_dir: Path | None = _option(
-        None, _path, "FOLDER", "Where firstword keeps its cache. Default: ~/.cache/firstword."
+        None, _path, "FOLDER", "Where packed weights are kept. Default: ~/.cache/firstword."
     )
     backend: str = _option(
         "native", _one_of("native", "reference"), "NAME", "native, or reference (NumPy, slow)."

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("firstword")
-_LOG_EVERY_S = 10
+_LOG_EVERY_S = 5
 
 
 @contextmanager

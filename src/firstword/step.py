@@ -1,5 +1,6 @@
 """What the scheduler hands the worker for one step."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 BLOCK_TOKENS = 16
@@ -21,3 +22,22 @@ class StepPlan:
     blocks: tuple[int, ...]
     block_offsets: tuple[int, ...]
     logit_rows: tuple[int, ...]
+
+    @classmethod
+    def side_by_side(
+        cls, chunks: Sequence[Sequence[int]], start: int, logit_rows: Iterable[int]
+    ) -> "StepPlan":
+        """Equally long chunks from position `start` on, for callers without a scheduler.
+
+        Of n sequences, number i has the blocks i, i + n, i + 2n and so on.
+        """
+        count, length = len(chunks), len(chunks[0])
+        blocks = -(-(start + length) // BLOCK_TOKENS)
+        return cls(
+            tuple(token for chunk in chunks for token in chunk),
+            tuple(range(start, start + length)) * count,
+            tuple(range(0, count * length + 1, length)),
+            tuple(block for i in range(count) for block in range(i, count * blocks, count)),
+            tuple(range(0, count * blocks + 1, blocks)),
+            tuple(logit_rows),
+        )

@@ -3,23 +3,38 @@
 import ml_dtypes
 import numpy as np
 
+from firstword.checkpoint.gguf.blocks import KEPT
 from firstword.ops.interface import Matrix, Vector
 from firstword.ops.packed import PackedMatrix, Weights, panels_shape
 from firstword.ops.pages import allocate_pages
 from firstword.ops.program import Program
 from firstword.ops.reference import ReferenceOps
 from firstword.ops.tracer import trace
+from support.gguf_files import random_blocks
 from support.logits import plan_for
 
 DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
-def pack(isa, values, layout):
+GGUF_TYPES = {"q6k": "q6_k", "q5": "q5_0", "q4": "q4_0", "q4k": "q4_k"}
+
+
+def pack(isa, values, layout, importance=None):
+    """The layouts that only GGUF files fill get random blocks instead of `values`."""
+    if importance is None:
+        importance = np.ones(values.shape[1], np.float32)
+    if layout in GGUF_TYPES:
+        kind = GGUF_TYPES[layout]
+        packed = PackedMatrix(
+            layout, *values.shape, np.empty(panels_shape(layout, *values.shape), np.uint8)
+        )
+        assert packed.fill_codes(0, KEPT[kind][1](random_blocks(kind, *values.shape)))
+        return packed
     float_type = layout if layout in DTYPES else "f32"
     rows = np.ascontiguousarray(values, DTYPES[float_type]).view(np.uint8)
     panels = np.empty(panels_shape(layout, *values.shape), np.uint8)
     packed = PackedMatrix(layout, *values.shape, panels)
-    assert packed.fill(isa, 0, rows, float_type)
+    assert packed.fill(isa, 0, rows, float_type, importance)
     return packed
 
 

@@ -1,21 +1,55 @@
-"""What a MODEL argument stands for."""
+"""What a MODEL argument stands for: a folder, a GGUF file, a hub id, or either with :QUANT."""
 
 import os
 import re
 from pathlib import Path
 
+from firstword.checkpoint.checkpoint import Checkpoint
+from firstword.checkpoint.gguf.model import SPLIT, GGUFModel
 from firstword.checkpoint.hub import HubRepo
+from firstword.checkpoint.pretrained import Pretrained
 from firstword.checkpoint.source import Folder, Source
 from firstword.config import EngineOptions
 from firstword.errors import ModelError
 
 
-def locate(model: str, options: EngineOptions, refresh: bool = False) -> Source:
+def locate(model: str, options: EngineOptions, refresh: bool = False) -> Checkpoint:
+    """With `refresh`, asks the hub whether its branch has moved."""
     path = Path(os.path.expanduser(model))
-    if model and os.path.isdir(path):
-        return Folder(path)
-    if os.path.exists(path):
-        raise ModelError(f"{model!r} is not a folder. Give the folder that holds config.json.")
-    if not re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", model, re.ASCII):
-        raise ModelError(f"There is no folder {model!r}, and it is not a hub id (owner/name).")
-    return HubRepo(model, options.revision, options.cache_folder, refresh)
+    if os.path.isfile(path):
+        return GGUFModel(model, Folder(path.parent), path.name)
+    place, quant = model, ""
+    if ":" in model and not os.path.isdir(path):
+        place, _, quant = model.rpartition(":")
+    source: Source
+    if place and os.path.isdir(os.path.expanduser(place)):
+        source = Folder(Path(os.path.expanduser(place)))
+    elif re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.gguf)", place, re.ASCII):
+        source = HubRepo(place, options.revision, options.cache_folder, refresh)
+    else:
+        raise ModelError(f"There is no file or folder {model!r}, and it is not a hub id.")
+
+    names = source.filenames()
+    ggufs = {
+        SPLIT.sub("", name).removesuffix(".gguf"): name
+        for name in sorted(names)
+        if name.endswith(".gguf") and not re.search(r"mmproj|imatrix\.gguf", name)
+    }
+    has_original = "config.json" in names and any(name.endswith(".safetensors") for name in names)
+    if not quant and (has_original or not ggufs):
+        return Pretrained(source)
+    return GGUFModel(model, source, _choose(ggufs, quant, place))
+
+
+def _choose(ggufs: dict[str, str], quant: str, place: str) -> str:
+    ending = rf"(^|[-._/]){re.escape(quant.removesuffix('.gguf'))}$" if quant else ""
+    matching = sorted((stem for stem in ggufs if re.search(ending, stem, re.IGNORECASE)), key=len)
+    # Q4_K_M means model-Q4_K_M rather than model-UD-Q4_K_M.
+    if len(matching) == 1 or (quant and matching and len(matching[0]) < len(matching[1])):
+        return ggufs[matching[0]]
+    if not ggufs:
+        raise ModelError(f"{place} has no GGUF files. Leave out :{quant}, or try --weights q4.")
+    shared = re.sub(r"[^-./]*$", "", os.path.commonprefix(list(ggufs)))  # noqa: RUF071
+    offered = ", ".join(stem.removeprefix(shared) for stem in ggufs)
+    problem = f"has no single file for {quant!r}" if quant else "has several GGUF files"
+    raise ModelError(f"{place} {problem}. Give {place}:QUANT with one of {offered}.")

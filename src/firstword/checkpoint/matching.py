@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
-from firstword.ops.interface import Weight
+from firstword.ops.interface import Matrix, Weight
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,12 @@ def match_tensors(
                 f"{model} lacks the tensor {weight.name}. Check that its config belongs to these "
                 "weights and that the download is whole."
             )
-        if tensor.shape != weight.stored_shape:
+        transposed = isinstance(weight, Matrix) and weight.transposed and not tensor.outputs_first
+        shape = weight.stored_shape[::-1] if transposed else weight.stored_shape
+        if tensor.shape != shape:
             raise ModelError(
-                f"{tensor.name} in {tensor.path} has shape {list(tensor.shape)}, but the config "
-                f"needs {list(weight.stored_shape)}. Check that they belong together."
+                f"{tensor.where} has shape {list(tensor.shape)}, but the config "
+                f"needs {list(shape)}. Check that they belong together."
             )
         matched[weight] = tensor
     for name in stored:

@@ -3,90 +3,102 @@
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
+from firstword.checkpoint.gguf.blocks import KEPT, dequantize
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
-from firstword.hardware import reserve
-from firstword.ops.interface import Bytes, Matrix, Vector, Weight
+from firstword.ops.interface import Bytes, Floats, Matrix, Vector, Weight
 from firstword.ops.isa import Isa
-from firstword.ops.packed import (
-    FLOAT_LAYOUTS,
-    PANEL_ROWS,
-    PackedMatrix,
-    Weights,
-    panels_shape,
-    widen,
-)
+from firstword.ops.packed import FLOAT_LAYOUTS, PANEL_ROWS, PackedMatrix, panels_shape, widen
 
 _READ_BYTES = 512 << 10  # stays in L2 between the read and the packing
+_FOUR_BIT_TYPES = ("q4_0", "q4_1", "q4_k")
 
 
-def choose_layout(matrix: Matrix, stored_type: str, weight_format: str) -> str:
-    return stored_type if weight_format == "full" or matrix.keep_floats else "q8"
+def choose_layout(matrix: Matrix, stored_type: str, weight_format: str, in_layer: bool) -> str:
+    """Under q4 the embeddings and the output layer keep 8 bits: their errors cost the most."""
+    if weight_format == "q4" and in_layer and stored_type not in _FOUR_BIT_TYPES:
+        return "q4_offset"
+    if stored_type in KEPT:
+        return KEPT[stored_type][0]
+    if stored_type not in FLOAT_LAYOUTS:
+        return "f32" if weight_format == "full" else "q8"
+    return "q8" if weight_format in ("q8", "q4") and not matrix.keep_floats else stored_type
+
+
+def needs_importance(layout: str, stored_type: str) -> bool:
+    return layout == "q4_offset" and stored_type != "q4_1"
 
 
 def packed_bytes(layouts: Mapping[Matrix, str]) -> int:
     return sum(math.prod(panels_shape(to, m.rows, m.columns)) for m, to in layouts.items())
 
 
-def choose_layouts(tensors: Mapping[Weight, StoredTensor], weight_format: str) -> dict[Matrix, str]:
-    for tensor in tensors.values():
-        if tensor.type not in FLOAT_LAYOUTS:
-            raise ModelError(
-                f"{tensor.name} in {tensor.path} is stored as {tensor.type.upper()}. Use a "
-                "checkpoint in BF16, F16 or F32."
-            )
-    return {
-        weight: choose_layout(weight, tensor.type, weight_format)
-        for weight, tensor in tensors.items()
-        if isinstance(weight, Matrix)
-    }
-
-
-def pack_weights(
-    tensors: Mapping[Weight, StoredTensor], layouts: Mapping[Matrix, str], isa: Isa, threads: int
-) -> Weights:
-    weights = Weights()
-    memory = reserve(packed_bytes(layouts))
+def lay_out(layouts: Mapping[Matrix, str], memory: Bytes) -> dict[Matrix, PackedMatrix]:
+    """One after another, in the order in which a step reads them."""
+    matrices = {}
     for matrix, layout in layouts.items():
         shape = panels_shape(layout, matrix.rows, matrix.columns)
-        panels, memory = np.split(memory, [math.prod(shape)])
-        weights.matrices[matrix] = PackedMatrix(
-            layout, matrix.rows, matrix.columns, panels.reshape(shape)
-        )
+        panels, memory = memory[: math.prod(shape)].reshape(shape), memory[math.prod(shape) :]
+        matrices[matrix] = PackedMatrix(layout, matrix.rows, matrix.columns, panels)
+    return matrices
+
+
+def read_vectors(tensors: Mapping[Weight, StoredTensor]) -> dict[Vector, Floats]:
+    vectors = {}
     for vector, tensor in tensors.items():
         if isinstance(vector, Vector):
-            data = tensor.read(vector.first_row, vector.rows)
-            weights.vectors[vector] = widen(data, tensor.type).ravel()
-            if not np.isfinite(weights.vectors[vector]).all():
+            data, float_type = _as_floats(tensor.read(), tensor)
+            vectors[vector] = widen(data, float_type).ravel()[vector.first_row :][: vector.rows]
+            if not np.isfinite(vectors[vector]).all():
                 raise _not_finite(tensor)
-
-    def pack(matrix: Matrix) -> None:
-        tensor, packed = tensors[matrix], weights.matrices[matrix]
-        row_bytes = tensor.nbytes // math.prod(tensor.shape) * matrix.columns
-        step = max(1, _READ_BYTES // row_bytes // PANEL_ROWS) * PANEL_ROWS
-        for first in range(0, matrix.rows, matrix.rows if matrix.transposed else step):
-            if matrix.transposed:
-                rows = _read_transposed(matrix, tensor)
-            else:
-                rows = tensor.read(matrix.first_row + first, min(step, matrix.rows - first))
-            if not packed.fill(isa, first, rows, tensor.type):
-                raise _not_finite(tensor)
-
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(pack, layouts))
-    return weights
+    return vectors
 
 
-def _read_transposed(matrix: Matrix, tensor: StoredTensor) -> Bytes:
-    items = tensor.read().view(np.uint32 if tensor.type == "f32" else np.uint16)
-    return np.ascontiguousarray(items.T[matrix.first_row :][: matrix.rows]).view(np.uint8)
+class Packer:
+    def __init__(
+        self,
+        tensors: Mapping[Weight, StoredTensor],
+        matrices: Mapping[Matrix, PackedMatrix],
+        isa: Isa,
+        pool: ThreadPoolExecutor,
+    ) -> None:
+        self._tensors, self._matrices, self._isa, self._pool = tensors, matrices, isa, pool
+
+    def pack(self, matrix: Matrix, importance: Floats | None = None) -> None:
+        tensor = self._tensors[matrix]
+        step = max(1, _READ_BYTES // (2 * matrix.columns) // PANEL_ROWS) * PANEL_ROWS
+        if matrix.transposed and not tensor.outputs_first:
+            step = matrix.rows
+        chunks = [range(matrix.rows)[first:][:step] for first in range(0, matrix.rows, step)]
+        if not all(self._pool.map(partial(self._pack_rows, matrix, importance), chunks)):
+            raise _not_finite(tensor)
+
+    def _pack_rows(self, matrix: Matrix, importance: Floats | None, rows: range) -> bool:
+        tensor, packed = self._tensors[matrix], self._matrices[matrix]
+        if matrix.transposed and not tensor.outputs_first:
+            data, float_type = _as_floats(tensor.read(), tensor)
+            items = data.view(np.uint32 if float_type == "f32" else np.uint16)
+            data = np.ascontiguousarray(items.T[matrix.first_row :][: matrix.rows]).view(np.uint8)
+        else:
+            data = tensor.read(matrix.first_row + rows.start, len(rows))
+            if tensor.type in KEPT and importance is None:
+                return packed.fill_codes(rows.start, KEPT[tensor.type][1](data))
+            data, float_type = _as_floats(data, tensor)
+        return packed.fill(self._isa, rows.start, data, float_type, importance)
+
+
+def _as_floats(data: Bytes, tensor: StoredTensor) -> tuple[Bytes, str]:
+    if tensor.type in FLOAT_LAYOUTS:
+        return data, tensor.type
+    return dequantize(data, tensor.type, tensor.where).view(np.uint8), "f32"
 
 
 def _not_finite(tensor: StoredTensor) -> ModelError:
     return ModelError(
-        f"{tensor.name} in {tensor.path} holds NaN, infinite or enormous values. "
+        f"{tensor.where} holds NaN, infinite or enormous values. "
         "The file is damaged: download it again."
     )

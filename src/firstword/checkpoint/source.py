@@ -14,6 +14,9 @@ class Source(ABC):
         self.name = name
 
     @abstractmethod
+    def filenames(self) -> list[str]: ...
+
+    @abstractmethod
     def find(self, filename: str) -> Path | None:
         """None if the model has no such file."""
 
@@ -32,6 +35,9 @@ class Folder(Source):
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
         self._path = path
+
+    def filenames(self) -> list[str]:
+        return [path.name for path in self._path.glob("*")]
 
     def find(self, filename: str) -> Path | None:
         path = self._path / filename

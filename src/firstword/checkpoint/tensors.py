@@ -1,21 +1,14 @@
-"""Named tensors in safetensors files, read a few rows at a time."""
+"""Named tensors in a model's files, read a few rows at a time."""
 
 import hashlib
-import json
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
-from firstword.checkpoint.source import Source
 from firstword.errors import ModelError
-from firstword.files import read_model_json, refuse_placeholder
 from firstword.ops.interface import Bytes
-
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_MAX_HEADER_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -26,11 +19,27 @@ class StoredTensor:
     nbytes: int
     type: str
     shape: tuple[int, ...]
+    outputs_first: bool = False  # even where the family's safetensors are transposed
+    interleaved_heads: int = 0  # in each of these, the rows that RoPE pairs are neighbours
+
+    @property
+    def where(self) -> str:
+        return f"{self.name} in {self.path}"
 
     def read(self, first_row: int = 0, rows: int | None = None) -> Bytes:
         """[rows, bytes]. Reading rather than mapping keeps the file out of our resident memory."""
+        rows = self.shape[0] if rows is None else rows
+        if not self.interleaved_heads:
+            return self._read(first_row, rows)
+        head_rows = self.shape[0] // self.interleaved_heads
+        before = first_row % head_rows
+        heads = self._read(first_row - before, -(-(before + rows) // head_rows) * head_rows)
+        halves = heads.reshape(-1, head_rows // 2, 2, heads.shape[1]).swapaxes(1, 2)
+        return halves.reshape(heads.shape)[before : before + rows]
+
+    def _read(self, first_row: int, rows: int) -> Bytes:
         row_bytes = self.nbytes // self.shape[0]
-        data = np.empty((self.shape[0] if rows is None else rows, row_bytes), np.uint8)
+        data = np.empty((rows, row_bytes), np.uint8)
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset + first_row * row_bytes)
@@ -50,77 +59,21 @@ def identify(tensors: Iterable[StoredTensor]) -> str:
     digest = hashlib.sha256()
     for tensor in sorted(set(tensors), key=lambda tensor: tensor.name):
         digest.update(f"{tensor.name} {tensor.type} {tensor.shape}".encode())
-        digest.update(tensor.read(0, None if len(tensor.shape) == 1 else 1).data)
+        digest.update(tensor.read(0, None if len(tensor.shape) == 1 else 1).tobytes())
     return digest.hexdigest()[:12]
 
 
-def read_safetensors(source: Source) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path in _shards(source):
-        for tensor in _read_header(path):
-            if tensor.name in tensors:
-                raise ModelError(
-                    f"{tensor.name} is in both {tensors[tensor.name].path.name} and {path.name}. "
-                    "Download the model again."
-                )
-            tensors[tensor.name] = tensor
-    return tensors
+def by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
+    named: dict[str, StoredTensor] = {}
+    for tensor in tensors:
+        if named.setdefault(tensor.name, tensor) is not tensor:
+            raise ModelError(
+                f"{named[tensor.name].where} is also in {tensor.path.name}. Download them again."
+            )
+    return named
 
 
-def _shards(source: Source) -> list[Path]:
-    single = source.find(_SINGLE)
-    index = None if single else source.find(_INDEX)
-    if index is None:
-        remedy = "Pickled .bin weights are not read: save the model as safetensors."
-        return [single or source.get(_SINGLE, remedy)]
-    files = read_model_json(index).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
-        raise ModelError(f"{index} has no valid weight_map.")
-    names = sorted(set(files.values()))
-    for name in names:
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            raise ModelError(f"{index} names a shard outside the model's folder: {name!r}.")
-    return [source.get(name, "Download every shard.") for name in names]
-
-
-def _read_header(path: Path) -> list[StoredTensor]:
-    """The library checks the header, but we read the data: its slices load whole tensors."""
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            start = file.read(64)
-            refuse_placeholder(path, start)
-            length = int.from_bytes(start[:8], "little")
-            if size > 8 and (length > _MAX_HEADER_BYTES or start[8:9] != b"{"):
-                raise ModelError(f"{path} is not a safetensors file. Download it again.")
-            file.seek(8)
-            text = file.read(min(length, size))
-        _require_size(path, size, 8 + max(length, 2))
-        header = json.loads(text)
-        header.pop("__metadata__", None)
-        end = max((entry["data_offsets"][1] for entry in header.values()), default=0)
-        _require_size(path, size, 8 + length + end)
-        safe_open(path, "np", backend="pread")
-    except OSError as cause:
-        raise ModelError(f"Cannot read {path}: {cause.strerror or cause}.") from None
-    except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as cause:
-        raise ModelError(f"{path} has a damaged header ({cause}). Download it again.") from None
-    return [
-        StoredTensor(
-            name,
-            path,
-            offset=8 + length + entry["data_offsets"][0],
-            nbytes=entry["data_offsets"][1] - entry["data_offsets"][0],
-            type=entry["dtype"].lower(),
-            shape=tuple(entry["shape"]),
-        )
-        for name, entry in header.items()
-    ]
-
-
-def _require_size(path: Path, size: int, needed: int) -> None:
+def require_size(path: Path, size: int, needed: int) -> None:
     if size < needed:
         raise ModelError(
             f"{path} is cut short: it has {size:,} bytes and needs {needed:,}. Download it again."

@@ -3,11 +3,15 @@
 import logging
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from firstword import __version__
+from firstword.cli.cache import cache
+from firstword.cli.eval import evaluate
+from firstword.cli.pull import pull
 from firstword.cli.run import run
 from firstword.cli.serve import serve
 from firstword.cli.terminal import printable
@@ -21,8 +25,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, serve):
-    app.command()(command)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run,
+    "serve": serve,
+    "eval": evaluate,
+    "pull": pull,
+    "cache": cache,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -10,7 +10,10 @@ import typer
 from firstword.config import EngineOptions
 
 Command = TypeVar("Command", bound=Callable[..., None])
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub id, a folder, a .gguf file or repo:QUANT.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _negate(given: bool | None) -> bool | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from firstword.cli.options import Model, with_engine_options
+from firstword.cli.options import AsJson, Model, with_engine_options
 from firstword.cli.terminal import notice, write_text
 from firstword.errors import RequestError
 from firstword.files import decode_text
@@ -38,7 +38,7 @@ def run(
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="End here. May be repeated.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
     input: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Answer each row of a JSONL file.")
     ] = None,

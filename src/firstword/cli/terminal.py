@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -22,3 +23,14 @@ def write_text(text: str) -> None:
 
 def notice(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_table(rows: Sequence[Sequence[str]], left: int = 1) -> None:
+    """The first `left` columns are aligned left and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        print(printable("   ".join(cells).rstrip().replace("\n", " ")))

@@ -66,11 +66,21 @@ def _yarn(frequencies: list[float], scaling: Settings, context: int, theta: floa
     )
 
 
+def _divisors(frequencies: list[float], scaling: Settings, context: int, theta: float) -> Rope:
+    """A GGUF file gives one for each frequency."""
+    divisors = scaling.get("divisors")
+    fitting = isinstance(divisors, list) and len(divisors) == len(frequencies)
+    if not fitting or not all(isinstance(d, float) and d > 1e-9 for d in divisors):
+        scaling.refuse("its RoPE factors do not fit its heads.")
+    return Rope(tuple(f / d for f, d in zip(frequencies, divisors, strict=True)))
+
+
 _SCALINGS: dict[str, Callable[[list[float], Settings, int, float], Rope]] = {
     "default": lambda frequencies, *_: Rope(tuple(frequencies)),
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "divisors": _divisors,
 }
 
 

@@ -53,8 +53,7 @@ class Matrix(Weight):
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        shape = (self.stored_rows or self.rows, self.columns)
-        return shape[::-1] if self.transposed else shape
+        return (self.stored_rows or self.rows, self.columns)
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,8 @@ class Cache:
     layer: int
     kv_heads: int
     head_dim: int
+    key_format: str = "f16"
+    value_format: str = "f16"
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,21 @@ class Rope:
 
     frequencies: tuple[float, ...]
     gain: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class HeadMix:
+    """((head - centre) * gain) @ matrix. Heads that share a KV head share its centre and gain."""
+
+    centres: Floats  # [KV head, dimension]
+    gains: Floats
+    matrix: Floats
+
+    def for_width(self, width: int) -> tuple[Floats, Floats]:
+        """The centres and gains of a whole row."""
+        sharing = width // self.gains.size
+        centres, gains = (np.repeat(x, sharing, axis=0) for x in (self.centres, self.gains))
+        return centres.ravel(), gains.ravel()
 
 
 class Ops(Protocol[T]):
@@ -91,6 +107,8 @@ class Ops(Protocol[T]):
 
     def rope(self, x: T, rope: Rope) -> T:
         """Turns coordinates i and i + head_dim / 2 of each head by the row's position."""
+
+    def mix_heads(self, x: T, mix: HeadMix) -> T: ...
 
     def store_kv(self, keys: T, values: T, cache: Cache) -> None: ...
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from firstword.ops import _native
+from firstword.ops import _native, layouts
 from firstword.ops.interface import Bytes, Floats, Matrix, Vector
 from firstword.ops.isa import Isa
 
@@ -24,26 +24,35 @@ class PackedMatrix:
     columns: int
     panels: Bytes
 
-    def fill(self, isa: Isa, first_row: int, rows: Bytes, float_type: str) -> bool:
+    def _panels_for(self, first_row: int, rows: int) -> Bytes:
+        return self.panels[first_row // PANEL_ROWS :][: -(-rows // PANEL_ROWS)]
+
+    def fill(
+        self,
+        isa: Isa,
+        first_row: int,
+        rows: Bytes,
+        float_type: str,
+        importance: Floats | None = None,
+    ) -> bool:
         """Packs rows of floats, from a panel's edge on. False if they are not finite."""
-        first = first_row // PANEL_ROWS
-        panels = self.panels[first : first + -(-len(rows) // PANEL_ROWS)]
-        return isa.pack(rows, _native.Layout[float_type], _native.Layout[self.layout], panels)
+        types = _native.Layout[float_type], _native.Layout[self.layout]
+        return isa.pack(rows, *types, importance, self._panels_for(first_row, len(rows)))
+
+    def fill_codes(self, first_row: int, codes: layouts.Codes) -> bool:
+        layouts.encode(self.layout, codes, self._panels_for(first_row, len(codes.quads)))
+        return all(x is None or np.isfinite(x).all() for x in (codes.scales, codes.offsets))
 
     def native(self) -> _native.Matrix:
         return _native.Matrix(_native.Layout[self.layout], self.rows, self.columns, self.panels)
 
     def to_floats(self) -> Floats:
         """The weights that the panels stand for, decoded without the kernels."""
-        count = len(self.panels)
-        if self.layout == "q8":
-            pairs = self.panels.reshape(count, -1, 64 + 2 * 512)
-            scales = pairs[..., :64].view(np.float16).reshape(count, -1, 1, PANEL_ROWS, 1)
-            codes = pairs[..., 64:].reshape(count, -1, 8, PANEL_ROWS, 4)
-            by_row = ((codes.astype(np.float32) - 128) * scales).transpose(0, 3, 1, 2, 4)
+        if self.layout in FLOAT_LAYOUTS:
+            columns = widen(self.panels, self.layout).reshape(len(self.panels), -1, PANEL_ROWS)
+            whole = columns.swapaxes(1, 2).reshape(-1, self.columns)
         else:
-            by_row = widen(self.panels, self.layout).reshape(count, -1, PANEL_ROWS).swapaxes(1, 2)
-        whole = by_row.reshape(count * PANEL_ROWS, -1)
+            whole = layouts.decode(self.layout, self.panels)
         return np.ascontiguousarray(whole[: self.rows, : self.columns], np.float32)
 
 
@@ -57,6 +66,9 @@ def widen(data: Bytes, float_type: str) -> Floats:
 class Weights:
     matrices: dict[Matrix, PackedMatrix] = field(default_factory=dict)
     vectors: dict[Vector, Floats] = field(default_factory=dict)
+
+    def is_quantized(self, matrix: Matrix) -> bool:
+        return self.matrices[matrix].layout not in FLOAT_LAYOUTS
 
     @property
     def nbytes(self) -> int:

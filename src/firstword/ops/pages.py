@@ -7,8 +7,16 @@ from firstword.ops import _native
 from firstword.ops.interface import Bytes, Cache
 
 
+def _formats(cache: Cache) -> tuple[_native.KVFormat, _native.KVFormat]:
+    return _native.KVFormat[cache.key_format], _native.KVFormat[cache.value_format]
+
+
+def native_pages(cache: Cache, array: Bytes) -> _native.Pages:
+    return _native.Pages(array, cache.head_dim, *_formats(cache))
+
+
 def _layer_bytes(cache: Cache) -> int:
-    return cache.kv_heads * sum(_native.page_bytes(cache.head_dim))
+    return cache.kv_heads * sum(_native.page_bytes(f, cache.head_dim) for f in _formats(cache))
 
 
 def block_bytes(caches: Collection[Cache]) -> int:

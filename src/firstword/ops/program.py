@@ -1,5 +1,6 @@
 """Turns a trace into a native program: groups its calls into stages and gives them buffers."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -9,7 +10,8 @@ from firstword.hardware import reserve
 from firstword.ops import _native
 from firstword.ops.interface import Bytes, Cache, Floats, Forward, Matrix, Vector
 from firstword.ops.isa import Isa
-from firstword.ops.packed import FLOAT_LAYOUTS, Weights
+from firstword.ops.packed import Weights
+from firstword.ops.pages import native_pages
 from firstword.ops.tracer import Call, Trace, Value, trace
 from firstword.step import MAX_STEP_ROWS, StepPlan
 
@@ -34,12 +36,15 @@ def _stages(calls: list[Call]) -> list[list[Call]]:
     return stages
 
 
-def _shape_in_bytes(value: Value) -> tuple[int, int]:
-    rows = MAX_LOGIT_ROWS if value.in_head else MAX_STEP_ROWS
+def row_bytes(value: Value) -> int:
     if value.quantized:
-        return rows, -(-value.width // _native.GROUP) * _native.GROUP_BYTES
+        return -(-value.width // _native.GROUP) * _native.GROUP_BYTES
     # An odd number of cache lines, so that the rows of a tile fall into different cache sets.
-    return rows, (-(-4 * value.width // _LINE_BYTES) | 1) * _LINE_BYTES
+    return (-(-4 * value.width // _LINE_BYTES) | 1) * _LINE_BYTES
+
+
+def _shape_in_bytes(value: Value) -> tuple[int, int]:
+    return MAX_LOGIT_ROWS if value.in_head else MAX_STEP_ROWS, row_bytes(value)
 
 
 def _place(stages: list[list[Call]]) -> tuple[dict[Value, int], int]:
@@ -76,22 +81,17 @@ def scratch_bytes(traced: Trace) -> int:
     return _place(_stages(traced.calls))[1]
 
 
-class _Binder:
-    def __init__(
-        self,
-        program: _native.Program,
-        stages: list[list[Call]],
-        weights: Weights,
-        pages: Mapping[Cache, Bytes],
-    ) -> None:
-        self.program = program
-        self._offsets, size = _place(stages)
-        self._scratch = reserve(size)
-        self._weights, self._pages = weights, pages
+class WeightBinder(ABC):
+    """A Binder, but for where values and pages lie."""
 
-    def groups(self, value: Value) -> Bytes:
-        rows, row_bytes = _shape_in_bytes(value)
-        return self._scratch[self._offsets[value] :][: rows * row_bytes].reshape(rows, row_bytes)
+    program: _native.Program
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._pages: Mapping[Cache, Bytes] = {}
+
+    @abstractmethod
+    def groups(self, value: Value) -> Bytes: ...
 
     def floats(self, value: Value) -> Floats:
         return self.groups(value).view(np.float32)[:, : value.width]
@@ -102,8 +102,26 @@ class _Binder:
     def vector(self, vector: Vector) -> Floats:
         return self._weights.vectors[vector]
 
-    def pages(self, cache: Cache) -> Bytes:
-        return self._pages[cache]
+    def pages(self, cache: Cache) -> _native.Pages:
+        return native_pages(cache, self._pages[cache])
+
+
+class _ScratchBinder(WeightBinder):
+    def __init__(
+        self,
+        program: _native.Program,
+        stages: list[list[Call]],
+        weights: Weights,
+        pages: Mapping[Cache, Bytes],
+    ) -> None:
+        super().__init__(weights)
+        self.program, self._pages = program, pages
+        self._offsets, size = _place(stages)
+        self._scratch = reserve(size)
+
+    def groups(self, value: Value) -> Bytes:
+        rows, size = _shape_in_bytes(value)
+        return self._scratch[self._offsets[value] :][: rows * size].reshape(rows, size)
 
 
 class Program:
@@ -117,10 +135,10 @@ class Program:
         isa: Isa,
         threads: int,
     ) -> None:
-        calls = trace(forward, lambda m: weights.matrices[m].layout not in FLOAT_LAYOUTS).calls
+        calls = trace(forward, weights.is_quantized).calls
         stages = _stages(calls)
         self._native = _native.Program(isa, threads, MAX_STEP_ROWS, MAX_LOGIT_ROWS)
-        binder = _Binder(self._native, stages, weights, pages)
+        binder = _ScratchBinder(self._native, stages, weights, pages)
         for stage in stages:
             for call in stage:
                 call.emit(binder, call.output)

@@ -5,15 +5,41 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from firstword.ops.interface import Activation, Cache, Floats, Matrix, Rope, Vector, Weight
+from firstword.ops.interface import Activation, Cache, Floats, HeadMix, Matrix, Rope, Vector, Weight
 from firstword.step import BLOCK_TOKENS, StepPlan
 
-# For each cache and block, [keys or values, position, head, dimension] in f16.
-ReferencePages = dict[tuple[Cache, int], np.ndarray[tuple[int, ...], np.dtype[np.float16]]]
+# For each cache and block, [keys or values, position, head, dimension], as attention sees them.
+ReferencePages = dict[tuple[Cache, int], Floats]
+
+# The positive Lloyd-Max levels for a standard Gaussian.
+_LEVELS = {
+    "turbo4": [0.1284, 0.3880, 0.6568, 0.9423, 1.2562, 1.6180, 2.0690, 2.7326],
+    "turbo3": [0.2451, 0.7560, 1.3439, 2.1519],
+}
+
+
+def _as_half(x: Floats) -> Floats:
+    return np.clip(x, -65504, 65504).astype(np.float16).astype(np.float32)
+
+
+def _as_stored(heads: Floats, kv_format: str) -> Floats:
+    if kv_format == "f16":
+        return _as_half(heads)
+    if kv_format == "q8":
+        scale = _as_half(np.abs(heads).max(axis=1, keepdims=True) / 127)
+        codes = np.clip(np.rint(heads / np.maximum(scale, 1e-30)), -127, 127)
+    else:
+        levels = np.array(_LEVELS[kv_format], np.float32)
+        norms = np.linalg.norm(heads, axis=1, keepdims=True)
+        sizes = np.abs(heads) / np.maximum(norms, 1e-30) * math.sqrt(heads.shape[1])
+        codes = np.copysign(levels[np.abs(sizes[..., None] - levels).argmin(axis=2)], heads)
+        scale = _as_half(norms / np.linalg.norm(codes, axis=1, keepdims=True))
+    stored: Floats = codes * scale
+    return stored
 
 
 class ReferenceOps:
-    """`weights` are floats; under q8 they are what the packed weights stand for."""
+    """`weights` are floats; if quantized, they are what the packed weights stand for."""
 
     def __init__(
         self, weights: Mapping[Weight, Floats], pages: ReferencePages, plan: StepPlan
@@ -60,17 +86,20 @@ class ReferenceOps:
         turned = [first * cos - second * sin, second * cos + first * sin]
         return np.concatenate(turned, axis=2, dtype=np.float32).reshape(x.shape)
 
+    def mix_heads(self, x: Floats, mix: HeadMix) -> Floats:
+        centres, gains = mix.for_width(x.shape[1])
+        heads = ((x - centres) * gains).reshape(len(x), -1, len(mix.matrix))
+        return (heads @ mix.matrix).reshape(len(x), -1)
+
     def store_kv(self, keys: Floats, values: Floats, cache: Cache) -> None:
         heads = (cache.kv_heads, cache.head_dim)
-        largest = float(np.finfo(np.float16).max)
         for rows, table in self._sequences():
             for row in rows:
                 block, slot = divmod(self._plan.positions[row], BLOCK_TOKENS)
-                blank = np.zeros((2, BLOCK_TOKENS, *heads), np.float16)
+                blank = np.zeros((2, BLOCK_TOKENS, *heads), np.float32)
                 page = self._pages.setdefault((cache, table[block]), blank)
-                page[:, slot] = np.clip([keys[row], values[row]], -largest, largest).reshape(
-                    2, *heads
-                )
+                page[0, slot] = _as_stored(keys[row].reshape(heads), cache.key_format)
+                page[1, slot] = _as_stored(values[row].reshape(heads), cache.value_format)
 
     def attend(self, queries: Floats, cache: Cache, scale: float) -> Floats:
         out = np.empty_like(queries)
@@ -78,7 +107,7 @@ class ReferenceOps:
             positions = np.array(self._plan.positions[rows.start : rows.stop])
             seen = positions[-1] + 1
             pages = [self._pages[cache, block] for block in table[: -(-seen // BLOCK_TOKENS)]]
-            stored = np.concatenate(pages, axis=1, dtype=np.float32)[:, :seen]
+            stored = np.concatenate(pages, axis=1)[:, :seen]
             keys, values = stored.transpose(0, 2, 1, 3)[:, :, None]  # [kv head, 1, position, dim]
             heads = queries[rows].reshape(len(rows), cache.kv_heads, -1, cache.head_dim)
             scores = heads.transpose(1, 2, 0, 3) @ keys.swapaxes(2, 3) * scale

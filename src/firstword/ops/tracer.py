@@ -13,6 +13,7 @@ from firstword.ops.interface import (
     Cache,
     Floats,
     Forward,
+    HeadMix,
     Matrix,
     Rope,
     Vector,
@@ -40,16 +41,18 @@ class Binder(Protocol):
     def groups(self, value: Value) -> Bytes: ...
     def matrix(self, matrix: Matrix) -> _native.Matrix: ...
     def vector(self, vector: Vector) -> Floats: ...
-    def pages(self, cache: Cache) -> Bytes: ...
+    def pages(self, cache: Cache) -> _native.Pages: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     name: str
     kind: Kind
     inputs: tuple[Value, ...]
     output: Value
     emit: Callable[[Binder, Value], None]
+    matrix: Matrix | None = None  # of a product
+    cache: Cache | None = None
 
 
 @dataclass
@@ -91,10 +94,12 @@ class _Tracer:
         width: int,
         emit: Callable[[Binder, Value], None],
         kind: Kind = "row",
+        matrix: Matrix | None = None,
+        cache: Cache | None = None,
     ) -> Value:
         in_head = kind == "select" or any(value.in_head for value in inputs)
         output = Value(width, in_head, quantized=name == "quantize")
-        self.trace.calls.append(Call(name, kind, inputs, output, emit))
+        self.trace.calls.append(Call(name, kind, inputs, output, emit, matrix, cache))
         return output
 
     def _uses(self, *weights: Weight | None) -> None:
@@ -129,7 +134,7 @@ class _Tracer:
 
         self._uses(weight, bias)
         name = weight.name.removesuffix(".weight").rpartition(".")[2]
-        return self._record(name, (source,), weight.rows, emit, "matmul")
+        return self._record(name, (source,), weight.rows, emit, "matmul", weight)
 
     def add(self, a: Value, b: Value) -> Value:
         def emit(to: Binder, out: Value) -> None:
@@ -177,19 +182,28 @@ class _Tracer:
 
         return self._record("rope", (x, angles), x.width, emit)
 
+    def mix_heads(self, x: Value, mix: HeadMix) -> Value:
+        from_dim, to_dim = mix.matrix.shape
+
+        def emit(to: Binder, out: Value) -> None:
+            matrix = np.zeros((from_dim, to_dim + -to_dim % _native.GROUP), np.float32)
+            matrix[:, :to_dim] = mix.matrix
+            to.program.mix_heads(to.floats(x), *mix.for_width(x.width), matrix, to.floats(out))
+
+        return self._record("rotate", (x,), x.width // from_dim * to_dim, emit)
+
     def store_kv(self, keys: Value, values: Value, cache: Cache) -> None:
         def emit(to: Binder, _: Value) -> None:
-            to.program.store_kv(to.floats(keys), to.floats(values), to.pages(cache), cache.head_dim)
+            to.program.store_kv(to.floats(keys), to.floats(values), to.pages(cache))
 
         self.trace.caches[cache] = None
-        self._record("store_kv", (keys, values), 0, emit)
+        self._record("store_kv", (keys, values), 0, emit, cache=cache)
 
     def attend(self, queries: Value, cache: Cache, scale: float) -> Value:
         def emit(to: Binder, out: Value) -> None:
-            pages = to.pages(cache)
-            to.program.attend(to.floats(queries), pages, cache.head_dim, scale, to.floats(out))
+            to.program.attend(to.floats(queries), to.pages(cache), scale, to.floats(out))
 
-        return self._record("attention", (queries,), queries.width, emit, "attention")
+        return self._record("attention", (queries,), queries.width, emit, "attention", cache=cache)
 
     def logit_rows(self, x: Value) -> Value:
         def emit(to: Binder, out: Value) -> None:

@@ -1,34 +1,22 @@
 """A loaded model behind a running engine: what `LLM` and `AsyncLLM` share."""
 
-import logging
 import secrets
-import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from firstword.checkpoint.locate import locate
 from firstword.config import EngineOptions
 from firstword.engine.engine import Engine
 from firstword.engine.job import Job
 from firstword.engine.loop import EngineLoop
 from firstword.errors import RequestError
-from firstword.files import read_model_json
-from firstword.hardware import format_bytes
-from firstword.models import build_model
-from firstword.models.settings import Settings
 from firstword.request import SamplingParams
 from firstword.sampling.sampler import Sampler
 from firstword.scheduling import sequence
 from firstword.scheduling.scheduler import Scheduler
 from firstword.service.answer import Answer, Sink
-from firstword.service.defaults import Defaults
-from firstword.text.prompts import Chat, PromptEncoder, as_chat, as_list
-from firstword.text.template import load_template
-from firstword.text.tokenizer import load_tokenizer
-from firstword.worker.loading import load_worker
-
-log = logging.getLogger("firstword")
+from firstword.service.model import open_model
+from firstword.text.prompts import Chat, as_chat, as_list
 
 _COMPLETION_TOKENS = 16
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -56,43 +44,15 @@ class Service:
         given_options: Mapping[str, object],
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
-        began = time.perf_counter()
-        self.name = model
-        self.options = options = EngineOptions.resolve(given_options)
-        source = locate(model, options)
-        config_path = source.get("config.json", "Give a model in the transformers format.")
-        config = Settings(read_model_json(config_path), f"config.json of {model}")
-        decoder = build_model(config)
-
-        tokenizer_config = source.optional_json("tokenizer_config.json")
-        self.tokenizer = load_tokenizer(source, tokenizer_config)
-        template = load_template(source, tokenizer_config, options.chat_template)
-        generation = Settings(
-            source.optional_json("generation_config.json"), f"generation_config.json of {model}"
-        )
-        eos = self.tokenizer.id_of("eos_token")
-        self.defaults = Defaults.read(config, generation, eos, decoder.vocab_size)
-
-        worker, self.setup = load_worker(source, decoder, options)
-        self.encoder = PromptEncoder(
-            self.tokenizer, template, decoder.vocab_size, self.setup.max_context
-        )
-        self._isa = worker.isa
-        target_s = options.tpot_target and options.tpot_target / 1000
-        self.loop = EngineLoop(Engine(Scheduler(self.setup.blocks, target_s), worker), after_step)
+        self.name, self.options = model, EngineOptions.resolve(given_options)
+        opened = open_model(model, self.options)
+        self.encoder, self.defaults, self.setup = opened.encoder, opened.defaults, opened.setup
+        self.tokenizer, self._isa = opened.encoder.tokenizer, opened.worker.isa
+        target_ms = self.options.tpot_target
+        scheduler = Scheduler(self.setup.blocks, target_ms and target_ms / 1000)
+        self.loop = EngineLoop(Engine(scheduler, opened.worker), after_step)
         # Also at exit: the interpreter must not end under a thread that is in native code.
         self.close = weakref.finalize(self, self.loop.close)
-        log.info(
-            "%s: %s weights (%s), context %d, %s, ready in %.1f s",
-            model,
-            self.setup.weight_format,
-            format_bytes(self.setup.weight_bytes),
-            self.setup.max_context,
-            f"{self.setup.threads} threads, {self._isa.name}"
-            if options.backend == "native"
-            else "reference backend",
-            time.perf_counter() - began,
-        )
 
     def prepare(self, prompts: object, params: Params) -> list[Request]:
         """Checks every prompt before any is run. Safe on any thread."""

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -11,9 +10,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from firstword.checkpoint.source import Source
-from firstword.errors import ModelError, OptionError, RequestError
-from firstword.files import read_text
+from firstword.errors import ModelError, RequestError
 
 
 class _GenerationTag(Extension):
@@ -60,17 +57,3 @@ class ChatTemplate:
             raise RequestError(
                 f"The chat template refused these messages: {cause}", "messages"
             ) from None
-
-
-def load_template(
-    source: Source, config: Mapping[str, Any], override: Path | None
-) -> ChatTemplate | None:
-    """A template's own file comes before the entry in `config`, the tokenizer_config.json."""
-    if override:
-        return ChatTemplate(read_text(override, OptionError), str(override))
-    path = source.find("chat_template.jinja")
-    text = read_text(path, ModelError) if path else config.get("chat_template")
-    if isinstance(text, list):
-        defaults = (t for t in text if isinstance(t, dict) and t.get("name") == "default")
-        text = next(defaults, {}).get("template")
-    return ChatTemplate(text, source.name) if isinstance(text, str) else None

@@ -1,19 +1,12 @@
 """Text to token ids, and each id to its bytes."""
 
 import functools
-import json
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import tokenizers
 
-from firstword.checkpoint.source import Source
-from firstword.errors import ModelError
-from firstword.files import read_text, refuse_placeholder
-
-_TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
 _LONG_TEXT_CHARS = 2000
 
 
@@ -25,11 +18,6 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_level_alphabet()
-
-
-def _decoder_of(backend: tokenizers.Tokenizer) -> str:
-    """As JSON, without serializing the vocabulary."""
-    return str(backend.decoder.__getstate__().decode()) if backend.decoder else ""
 
 
 class Tokenizer:
@@ -44,8 +32,7 @@ class Tokenizer:
         self.control = {
             token_id: token.content for token_id, token in added.items() if token.special
         }
-        decoder = _decoder_of(backend)
-        self._byte_level = "ByteLevel" in decoder
+        self._byte_level = b"ByteLevel" in backend.decoder.__getstate__()
         self._bytes: dict[int, bytes] = {}
         self._mark = f"\ufdd0{secrets.randbits(64)}"
 
@@ -132,28 +119,3 @@ def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) 
     if len(text) > _LONG_TEXT_CHARS:
         return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
     return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
-
-
-def load_tokenizer(source: Source, config: Mapping[str, Any]) -> Tokenizer:
-    """`config` is the model's tokenizer_config.json."""
-    path = source.get("tokenizer.json", "Save its tokenizer with a recent transformers.")
-    text = read_text(path, ModelError)
-    refuse_placeholder(path, text[:64].encode())
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as cause:  # the library raises nothing more specific
-        raise ModelError(f"{path} is not a valid tokenizer: {cause}.") from None
-    if not re.search("ByteLevel|Metaspace|\u2581", _decoder_of(backend)):
-        kind = (json.loads(text).get("decoder") or {}).get("type")
-        raise ModelError(
-            f"{path} has the decoder {kind!r}. Only byte-level BPE and SentencePiece are supported."
-        )
-    if "eos_token" not in config:
-        config = {**source.optional_json("special_tokens_map.json"), **config}
-    named = {}
-    for key in (f"{role}_token" for role in _TOKEN_ROLES):
-        value = config.get(key)
-        spelling = value.get("content") if isinstance(value, dict) else value
-        if isinstance(spelling, str):
-            named[key] = spelling
-    return Tokenizer(backend, named)

@@ -1,20 +1,21 @@
 """From a model's files to a worker."""
 
+import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 from firstword import hardware
-from firstword.checkpoint import packing
-from firstword.checkpoint.matching import match_tensors
-from firstword.checkpoint.source import Source
-from firstword.checkpoint.tensors import identify, read_safetensors
+from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.config import EngineOptions
 from firstword.models.layers import Decoder
-from firstword.ops.isa import choose_isa
+from firstword.ops.compression import compressed, needs_statistics
+from firstword.ops.interface import Forward
 from firstword.ops.pages import allocate_pages, block_bytes, block_stride
 from firstword.ops.program import Program, scratch_bytes
 from firstword.ops.tracer import trace
 from firstword.step import BLOCK_TOKENS
 from firstword.worker.memory import require_room, size_pool
+from firstword.worker.weights import Encode, WeightLoader
 from firstword.worker.worker import Backend, ReferenceBackend, Worker
 
 
@@ -24,48 +25,51 @@ class Setup:
 
     weight_format: str
     weight_bytes: int
+    parameters: int
     kv_bytes_per_token: int
     blocks: int
     max_context: int
     threads: int
     fingerprint: str
+    kept_on_disk: bool
 
 
-def load_worker(source: Source, model: Decoder, options: EngineOptions) -> tuple[Worker, Setup]:
-    isa, threads = choose_isa(), options.threads or hardware.usable_cores()
-    weight_format = "q8" if options.weights == "auto" else options.weights
-    traced = trace(model.forward)
-    fixed_bytes = scratch_bytes(traced)
+def load_worker(
+    checkpoint: Checkpoint, model: Decoder, options: EngineOptions, encode: Encode
+) -> tuple[Worker, Setup]:
+    loader = WeightLoader(checkpoint, model, options, encode)
+    traced = trace(compressed(model.forward, options.kv_cache, {}))
+    parameters = sum(matrix.rows * matrix.columns for matrix in traced.matrices)
+    left = hardware.available_bytes() - scratch_bytes(traced)
     if options.backend == "reference":
-        fixed_bytes += sum(4 * matrix.rows * matrix.columns for matrix in traced.matrices)
-    available = hardware.available_bytes()
-
-    # Refuse a model that cannot fit before downloading it.
-    smallest = {m: packing.choose_layout(m, "bf16", weight_format) for m in traced.matrices}
-    require_room(
-        source.name, packing.packed_bytes(smallest) + fixed_bytes, available, weight_format
-    )
-    tensors = match_tensors(traced.weights, read_safetensors(source), model.naming, source.name)
-    layouts = packing.choose_layouts(tensors, weight_format)
-    fixed_bytes += packing.packed_bytes(layouts)
-    require_room(source.name, fixed_bytes, available, weight_format)
+        left -= 4 * parameters
+    # The first check comes before the download.
+    require_room(checkpoint.name, loader.least_bytes(), left, options.weights)
+    require_room(checkpoint.name, loader.packed_bytes, left, options.weights)
     stride = block_stride(traced.caches)
-    pool = size_pool(options, model.max_context, stride, available - fixed_bytes)
+    pool = size_pool(options, model.max_context, stride, left - loader.packed_bytes)
 
-    weights = packing.pack_weights(tensors, layouts, isa, threads)
+    weights = loader.load()
+    statistics = loader.head_statistics(weights) if needs_statistics(options.kv_cache) else {}
+    forward: Forward[Any] = compressed(model.forward, options.kv_cache, statistics)
     backend: Backend
     if options.backend == "reference":
-        backend = ReferenceBackend(model, weights)
+        backend = ReferenceBackend(forward, weights)
     else:
         pages = allocate_pages(traced.caches, pool.blocks)
-        backend = Program(model.forward, weights, pages, isa, threads)
+        backend = Program(forward, weights, pages, loader.isa, loader.threads)
 
-    return Worker(backend, isa), Setup(
-        weight_format=weight_format,
+    fingerprint = f"fw-{loader.identity}-{loader.label}-{options.kv_cache}"
+    if options.calibration:
+        fingerprint += "-" + hashlib.sha256(loader.calibration_text.encode()).hexdigest()[:8]
+    return Worker(backend, loader.isa), Setup(
+        weight_format=loader.label,
         weight_bytes=weights.nbytes,
+        parameters=parameters,
         kv_bytes_per_token=block_bytes(traced.caches) // BLOCK_TOKENS,
         blocks=pool.blocks,
         max_context=pool.max_context,
-        threads=threads,
-        fingerprint=f"fw-{identify(tensors.values())}-{weight_format}-{options.kv_cache}",
+        threads=loader.threads,
+        fingerprint=fingerprint,
+        kept_on_disk=loader.store.all_kept,
     )

@@ -22,12 +22,12 @@ class PoolSize:
     max_context: int
 
 
-def require_room(model: str, needed: int, available: int, weight_format: str) -> None:
-    if needed + _HEADROOM_BYTES > available:
-        smaller = "--weights q8 or " if weight_format == "full" else ""
+def require_room(model: str, weight_bytes: int, available: int, weight_format: str) -> None:
+    if weight_bytes + _HEADROOM_BYTES > available:
+        smaller = {"full": "--weights q8 or ", "q4": ""}.get(weight_format, "--weights q4 or ")
         raise ModelError(
-            f"{model} needs {format_bytes(needed + _HEADROOM_BYTES)} of memory with "
-            f"{weight_format} weights, but {format_bytes(available)} is available. "
+            f"{model} needs {format_bytes(weight_bytes)} of memory for its weights, but only "
+            f"{format_bytes(max(0, available - _HEADROOM_BYTES))} is available for them. "
             f"Try {smaller}a smaller model."
         )
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Protocol
 
-from firstword.models.layers import Decoder
-from firstword.ops.interface import Floats, Weight
+from firstword.ops.interface import Floats, Forward, Weight
 from firstword.ops.isa import Isa
 from firstword.ops.packed import Weights
 from firstword.ops.reference import ReferenceOps, ReferencePages
@@ -21,15 +20,15 @@ class Backend(Protocol):
 
 
 class ReferenceBackend:
-    def __init__(self, model: Decoder, weights: Weights) -> None:
-        self._model = model
+    def __init__(self, forward: Forward[Floats], weights: Weights) -> None:
+        self._forward = forward
         self._floats: dict[Weight, Floats] = {}
         self._floats.update(weights.vectors.items())
         self._floats.update((m, packed.to_floats()) for m, packed in weights.matrices.items())
         self._pages: ReferencePages = {}
 
     def run(self, plan: StepPlan) -> Iterator[Floats]:
-        return iter(self._model.forward(ReferenceOps(self._floats, self._pages, plan)))
+        return iter(self._forward(ReferenceOps(self._floats, self._pages, plan)))
 
 
 @dataclass(slots=True)

@@ -1,0 +1,102 @@
+"""Takes GGUF's quantized blocks apart, for the types that run without being rounded again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from firstword.errors import ModelError
+from firstword.ops.interface import Bytes, Floats
+from firstword.ops.layouts import Codes, Words
+
+_NIBBLES = 0x0F0F0F0F
+
+
+def _blocks(data: Bytes, **fields: str) -> dict[str, NDArray[Any]]:
+    """Each field as [row, block, item]."""
+    blocks = data.view(np.dtype(list(fields.items())))
+    return {name: np.ascontiguousarray(blocks[name]) for name in fields}
+
+
+def _by_row(array: NDArray[Any]) -> NDArray[Any]:
+    return array.reshape(len(array), -1)
+
+
+def _low_then_high(words: Words, run: int) -> Words:
+    """Each run of words holds some quads in its low nibbles, and the next in its high ones."""
+    runs = words.reshape(len(words), -1, run)
+    return _by_row(np.concatenate([runs & _NIBBLES, runs >> 4 & _NIBBLES], axis=2))
+
+
+def _q8_0(data: Bytes) -> Codes:
+    block = _blocks(data, scale="<f2", codes="8<u4")
+    quads: Words = _by_row(block["codes"])
+    return Codes(quads ^ np.uint32(0x80808080), block["scale"])
+
+
+def _q4_0(data: Bytes) -> Codes:
+    block = _blocks(data, scale="<f2", codes="4<u4")
+    return Codes(_low_then_high(block["codes"], 4), block["scale"])
+
+
+def _q4_1(data: Bytes) -> Codes:
+    block = _blocks(data, scale="<f2", offset="<f2", codes="4<u4")
+    return Codes(_low_then_high(block["codes"], 4), block["scale"], block["offset"])
+
+
+def _q5_0(data: Bytes) -> Codes:
+    block = _blocks(data, scale="<f2", high="4u1", codes="4<u4")
+    high = np.unpackbits(_by_row(block["high"]), axis=1, bitorder="little").view(np.uint32)
+    return Codes(_low_then_high(block["codes"], 4) | high << 4, block["scale"])
+
+
+def _q4_k(data: Bytes) -> Codes:
+    block = _blocks(
+        data, scale="<f2", minimum="<f2", scales="4u1", minimums="4u1", rest="4u1", codes="32<u4"
+    )
+
+    def multiples(first_four: Bytes, low_bits_of_others: Bytes) -> Bytes:
+        others = low_bits_of_others | first_four >> 6 << 4
+        return _by_row(np.concatenate([first_four & 63, others], axis=2))
+
+    return Codes(
+        _low_then_high(block["codes"], 8),
+        block["scale"],
+        -block["minimum"],
+        multiples(block["scales"], block["rest"] & 15),
+        multiples(block["minimums"], block["rest"] >> 4),
+    )
+
+
+def _q6_k(data: Bytes) -> Codes:
+    block = _blocks(data, low="32<u4", high="16<u4", multiples="16i1", scale="<f2")
+    runs = block["high"].reshape(len(data), -1, 8)
+    high = np.concatenate([runs >> shift & 0x03030303 for shift in (0, 2, 4, 6)], axis=2)
+    quads = _low_then_high(block["low"], 16) | _by_row(high) << 4
+    return Codes(quads, block["scale"], scale_multiples=_by_row(block["multiples"]))
+
+
+# GGUF type: our layout, and how to read its blocks
+KEPT: dict[str, tuple[str, Callable[[Bytes], Codes]]] = {
+    "q8_0": ("q8", _q8_0),
+    "q6_k": ("q6k", _q6_k),
+    "q5_0": ("q5", _q5_0),
+    "q4_0": ("q4", _q4_0),
+    "q4_1": ("q4_offset", _q4_1),
+    "q4_k": ("q4k", _q4_k),
+}
+
+
+def dequantize(data: Bytes, stored_type: str, where: str) -> Floats:
+    import gguf
+
+    try:
+        with np.errstate(all="ignore"):  # packing reports values that are not finite
+            floats = gguf.dequantize(data, gguf.GGMLQuantizationType[stored_type.upper()])
+    except (KeyError, NotImplementedError):
+        raise ModelError(
+            f"{where} is stored as {stored_type.upper()}, which cannot be read. Use a checkpoint "
+            "in BF16, F16 or F32, or a GGUF file such as Q4_K_M."
+        ) from None
+    return np.ascontiguousarray(floats, np.float32)

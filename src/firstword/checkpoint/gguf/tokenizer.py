@@ -1,0 +1,126 @@
+"""Builds a tokenizer from GGUF metadata."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import pre_tokenizers as splitters
+
+from firstword.checkpoint.checkpoint import Vocabulary
+from firstword.errors import ModelError
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_SPACE = "\u2581"
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+
+# A GGUF file names the way its text is cut before merging, but does not carry the patterns.
+_SUFFIXES = "'s|'t|'re|'ve|'m|'ll|'d"
+_SPACES = r"\s+(?!\S)|\s+"
+_GPT2 = rf"{_SUFFIXES}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
+
+
+def _gpt4_like(digits: str, letters: str = r"\p{L}") -> str:
+    word, symbols = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"(?i:{_SUFFIXES})|{word}|\p{{N}}{digits}|{symbols}|\s*[\r\n]+|{_SPACES}"
+
+
+def _tekken() -> str:
+    lead, upper = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower, rest = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+"
+    return f"{lead}{upper}*{lower}+|{lead}{upper}+{lower}*|{rest}|{_SPACES}"
+
+
+_LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "falcon3")
+_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_PATTERNS = {
+    name: patterns
+    for names, patterns in (
+        (("gpt-2", "phi-2", "mpt", "olmo"), [_GPT2]),
+        (("smollm", "starcoder", "refact", "command-r"), [r"\p{N}", _GPT2]),
+        ((*_LLAMA3, "smaug-bpe", "dbrx"), [_gpt4_like("{1,3}")]),
+        (("qwen2", "deepseek-r1-qwen", "stablelm2"), [_gpt4_like("")]),
+        (("qwen35",), [_gpt4_like("", r"\p{L}\p{M}")]),
+        (("tekken",), [_tekken()]),
+        (("falcon",), [r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"]),
+        (("deepseek-coder",), [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}"]),
+    )
+    for name in names
+}
+_WHOLE_WORDS_FIRST = (*_LLAMA3, "tekken")  # these also add BOS unless the file says otherwise
+
+
+def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
+    prefix = "tokenizer.ggml."
+    values = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
+    kind, cutting = values.get("model"), str(values.get("pre"))
+    if kind not in ("gpt2", "llama"):
+        raise ModelError(
+            f"{origin} has the tokenizer {kind!r}. Only byte-level BPE and SentencePiece are read."
+        )
+    if kind == "gpt2" and cutting not in _PATTERNS:
+        raise ModelError(
+            f"{origin} has the pre-tokenizer {cutting!r}, which is not supported. "
+            "Use the model's safetensors."
+        )
+    try:
+        tokens = values["tokens"]
+        types = values.get("token_type") or [_NORMAL] * len(tokens)
+        backend = _byte_level(values, cutting) if kind == "gpt2" else _sentencepiece(values, types)
+        backend.add_tokens(
+            [
+                AddedToken(token, special=sort != _USER_DEFINED, normalized=False)
+                for token, sort in zip(tokens, types, strict=True)
+                if sort in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            ]
+        )
+        ids = {role: values.get(f"{key}_token_id", -1) for role, key in _ROLES.items()}
+        if kind == "llama" and ids["bos"] < 0:
+            ids["bos"] = 1
+        named = {f"{role}_token": tokens[i] for role, i in ids.items() if 0 <= i < len(tokens)}
+        adds_bos = values.get("add_bos_token", kind == "llama" or cutting in _WHOLE_WORDS_FIRST)
+        if adds_bos and "bos_token" in named:
+            bos = {"id": "bos", "ids": [ids["bos"]], "tokens": [named["bos_token"]]}
+            backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos])
+    except Exception as cause:  # the library raises nothing more specific
+        raise ModelError(f"{origin} has a damaged tokenizer: {cause!r:.200}.") from None
+    template = metadata.get("tokenizer.chat_template")
+    return Vocabulary(backend, named, template if isinstance(template, str) else None)
+
+
+def _ids(tokens: list[str]) -> dict[str, int]:
+    return {token: index for index, token in enumerate(tokens)}
+
+
+def _byte_level(values: Mapping[str, Any], cutting: str) -> Tokenizer:
+    merges = [tuple(merge.split(" ", 1)) for merge in values["merges"]]
+    whole_words = cutting in _WHOLE_WORDS_FIRST
+    backend = Tokenizer(models.BPE(_ids(values["tokens"]), merges, ignore_merges=whole_words))
+    cuts = [splitters.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[cutting]]
+    spell = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = splitters.Sequence([*cuts, spell])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(values: Mapping[str, Any], types: list[int]) -> Tokenizer:
+    """SentencePiece merges the pair whose result scores best. As ranked merges, that is BPE."""
+    tokens, scores = values["tokens"], values["scores"]
+    ids = _ids(tokens)
+    ranked = sorted(
+        (-scores[index], index, -cut, token[:cut], token[cut:])
+        for index, token in enumerate(tokens)
+        if types[index] == _NORMAL
+        for cut in range(1, len(token))
+        if token[:cut] in ids and token[cut:] in ids
+    )
+    unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
+    merges = [entry[3:] for entry in ranked]
+    backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if values.get("add_space_prefix", True):
+        encoding.append(normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    backend.normalizer = normalizers.Sequence(encoding)
+    backend.decoder = decoders.Sequence(decoding)
+    return backend

@@ -1,0 +1,71 @@
+"""A model as transformers saves it: JSON files beside safetensors."""
+
+import json
+import re
+from typing import Any
+
+import tokenizers
+
+from firstword.checkpoint.checkpoint import Vocabulary
+from firstword.checkpoint.safetensors import read_safetensors
+from firstword.checkpoint.source import Source
+from firstword.checkpoint.tensors import StoredTensor
+from firstword.errors import ModelError
+from firstword.files import read_model_json, read_text, refuse_placeholder
+
+_TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
+
+
+class Pretrained:
+    is_gguf = False
+    stored_as = "full"
+
+    def __init__(self, source: Source) -> None:
+        self.name, self._source = source.name, source
+
+    def config(self) -> dict[str, Any]:
+        remedy = "Give a model in the transformers format, or a GGUF file."
+        return read_model_json(self._source.get("config.json", remedy))
+
+    def generation_config(self) -> dict[str, Any]:
+        return self._source.optional_json("generation_config.json")
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        return read_safetensors(self._source)
+
+    def vocabulary(self) -> Vocabulary:
+        config = self._source.optional_json("tokenizer_config.json")
+        if "eos_token" not in config:
+            config = {**self._source.optional_json("special_tokens_map.json"), **config}
+        named = {}
+        for key in (f"{role}_token" for role in _TOKEN_ROLES):
+            value = config.get(key)
+            spelling = value.get("content") if isinstance(value, dict) else value
+            if isinstance(spelling, str):
+                named[key] = spelling
+        return Vocabulary(self._tokenizer(), named, self._chat_template(config))
+
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        path = self._source.get("tokenizer.json", "Save its tokenizer with a recent transformers.")
+        text = read_text(path, ModelError)
+        refuse_placeholder(path, text[:64].encode())
+        try:
+            backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as cause:  # the library raises nothing more specific
+            raise ModelError(f"{path} is not a valid tokenizer: {cause}.") from None
+        decoder = backend.decoder.__getstate__().decode() if backend.decoder else "{}"
+        if not re.search("ByteLevel|Metaspace|\u2581", decoder):
+            raise ModelError(
+                f"{path} has the decoder {json.loads(decoder).get('type')!r}. "
+                "Only byte-level BPE and SentencePiece are supported."
+            )
+        return backend
+
+    def _chat_template(self, config: dict[str, Any]) -> str | None:
+        """A template's own file comes before the entry in tokenizer_config.json."""
+        path = self._source.find("chat_template.jinja")
+        text = read_text(path, ModelError) if path else config.get("chat_template")
+        if isinstance(text, list):
+            defaults = (t for t in text if isinstance(t, dict) and t.get("name") == "default")
+            text = next(defaults, {}).get("template")
+        return text if isinstance(text, str) else None

@@ -1,0 +1,14 @@
+"""`firstword pull`: download and pack ahead of time."""
+
+from firstword.cli.options import Model, with_engine_options
+from firstword.config import EngineOptions
+from firstword.errors import FirstwordError
+
+
+@with_engine_options
+def pull(model: Model, **options: object) -> None:
+    """Download MODEL, or its newest version, and pack it so that later starts are quick."""
+    from firstword.service.model import open_model
+
+    if not open_model(model, EngineOptions.resolve(options), refresh=True).setup.kept_on_disk:
+        raise FirstwordError("The packed weights were not kept. Give a writable --cache-dir.")

@@ -1,0 +1,177 @@
+"""A checkpoint's weights in the format asked for: from the disk cache, or packed and calibrated."""
+
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from firstword import hardware
+from firstword.checkpoint import packing
+from firstword.checkpoint.checkpoint import Checkpoint
+from firstword.checkpoint.matching import match_tensors
+from firstword.checkpoint.store import Store
+from firstword.checkpoint.tensors import StoredTensor, identify
+from firstword.config import EngineOptions
+from firstword.errors import OptionError
+from firstword.files import read_text
+from firstword.models.layers import Decoder
+from firstword.ops.calibration import MAX_TOKENS, Calibration
+from firstword.ops.compression import HeadStatistics
+from firstword.ops.interface import Bytes, Cache, Matrix, Weight
+from firstword.ops.isa import choose_isa
+from firstword.ops.packed import Weights
+from firstword.ops.tracer import trace
+from firstword.progress import progress
+
+_CALIBRATION_TEXT = Path(__file__).with_name("calibration.txt")
+_LEAST_CALIBRATION_TOKENS = 64
+# Long windows for keys: RoPE turns their mean, and only what stays put at long range is of use.
+_WEIGHT_WINDOW, _KEY_WINDOW = 512, 4096
+
+Encode = Callable[[str], list[int]]
+
+
+class WeightLoader:
+    """Nothing is downloaded or read until it is asked for."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, model: Decoder, options: EngineOptions, encode: Encode
+    ) -> None:
+        self._checkpoint, self._model, self._options = checkpoint, model, options
+        self._encode = encode
+        self.isa, self.threads = choose_isa(), options.threads or hardware.usable_cores()
+        self.store = Store(options.cache_folder)
+        self._trace = trace(model.forward)
+        self._format = options.weights
+        if options.weights == "auto" and not checkpoint.is_gguf:
+            self._format = "q8"
+        if options.calibration:
+            self.calibration_text  # noqa: B018 (a wrong path is refused before any download)
+
+    def _layouts_for(self, stored_type: Callable[[Matrix], str]) -> dict[Matrix, str]:
+        calls = self._trace.calls
+        in_layers = {call.matrix for call in calls if not call.output.in_head}
+        return {
+            matrix: packing.choose_layout(
+                matrix, stored_type(matrix), self._format, matrix in in_layers
+            )
+            for matrix in self._trace.matrices
+        }
+
+    def least_bytes(self) -> int:
+        """From the config alone."""
+        smallest = "q4_0" if self._checkpoint.is_gguf else "bf16"
+        return packing.packed_bytes(self._layouts_for(lambda _: smallest))
+
+    @cached_property
+    def _tensors(self) -> dict[Weight, StoredTensor]:
+        stored, naming = self._checkpoint.tensors(), self._model.naming
+        return match_tensors(self._trace.weights, stored, naming, self._checkpoint.name)
+
+    @cached_property
+    def _layouts(self) -> dict[Matrix, str]:
+        return self._layouts_for(lambda matrix: self._tensors[matrix].type)
+
+    @cached_property
+    def packed_bytes(self) -> int:
+        return packing.packed_bytes(self._layouts)
+
+    @cached_property
+    def identity(self) -> str:
+        return identify(self._tensors.values())
+
+    @property
+    def label(self) -> str:
+        return self._checkpoint.stored_as if self._format == "auto" else self._format
+
+    @cached_property
+    def _calibrated(self) -> set[Matrix]:
+        layouts, tensors = self._layouts, self._tensors
+        return {m for m in layouts if packing.needs_importance(layouts[m], tensors[m].type)}
+
+    @cached_property
+    def calibration_text(self) -> str:
+        return read_text(self._options.calibration or _CALIBRATION_TEXT, OptionError)
+
+    def load(self) -> Weights:
+        vectors = packing.read_vectors(self._tensors)
+
+        def fill(memory: Bytes) -> None:
+            self._pack(Weights(packing.lay_out(self._layouts, memory), vectors))
+
+        memory = self._fetch(
+            f"{self.label} weights", bool(self._calibrated), self.packed_bytes, fill
+        )
+        return Weights(packing.lay_out(self._layouts, memory), vectors)
+
+    def head_statistics(self, weights: Weights) -> dict[Cache, HeadStatistics]:
+        shapes = {cache: (2, cache.kv_heads, cache.head_dim) for cache in self._trace.caches}
+
+        def fill(memory: Bytes) -> None:
+            calibration = self._calibration(weights, _KEY_WINDOW)
+            with progress("Calibrating the KV cache", len(calibration.calls)) as advance:
+                found = calibration.head_statistics(advance)
+            memory.view(np.float32)[:] = np.concatenate(
+                [np.ravel(astuple(found[c])) for c in shapes]
+            )
+
+        size = 4 * sum(map(math.prod, shapes.values()))
+        rest = self._fetch(f"KV statistics for {self.label}", True, size, fill).view(np.float32)
+        statistics = {}
+        for cache, shape in shapes.items():
+            own, rest = np.split(rest, [math.prod(shape)])
+            statistics[cache] = HeadStatistics(*own.reshape(shape))
+        return statistics
+
+    def _fetch(
+        self, kind: str, calibrates: bool, size: int, fill: Callable[[Bytes], None]
+    ) -> Bytes:
+        paths = sorted({os.path.realpath(tensor.path) for tensor in self._tensors.values()})
+        own_text = self.calibration_text if calibrates and self._options.calibration else None
+        stamp = (
+            [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)],
+            self.identity,
+            self._model,
+            list(self._layouts.values()),
+            calibrates and self.calibration_text,
+        )
+        label = self._checkpoint.name, kind + (", own calibration" if own_text else "")
+        return self.store.fetch(label, (paths, kind, own_text), stamp, size, fill)
+
+    def _pack(self, weights: Weights) -> None:
+        plain = [matrix for matrix in self._layouts if matrix not in self._calibrated]
+        with ThreadPoolExecutor(self.threads) as pool:
+            packer = packing.Packer(self._tensors, weights.matrices, self.isa, pool)
+            with progress("Packing weights", len(plain)) as advance:
+                for matrix in plain:
+                    packer.pack(matrix)
+                    advance()
+            if not self._calibrated:
+                return
+            # Each matrix is fitted to what the already quantized layers before it produce.
+            calibration = self._calibration(weights, _WEIGHT_WINDOW)
+            with progress("Calibrating 4-bit weights", len(calibration.calls)) as advance:
+                for matrix, importance in calibration.importances(advance):
+                    if matrix in self._calibrated:
+                        packer.pack(matrix, importance)
+
+    def _calibration(self, weights: Weights, window: int) -> Calibration:
+        text, window = self.calibration_text, min(window, self._model.max_context)
+        tokens = [t for t in self._encode(text[: 4 << 20]) if t < self._model.vocab_size]
+        if len(tokens) < _LEAST_CALIBRATION_TOKENS:
+            raise OptionError(
+                f"The calibration text has {len(tokens)} tokens. It needs at least "
+                f"{_LEAST_CALIBRATION_TOKENS}, and a few thousand are better."
+            )
+        # A long text gives windows from all along it. Each starts as a prompt does.
+        start = self._encode("")[:1]
+        count = min(-(-len(tokens) // window), MAX_TOKENS // window)
+        stride = len(tokens) // count
+        rest = tokens[len(start) :]
+        windows = [(start + rest[i * stride :][:stride])[:window] for i in range(count)]
+        return Calibration(self._model.forward, weights, windows, self.isa, self.threads)
