@@ -13,8 +13,10 @@
 #include <stdexcept>
 
 #include "runtime/cpu.h"
+#include "runtime/probe.h"
 #include "runtime/program.h"
 #include "runtime/sampler.h"
+#include "runtime/self_check.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -162,13 +164,29 @@ Logprobs logprobs(const Isa& isa, Vector array, int token, int count) {
   return out;
 }
 
+int thread_count(int threads) {
+  require(threads > 0 && threads <= 1024, "the thread count is out of range");
+  return threads;
+}
+
+double timed_read(const Isa& isa, Dense<const uint8_t, 1> data, int streams, int threads) {
+  require(streams == 1 || streams == 2 || streams == 4, "streams must be 1, 2 or 4");
+  const nb::gil_scoped_release unlocked;
+  return read_seconds(*isa.kernels, {data.data(), data.size()}, streams, thread_count(threads));
+}
+
+double multiply_add_rate(const Isa& isa, bool int8, int threads) {
+  const nb::gil_scoped_release unlocked;
+  return multiply_adds_per_second(*isa.kernels, int8, thread_count(threads));
+}
+
 // A Program that checks what it is given and keeps those arrays alive.
 class CheckedProgram {
  public:
   CheckedProgram(const Isa& isa, int threads, int max_rows, int max_logit_rows)
       : max_rows_(max_rows),
         max_logit_rows_(max_logit_rows),
-        program_(*isa.kernels, make_pool(threads)) {
+        program_(*isa.kernels, thread_count(threads)) {
     require(
         max_rows > 0 && max_rows <= kMaxRows && max_logit_rows > 0 && max_logit_rows <= kMaxRows,
         "the row limits are out of range");
@@ -290,6 +308,12 @@ class CheckedProgram {
     program_.run_head(std::move(logit_rows));
   }
 
+  std::vector<int> stage_tiles() {
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(running_);
+    return program_.stage_tiles();
+  }
+
   std::vector<double> stage_seconds() {
     const nb::gil_scoped_release unlocked;
     const std::lock_guard lock(running_);
@@ -297,11 +321,6 @@ class CheckedProgram {
   }
 
  private:
-  static std::shared_ptr<Pool> make_pool(int threads) {
-    require(threads > 0 && threads <= 1024, "the thread count is out of range");
-    return std::make_shared<Pool>(threads);
-  }
-
   static bool is_float(const PackedMatrix& packed) { return packed.matrix.layout <= Layout::bf16; }
 
   void require_body() const { require(!program_.in_head(), "this operation cannot follow select"); }
@@ -435,6 +454,9 @@ NB_MODULE(_native, m) {
 
   nb::class_<Isa>(m, "Isa")
       .def_prop_ro("name", [](const Isa& isa) { return isa.kernels->name; })
+      .def("digest", [](const Isa& isa) { return exercise(*isa.kernels, false); })
+      .def("read_seconds", timed_read, exact("data"), "streams"_a, "threads"_a)
+      .def("multiply_adds_per_second", multiply_add_rate, "int8"_a, "threads"_a)
       .def("pack", pack, exact("rows"), "type"_a, "layout"_a, exact("importance").none(),
            exact("panels"))
       .def("sample", sample_token, exact("logits"), "temperature"_a, "top_k"_a, "top_p"_a,
@@ -473,5 +495,6 @@ NB_MODULE(_native, m) {
       .def("end_stage", &P::end_stage)
       .def("run", &P::run)
       .def("run_head", &P::run_head)
-      .def("stage_seconds", &P::stage_seconds);
+      .def("stage_seconds", &P::stage_seconds)
+      .def("stage_tiles", &P::stage_tiles);
 }

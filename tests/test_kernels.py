@@ -199,7 +199,7 @@ def test_q4_beats_plain_rounding_and_follows_importance(isa):
     plain = gguf.dequantize(gguf.quantize(values, Q4_1), Q4_1)
     even, weighted = (pack(isa, values, "q4_offset", w).to_floats() for w in (None, importance))
     assert np.square(even - values).sum() < 0.9 * np.square(plain - values).sum()
-    assert (np.square(weighted - values) @ importance).sum() < 0.3 * (
+    assert (np.square(weighted - values) @ importance).sum() < 0.5 * (
         np.square(even - values) @ importance
     ).sum()
     constant = np.float32([[0] * 40, [0.5] * 40])

@@ -208,6 +208,10 @@ struct Kernels {
   double (*mass)(const Distribution&, Ranked bound);
   int32_t (*race)(const Distribution&, Ranked bound, float min_weight, uint64_t key);
   double (*log)(double);
+
+  // For measuring the hardware. Each returns something that depends on all of its work.
+  float (*stream)(const uint8_t* data, size_t bytes, int streams);
+  float (*multiply_add)(bool int8, int64_t count);
 };
 
 }  // namespace firstword

@@ -69,7 +69,7 @@ void score_blocks(const Attention& op, SpanTile& tile, int block) {
     for (; first < dim; ++first) add_dimension(first, 0);
   }
   FW_UNROLL for (int b = 0; b < kBlocks; ++b) {
-    F32 scale = splat(op.scale);
+    F32 scale = splat(op.scale * 1.44269504f);  // softmax works in base 2
     if constexpr (Keys::kScaled) scale = scale * load_f16(pages[b] + scales_at<Keys>(dim));
     FW_UNROLL for (int q = 0; q < kQueries; ++q) {
       store(tile.scores[q] + (block + b) * kLanes, sums[q][b] * scale);
@@ -88,21 +88,32 @@ void score_span(const Attention& op, SpanTile& tile) {
   }
 }
 
-// Turns the visible scores into weights. The rest of their last block may hold anything.
-inline Softmax soften(float* scores, int visible) {
-  const int last = (visible - 1) / kLanes * kLanes;
-  F32 top = where_greater(splat(static_cast<float>(visible - last)), lane_numbers(),
-                          load(scores + last), splat(-kInfinity));
-  store(scores + last, top);
-  for (int i = 0; i < last; i += kLanes) top = max(top, load(scores + i));
-  const float largest = max_of(top);
-  F32 total = splat(0.0f);
-  for (int i = 0; i <= last; i += kLanes) {
-    const F32 weights = exp(load(scores + i) - largest);
-    store(scores + i, weights);
-    total = total + weights;
+// Turns scores into weights. Positions that a query cannot see may hold anything; they get weight
+// 0, which changes no sum. The queries go side by side because each is one long dependent chain.
+template <int kQueries>
+void soften(SpanTile& tile) {
+  const int end = tile.visible[kQueries - 1];
+  F32 tops[kQueries], totals[kQueries] = {};
+  FW_UNROLL for (int q = 0; q < kQueries; ++q) tops[q] = splat(-kInfinity);
+  for (int i = tile.visible[0] / kLanes * kLanes; i < end; i += kLanes) {
+    FW_UNROLL for (int q = 0; q < kQueries; ++q) {
+      const F32 seen = splat(static_cast<float>(tile.visible[q] - i));
+      float* scores = tile.scores[q] + i;
+      store(scores, where_greater(seen, lane_numbers(), load(scores), splat(-kInfinity)));
+    }
   }
-  return {largest, sum_of(total)};
+  for (int i = 0; i < end; i += kLanes) {
+    FW_UNROLL for (int q = 0; q < kQueries; ++q) tops[q] = max(tops[q], load(tile.scores[q] + i));
+  }
+  FW_UNROLL for (int q = 0; q < kQueries; ++q) tile.softmax[q].max = max_of(tops[q]);
+  for (int i = 0; i < end; i += kLanes) {
+    FW_UNROLL for (int q = 0; q < kQueries; ++q) {
+      const F32 weights = exp2_of_negative(load(tile.scores[q] + i) - splat(tile.softmax[q].max));
+      store(tile.scores[q] + i, weights);
+      totals[q] = totals[q] + weights;
+    }
+  }
+  FW_UNROLL for (int q = 0; q < kQueries; ++q) tile.softmax[q].sum = sum_of(totals[q]);
 }
 
 template <class Values, int kQueries, int kVectors>
@@ -160,7 +171,7 @@ void weigh_span(const Attention& op, SpanTile& tile) {
 template <int kQueries>
 void attend_span(const Attention& op, SpanTile& tile) {
   with_format(op.pages.key_format, [&]<class Keys>() { score_span<Keys, kQueries>(op, tile); });
-  for (int q = 0; q < kQueries; ++q) tile.softmax[q] = soften(tile.scores[q], tile.visible[q]);
+  soften<kQueries>(tile);
   with_format(op.pages.value_format, [&]<class V>() { weigh_span<V, kQueries>(op, tile); });
 }
 
@@ -186,7 +197,8 @@ struct Query {
       return;
     }
     const float largest = greater(softmax.max, next.max);
-    const F32 keep = exp(splat(softmax.max - largest)), take = exp(splat(next.max - largest));
+    const F32 keep = exp2_of_negative(splat(softmax.max - largest));
+    const F32 take = exp2_of_negative(splat(next.max - largest));
     for_lanes(dim, [&](int i, int count) FW_LAMBDA {
       store(out + i, fma(load(out + i, count), keep, load(outputs + i, count) * take), count);
     });

@@ -36,6 +36,17 @@ FW_INLINE F32 exp(const F32& power) {
   return where_greater(splat(-64.0f), x, splat(0.0f), series * two_to_n);
 }
 
+// 2^x for x <= 0, to 2e-7, in half the operations of exp. It is 0 below -92.
+FW_INLINE F32 exp2_of_negative(const F32& x) {
+  const F32 biased = x + (kRounder + 127), r = x - (biased - (kRounder + 127));
+  F32 fit = fma(splat(0.00132647272f), r, splat(0.00967151281f));
+  fit = fma(fit, r, splat(0.0555073374f));
+  fit = fma(fit, r, splat(0.240222421f));
+  fit = fma(fit, r, splat(0.693146978f));
+  fit = fma(fit, r, splat(1.0f));
+  return where_greater(splat(-92.0f), x, splat(0.0f), fit * as<F32>(as<U32>(biased) << 23));
+}
+
 // x * sigmoid(gate)
 FW_INLINE F32 times_sigmoid(const F32& x, const F32& gate) {
   return x / (exp(gate * -1.0f) + 1.0f);

@@ -35,17 +35,23 @@ FW_INLINE void float_tile(const Matmul& op, int panel, int row) {
   const float* x = row_of(op.x, row);
   const size_t stride = op.x.stride;
   F32 sums[kPanels][kRows] = {};
-  for (const float* end = x + op.matrix.columns; x < end; ++x, column += L::kColumnBytes) {
+  const auto add_column = [&](size_t index) FW_LAMBDA {
     F32 weights[kPanels];
     FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-      prefetch(column, p * panel_bytes + kPrefetchBytes);
-      weights[p] = L::read(column + p * panel_bytes);
+      weights[p] = L::read(column + p * panel_bytes + index * L::kColumnBytes);
     }
     FW_UNROLL for (int r = 0; r < kRows; ++r) {
-      const F32 input = splat(x[r * stride]);
+      const F32 input = splat(x[r * stride + index]);
       FW_UNROLL for (int p = 0; p < kPanels; ++p) sums[p][r] = fma(weights[p], input, sums[p][r]);
     }
+  };
+  constexpr int kRun = 64 / L::kColumnBytes;  // one cache line
+  int left = op.matrix.columns;
+  for (; left >= kRun; left -= kRun, x += kRun, column += 64) {
+    FW_UNROLL for (int p = 0; p < kPanels; ++p) prefetch(column, p * panel_bytes + kPrefetchBytes);
+    FW_UNROLL for (int index = 0; index < kRun; ++index) add_column(index);
   }
+  if (left) add_column(0);
   store_tile(op, panel, row, sums);
 }
 

@@ -2,6 +2,7 @@
 #include "kernels/attention.h"
 #include "kernels/matmul.h"
 #include "kernels/pack.h"
+#include "kernels/probe.h"
 #include "kernels/quantize.h"
 #include "kernels/rows.h"
 #include "kernels/sample.h"
@@ -32,6 +33,8 @@ constinit const Kernels kKernels = {
     .mass = mass,
     .race = race,
     .log = log,
+    .stream = stream,
+    .multiply_add = multiply_add,
 };
 
 }  // namespace firstword::FW_ISA

@@ -35,7 +35,6 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
-  int threads() const { return threads_; }
   // The caller works too, and counts as one of the threads.
   void run(std::span<Stage* const> stages);
 

@@ -4,9 +4,8 @@
 
 namespace firstword {
 
-Program::Program(const Kernels& kernels, std::shared_ptr<Pool> pool)
-    : kernels_(kernels), pool_(std::move(pool)) {
-  batch_.threads = pool_->threads();
+Program::Program(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads) {
+  batch_.threads = threads;
 }
 
 void Program::append(std::unique_ptr<ProgramStage> stage) {
@@ -58,7 +57,13 @@ void Program::run_from(size_t first_stage) {
     stages_[index]->plan(static_cast<int>(rows.size()));
     planned.push_back(stages_[index].get());
   }
-  pool_->run(planned);
+  pool_.run(planned);
+}
+
+std::vector<int> Program::stage_tiles() const {
+  std::vector<int> tiles;
+  for (const auto& stage : stages_) tiles.push_back(stage->tiles);
+  return tiles;
 }
 
 std::vector<double> Program::stage_seconds() const {

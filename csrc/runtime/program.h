@@ -17,7 +17,7 @@ struct StepArrays {
 
 class Program {
  public:
-  Program(const Kernels& kernels, std::shared_ptr<Pool> pool);
+  Program(const Kernels& kernels, int threads);
   Program(const Program&) = delete;
 
   // Operations join the open stage if it is of their kind. Whoever records them must end the
@@ -39,6 +39,7 @@ class Program {
 
   int rows_of_last_step() const { return static_cast<int>(arrays_.tokens.size()); }
   std::vector<double> stage_seconds() const;
+  std::vector<int> stage_tiles() const;  // in the last step
 
  private:
   template <class Kind>
@@ -50,7 +51,7 @@ class Program {
   void run_from(size_t first_stage);
 
   const Kernels& kernels_;
-  const std::shared_ptr<Pool> pool_;
+  Pool pool_;
   std::vector<std::unique_ptr<ProgramStage>> stages_;
   std::vector<std::unique_ptr<AttentionPlan>> attention_plans_;
   ProgramStage* open_ = nullptr;

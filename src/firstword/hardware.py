@@ -3,7 +3,9 @@
 import contextlib
 import mmap
 import os
+import platform
 import re
+import resource
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -96,6 +98,16 @@ def reserve(size: int) -> NDArray[np.uint8]:
     memory = np.frombuffer(mapping, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE_BYTES
     return memory[start : start + size]
+
+
+def peak_resident_bytes() -> int:
+    own = _figure(_read(_ROOT / "proc/self/status"), "VmHWM") * 1024
+    return own or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS
+
+
+def cpu_name() -> str:
+    match = re.search(r"^model name\s*: (.+)", _read(_ROOT / "proc/cpuinfo"), re.MULTILINE)
+    return match[1] if match else platform.machine()
 
 
 def format_bytes(size: float) -> str:

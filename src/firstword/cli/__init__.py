@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from firstword import __version__
+from firstword.cli.bench import bench
 from firstword.cli.cache import cache
 from firstword.cli.eval import evaluate
 from firstword.cli.pull import pull
@@ -28,6 +29,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run,
     "serve": serve,
+    "bench": bench,
     "eval": evaluate,
     "pull": pull,
     "cache": cache,

@@ -1,9 +1,13 @@
 """Chooses the instruction set whose kernels run."""
 
+import functools
+import logging
 import os
 
 from firstword.errors import OptionError
 from firstword.ops import _native
+
+log = logging.getLogger("firstword")
 
 Isa = _native.Isa
 
@@ -13,9 +17,22 @@ def runnable_isas() -> dict[str, Isa]:
     return {isa.name: isa for isa in _native.runnable_isas()}
 
 
+@functools.cache
+def _digest(name: str) -> int:
+    return runnable_isas()[name].digest()
+
+
 def choose_isa() -> Isa:
+    """The fastest, or FIRSTWORD_ISA, that gives the scalar path's bits on a small input."""
     runnable = runnable_isas()
-    name = os.environ.get("FIRSTWORD_ISA") or next(iter(runnable))
-    if name not in runnable:
-        raise OptionError(f"FIRSTWORD_ISA is {name!r}, but this CPU runs {', '.join(runnable)}.")
-    return runnable[name]
+    names = list(runnable)
+    wanted = os.environ.get("FIRSTWORD_ISA") or names[0]
+    if wanted not in runnable:
+        raise OptionError(f"FIRSTWORD_ISA is {wanted!r}, but this CPU runs {', '.join(names)}.")
+    chosen = next(n for n in names[names.index(wanted) :] if _digest(n) == _digest("scalar"))
+    if chosen != wanted:
+        log.warning(
+            "The %s kernels give wrong results on this machine, so the slower %s ones run instead.",
+            *(wanted, chosen),
+        )
+    return runnable[chosen]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -124,6 +125,12 @@ class _ScratchBinder(WeightBinder):
         return self._scratch[self._offsets[value] :][: rows * size].reshape(rows, size)
 
 
+class StageProfile(NamedTuple):
+    name: str
+    seconds: float  # in all steps so far
+    tiles: int  # in the last step
+
+
 class Program:
     """A forward pass that runs as one native call, without the GIL."""
 
@@ -160,9 +167,6 @@ class Program:
                 self._native.run_head(rows[start : start + MAX_LOGIT_ROWS])
             yield from self._logits[: len(rows) - start]
 
-    def profile(self) -> dict[str, float]:
-        """Seconds spent so far in each kind of stage."""
-        seconds: dict[str, float] = defaultdict(float)
-        for name, spent in zip(self._names, self._native.stage_seconds(), strict=True):
-            seconds[name] += spent
-        return dict(seconds)
+    def profile(self) -> list[StageProfile]:
+        columns = self._names, self._native.stage_seconds(), self._native.stage_tiles()
+        return [StageProfile(*row) for row in zip(*columns, strict=True)]

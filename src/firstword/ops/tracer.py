@@ -133,7 +133,7 @@ class _Tracer:
                 to.program.matmul_floats(to.floats(source), *rest)
 
         self._uses(weight, bias)
-        name = weight.name.removesuffix(".weight").rpartition(".")[2]
+        name = "logits" if x.in_head else weight.name.removesuffix(".weight").rpartition(".")[2]
         return self._record(name, (source,), weight.rows, emit, "matmul", weight)
 
     def add(self, a: Value, b: Value) -> Value:

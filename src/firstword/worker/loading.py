@@ -10,13 +10,37 @@ from firstword.config import EngineOptions
 from firstword.models.layers import Decoder
 from firstword.ops.compression import compressed, needs_statistics
 from firstword.ops.interface import Forward
+from firstword.ops.packed import Weights
 from firstword.ops.pages import allocate_pages, block_bytes, block_stride
 from firstword.ops.program import Program, scratch_bytes
-from firstword.ops.tracer import trace
+from firstword.ops.tracer import Trace, trace
 from firstword.step import BLOCK_TOKENS
 from firstword.worker.memory import require_room, size_pool
 from firstword.worker.weights import Encode, WeightLoader
 from firstword.worker.worker import Backend, ReferenceBackend, Worker
+
+
+@dataclass(frozen=True)
+class StepWork:
+    """What a step must do at the least, from which the hardware's limits follow."""
+
+    matrix_bytes: int  # read once a step
+    int8_products: int  # multiply-adds a row, in the layers
+    float_products: int
+    attention_products: int  # multiply-adds a row and position
+
+
+def _step_work(traced: Trace, weights: Weights) -> StepWork:
+    used = {call.matrix: call.output.in_head for call in traced.calls if call.matrix}
+    products = {True: 0, False: 0}
+    for matrix in (matrix for matrix, in_head in used.items() if not in_head):
+        products[weights.is_quantized(matrix)] += matrix.rows * matrix.columns
+    return StepWork(
+        sum(weights.matrices[matrix].panels.nbytes for matrix in used),
+        products[True],
+        products[False],
+        sum(2 * call.output.width for call in traced.calls if call.kind == "attention"),
+    )
 
 
 @dataclass(frozen=True)
@@ -26,6 +50,7 @@ class Setup:
     weight_format: str
     weight_bytes: int
     parameters: int
+    step: StepWork
     kv_bytes_per_token: int
     blocks: int
     max_context: int
@@ -66,6 +91,7 @@ def load_worker(
         weight_format=loader.label,
         weight_bytes=weights.nbytes,
         parameters=parameters,
+        step=_step_work(traced, weights),
         kv_bytes_per_token=block_bytes(traced.caches) // BLOCK_TOKENS,
         blocks=pool.blocks,
         max_context=pool.max_context,

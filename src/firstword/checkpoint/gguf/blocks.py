@@ -16,7 +16,7 @@ _NIBBLES = 0x0F0F0F0F
 def _blocks(data: Bytes, **fields: str) -> dict[str, NDArray[Any]]:
     """Each field as [row, block, item]."""
     blocks = data.view(np.dtype(list(fields.items())))
-    return {name: np.ascontiguousarray(blocks[name]) for name in fields}
+    return {name: blocks[name].copy() for name in fields}
 
 
 def _by_row(array: NDArray[Any]) -> NDArray[Any]:
@@ -31,8 +31,7 @@ def _low_then_high(words: Words, run: int) -> Words:
 
 def _q8_0(data: Bytes) -> Codes:
     block = _blocks(data, scale="<f2", codes="8<u4")
-    quads: Words = _by_row(block["codes"])
-    return Codes(quads ^ np.uint32(0x80808080), block["scale"])
+    return Codes(_by_row(block["codes"] ^ 0x80808080), block["scale"])
 
 
 def _q4_0(data: Bytes) -> Codes:
@@ -48,7 +47,9 @@ def _q4_1(data: Bytes) -> Codes:
 def _q5_0(data: Bytes) -> Codes:
     block = _blocks(data, scale="<f2", high="4u1", codes="4<u4")
     high = np.unpackbits(_by_row(block["high"]), axis=1, bitorder="little").view(np.uint32)
-    return Codes(_low_then_high(block["codes"], 4) | high << 4, block["scale"])
+    quads = _low_then_high(block["codes"], 4)
+    quads |= high << 4
+    return Codes(quads, block["scale"])
 
 
 def _q4_k(data: Bytes) -> Codes:

@@ -1,0 +1,44 @@
+#include "runtime/probe.h"
+
+#include <functional>
+
+#include "runtime/pool.h"
+
+namespace firstword {
+namespace {
+
+double time_tiles(int threads, std::function<float(size_t tile, size_t tiles)> work) {
+  struct Timed final : Stage {
+    void run(Range claimed) override {
+      for (int tile = claimed.begin; tile < claimed.end; ++tile) result = work(tile, tiles);
+    }
+    std::function<float(size_t, size_t)> work;
+    std::atomic<float> result;
+  } stage;
+  stage.work = std::move(work);
+  stage.tiles = 64 * threads;
+  Stage* const stages[] = {&stage};
+  Pool(threads).run(stages);
+  return stage.seconds;
+}
+
+}  // namespace
+
+double read_seconds(const Kernels& kernels, std::span<const uint8_t> data, int streams,
+                    int threads) {
+  return time_tiles(threads, [&](size_t tile, size_t tiles) {
+    const size_t share = data.size() / tiles / 64 * 64;
+    return kernels.stream(data.data() + tile * share, share, streams);
+  });
+}
+
+double multiply_adds_per_second(const Kernels& kernels, bool int8, int threads) {
+  for (int64_t count = int64_t{threads} << 26;; count *= 4) {
+    const double seconds = time_tiles(threads, [&](size_t, size_t tiles) {
+      return kernels.multiply_add(int8, count / static_cast<int64_t>(tiles));
+    });
+    if (seconds > 0.03) return static_cast<double>(count) / seconds;
+  }
+}
+
+}  // namespace firstword

@@ -1,0 +1,93 @@
+"""`firstword bench MODEL`."""
+
+import json
+from dataclasses import asdict, replace
+from typing import Any
+
+from firstword import hardware
+from firstword.cli.terminal import notice, print_table
+from firstword.config import EngineOptions
+from firstword.errors import OptionError
+from firstword.hardware import format_bytes
+from firstword.insight.limits import Probe
+from firstword.insight.speed import Stopwatch, Work
+from firstword.progress import progress
+from firstword.service.model import OpenModel, open_model
+from firstword.step import BLOCK_TOKENS
+
+
+def bench_model(
+    name: str, options: EngineOptions, works: list[Work], repeats: int, profile: bool, as_json: bool
+) -> None:
+    model = open_model(name, options)
+    setup, isa = model.setup, model.worker.isa
+    works = [fitted for work in works if (fitted := _fitted(work, model))]
+    if not works:
+        raise OptionError("Nothing fits the context. Lower --prompt-tokens and --output-tokens.")
+    stopwatch, timings = Stopwatch(model), []
+    with progress("Timing", len(works)) as advance:
+        for work in works:
+            timings.append(stopwatch.time(work, repeats))
+            advance()
+    peak_bytes = hardware.peak_resident_bytes()
+    del model, stopwatch  # the probe needs the room
+    limits = Probe(isa, setup.threads).limits()
+
+    rows = []
+    for work, timing in zip(works, timings, strict=True):
+        least_s, bound = limits.least_seconds(setup, work.load())
+        tokens = work.tokens * work.sequences
+        row = {"name": work.name, "tokens_per_s": tokens / timing.seconds, "bound": bound}
+        row |= {"limit_tokens_per_s": tokens / least_s, "share_of_limit": least_s / timing.seconds}
+        rows.append(
+            row | ({"seconds_by_operation": timing.seconds_by_operation} if profile else {})
+        )
+    report = {
+        "model": name,
+        "weights": setup.weight_format,
+        "kv_cache": options.kv_cache,
+        "cpu": hardware.cpu_name(),
+        "isa": isa.name,
+        "threads": setup.threads,
+        **asdict(limits),
+        "weight_bytes": setup.weight_bytes,
+        "kv_bytes": max(work.kv_tokens for work in works) * setup.kv_bytes_per_token,
+        "peak_resident_bytes": peak_bytes,
+        "results": rows,
+    }
+    if as_json:
+        print(json.dumps(report))
+    else:
+        _print(report)
+
+
+def _fitted(work: Work, model: OpenModel) -> Work | None:
+    """A depth beyond the context is lowered to it."""
+    room = model.setup.max_context - work.tokens
+    work = replace(work, depth=min(work.depth, max(room, 0)))
+    if room < 0 or work.kv_tokens > model.setup.blocks * BLOCK_TOKENS:
+        notice(f"Skipping {work.name}: it does not fit the context or the KV pool.")
+        return None
+    return work
+
+
+def _print(report: dict[str, Any]) -> None:
+    print(
+        f"{report['cpu']}, {report['threads']} threads, {report['isa']}: "
+        f"{report['bandwidth_bytes_per_s'] / 1e9:.1f} GB/s; "
+        f"{report['int8_multiply_adds_per_s'] / 1e9:.0f} G multiply-adds/s in int8, "
+        f"{report['float_multiply_adds_per_s'] / 1e9:.0f} G in fp32\n"
+    )
+    table = [["", "tokens/s", "limit", "share", "set by"]]
+    for row in report["results"]:
+        speeds = f"{row['tokens_per_s']:.1f}", f"{row['limit_tokens_per_s']:.1f}"
+        table.append([row["name"], *speeds, f"{row['share_of_limit']:.0%}", row["bound"]])
+    print_table(table)
+    sizes = [format_bytes(report[f"{part}_bytes"]) for part in ("peak_resident", "weight", "kv")]
+    print("\nPeak resident memory {}, of which weights {} and KV {}".format(*sizes))
+    for row in report["results"]:
+        if spent := row.get("seconds_by_operation"):
+            print()
+            total, ranked = sum(spent.values()), sorted(spent.items(), key=lambda item: -item[1])
+            lines = [[name, f"{s * 1000:.2f}", f"{s / total:.1%}"] for name, s in ranked]
+            print_table([[row["name"], "ms", "share"], *lines])

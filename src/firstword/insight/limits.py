@@ -1,0 +1,52 @@
+"""What this machine can do at best, and how close that lets a step come to taking no time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from firstword import hardware
+from firstword.ops.isa import Isa
+from firstword.scheduling.cost import Load
+from firstword.worker.loading import Setup
+
+_STREAM_BYTES = 1 << 30  # far beyond any cache
+
+
+@dataclass(frozen=True)
+class Limits:
+    bandwidth_bytes_per_s: float
+    int8_multiply_adds_per_s: float
+    float_multiply_adds_per_s: float
+
+    def least_seconds(self, setup: Setup, load: Load) -> tuple[float, str]:
+        """The longer of reading and computing, which at best overlap fully, and which it is."""
+        work = setup.step
+        read = load.steps * work.matrix_bytes + load.context * setup.kv_bytes_per_token
+        floats = load.rows * work.float_products + load.attended * work.attention_products
+        compute_s = load.rows * work.int8_products / self.int8_multiply_adds_per_s
+        compute_s += floats / self.float_multiply_adds_per_s
+        return max((read / self.bandwidth_bytes_per_s, "bandwidth"), (compute_s, "compute"))
+
+
+class Probe:
+    def __init__(self, isa: Isa, threads: int) -> None:
+        self._isa, self._threads = isa, threads
+        # Random, because some systems share or compress pages that are alike.
+        self._data = hardware.reserve(
+            min(_STREAM_BYTES, hardware.available_bytes() // 2) >> 23 << 23
+        )
+        generator = np.random.SFC64(0)
+        for part in self._data.view(np.uint64).reshape(-1, 1 << 20):
+            part[:] = generator.random_raw(len(part))
+
+    def bandwidth(self, rounds: int) -> float:
+        """The best streaming read."""
+        passes = (self._isa.read_seconds(self._data, n, self._threads) for n in (1, 2, 4) * rounds)
+        return self._data.nbytes / min(passes)
+
+    def limits(self) -> Limits:
+        int8, floats = (
+            max(self._isa.multiply_adds_per_second(kind, self._threads) for _ in range(5))
+            for kind in (True, False)
+        )
+        return Limits(self.bandwidth(rounds=5), int8, floats)

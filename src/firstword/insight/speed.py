@@ -1,0 +1,89 @@
+"""Times a model's forward passes on random tokens, without the scheduler, sampling or text."""
+
+import random
+import statistics
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from firstword.ops.program import Program
+from firstword.scheduling.cost import Load
+from firstword.scheduling.sequence import blocks_for
+from firstword.service.model import OpenModel
+from firstword.step import BLOCK_TOKENS, MAX_STEP_ROWS, StepPlan
+
+
+@dataclass(frozen=True)
+class Work:
+    """`tokens` more for each of some sequences that are `depth` long: at once, or one by one."""
+
+    decode: bool
+    tokens: int
+    sequences: int = 1
+    depth: int = 0
+
+    @property
+    def name(self) -> str:
+        name = "decode" if self.decode else f"prefill {self.tokens}"
+        name += f", {self.sequences} sequences" if self.sequences > 1 else ""
+        return name + (f" at depth {self.depth}" if self.depth else "")
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.sequences * blocks_for(self.depth + self.tokens) * BLOCK_TOKENS
+
+    def chunks(self) -> list[range]:
+        positions = range(self.depth, self.depth + self.tokens)
+        size = 1 if self.decode else MAX_STEP_ROWS // self.sequences
+        return [positions[first:][:size] for first in range(0, self.tokens, size)]
+
+    def load(self) -> Load:
+        load = Load(steps=len(self.chunks()))
+        for chunk in self.chunks() * self.sequences:
+            load = load.plus(chunk.start, len(chunk), 0)
+        return load
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float  # the median of the repeats
+    seconds_by_operation: dict[str, float]  # their mean
+
+
+class Stopwatch:
+    def __init__(self, model: OpenModel) -> None:
+        self._backend, self._vocab_size = model.worker.backend, model.encoder.vocab_size
+        self._random = random.Random(0)
+        self._filled = 0  # positions of the first sequence that hold real keys
+
+    def time(self, work: Work, repeats: int) -> Timing:
+        if work.depth and (work.sequences > 1 or self._filled < work.depth):
+            self._run(Work(False, work.depth, work.sequences))
+        self._run(Work(False, work.tokens, work.sequences, work.depth))  # touches its memory
+        self._filled = max(self._filled, work.depth)
+        before = self._profile()
+        seconds = statistics.median(self._run(work) for _ in range(repeats))
+        spent = {name: (total - before[name]) / repeats for name, total in self._profile().items()}
+        return Timing(seconds, spent)
+
+    def _run(self, work: Work) -> float:
+        plans = []
+        for chunk in work.chunks():
+            rows = len(chunk)
+            tokens = [
+                self._random.choices(range(self._vocab_size), k=rows) for _ in range(work.sequences)
+            ]
+            wanted = work.decode or chunk.stop == work.depth + work.tokens
+            last_rows = range(rows - 1, rows * work.sequences, rows) if wanted else ()
+            plans.append(StepPlan.side_by_side(tokens, chunk.start, last_rows))
+        began = time.perf_counter()
+        for plan in plans:
+            for _ in self._backend.run(plan):
+                pass
+        return time.perf_counter() - began
+
+    def _profile(self) -> dict[str, float]:
+        seconds: dict[str, float] = defaultdict(float)
+        for stage in self._backend.profile() if isinstance(self._backend, Program) else ():
+            seconds[stage.name] += stage.seconds
+        return seconds
