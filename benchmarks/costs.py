@@ -27,7 +27,8 @@ llm = LLM(sys.argv[1], cache_dir=sys.argv[2])
 length = int(sys.argv[3])
 llm.generate([1000 + i for i in range(length)], SamplingParams(max_tokens=32, ignore_eos=True))
 setup = llm._service.setup
-print(hardware.peak_resident_bytes() - setup.weight_bytes - (length + 32) * setup.kv_bytes_per_token)
+kv_bytes = (length + 32) * setup.kv_bytes_per_token
+print(hardware.peak_resident_bytes() - setup.weight_bytes - kv_bytes)
 """
 TRANSFORMERS_SCRIPT = """
 import os, sys

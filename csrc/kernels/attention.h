@@ -25,7 +25,7 @@ struct Softmax {
 
 // A few queries against one span.
 struct SpanTile {
-  // The next span's follow, to be prefetched. Past the sequence's end, its last page repeats.
+  // The next span's follow, to be prefetched. Past the task's end, its last page repeats.
   const uint8_t* pages[2 * kSpanBlocks];
   bool first_reader;  // of this span: its pages come from memory
   const float* queries[kTileQueries];
@@ -224,13 +224,17 @@ inline void attend(const Attention& op, const Step& step, const AttentionTask& t
   for (int i = 0; i < count; ++i) queries[i].start(op, step, task.kv_head, task.queries.begin + i);
   const int sharing = op.queries.width / dim / op.pages.kv_heads;
   const int32_t* table = step.tables[task.queries.begin / sharing];
-  const int last_block = queries[count - 1].position / kLanes;
+  const int last_block =
+      lesser(queries[count - 1].position / kLanes, task.spans.end * kSpanBlocks - 1);
 
   SpanTile tile;
   int first = 0;  // queries before this one end before the span
   for (int span = task.spans.begin; span < task.spans.end; ++span) {
     for (int b = 0, block = span * kSpanBlocks; b < 2 * kSpanBlocks; ++b, ++block) {
       tile.pages[b] = key_page(op.pages, table[lesser(block, last_block)], task.kv_head);
+    }
+    for (int b = 0; span == task.spans.begin && b < lesser(kSpanBlocks, last_block + 1); ++b) {
+      prefetch_range(tile.pages[b], 0, op.pages.key_bytes);
     }
     while (queries[first].position < span * kSpanTokens) ++first;
     for (int begin = first; begin < count; begin += kTileQueries) {

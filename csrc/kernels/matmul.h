@@ -7,12 +7,30 @@
 namespace firstword::FW_ISA {
 
 // Far enough ahead of a streaming read to cover the latency of memory.
-constexpr size_t kPrefetchBytes = 2048;
+constexpr size_t kPrefetchBytes = 3072;
 
+// As an integer: the address may lie past the end of the array.
+template <int kLocality = 3>
 FW_INLINE void prefetch(const uint8_t* base, size_t offset) {
-  // As an integer: the address may lie past the end of the array.
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
 }
+
+FW_INLINE void prefetch_to_l2(const uint8_t* base, size_t offset) { prefetch<2>(base, offset); }
+
+// Where to prefetch, from `offset` in one of kPanels neighbouring panels. Near its end that is in
+// the panel that takes its place in the next tile.
+template <int kPanels>
+FW_INLINE size_t ahead_of(size_t offset, size_t panel_bytes) {
+  const size_t ahead = offset + kPrefetchBytes;
+  return ahead < panel_bytes ? ahead : ahead + (kPanels - 1) * panel_bytes;
+}
+
+// With rows for several tiles, the first would wait for memory and the others leave it idle. So
+// each of `count` tiles fetches its share of the panels that come next.
+struct Share {
+  int index, count;
+};
 
 template <int kPanels, int kRows>
 FW_INLINE void store_tile(const Matmul& op, int panel, int row, F32 (&sums)[kPanels][kRows]) {
@@ -31,7 +49,7 @@ FW_INLINE void store_tile(const Matmul& op, int panel, int row, F32 (&sums)[kPan
 template <class L, int kPanels, int kRows>
 FW_INLINE void float_tile(const Matmul& op, int panel, int row) {
   const size_t panel_bytes = op.matrix.panel_bytes;
-  const uint8_t* column = op.matrix.data + panel * panel_bytes;
+  const uint8_t *panels = op.matrix.data + panel * panel_bytes, *column = panels;
   const float* x = row_of(op.x, row);
   const size_t stride = op.x.stride;
   F32 sums[kPanels][kRows] = {};
@@ -48,7 +66,8 @@ FW_INLINE void float_tile(const Matmul& op, int panel, int row) {
   constexpr int kRun = 64 / L::kColumnBytes;  // one cache line
   int left = op.matrix.columns;
   for (; left >= kRun; left -= kRun, x += kRun, column += 64) {
-    FW_UNROLL for (int p = 0; p < kPanels; ++p) prefetch(column, p * panel_bytes + kPrefetchBytes);
+    FW_UNROLL for (int p = 0; p < kPanels; ++p)
+        prefetch(panels + p * panel_bytes, ahead_of<kPanels>(column - panels, panel_bytes));
     FW_UNROLL for (int index = 0; index < kRun; ++index) add_column(index);
   }
   if (left) add_column(0);
@@ -66,19 +85,27 @@ FW_INLINE int32_t bias_of(const Group& x, int part) {
 }
 
 template <class L, int kPanels, int kRows>
-FW_INLINE void quantized_tile(const Matmul& op, int panel, int row) {
+FW_INLINE void quantized_tile(const Matmul& op, int panel, int row, Share share) {
   using GroupDot = Dot<L::kBits>;
   constexpr int kQuads = kGroup / 4 / L::kScalesPerGroup;
   const size_t panel_bytes = op.matrix.panel_bytes, groups = op.groups.width;
   const uint8_t* panels = op.matrix.data + panel * panel_bytes;
   const Group* x = row_of(op.groups, row);
   F32 sums[kPanels][kRows] = {};
+  const size_t share_bytes = (kPanels * L::kGroupBytes / share.count + 63) / 64 * 64;
+  size_t next = kPanels * panel_bytes + share.index * groups * share_bytes;
+  if (next >= 2 * kPanels * panel_bytes) share.count = 1;
   for (size_t group = 0; group < groups; ++group, ++x) {
+    const size_t ahead = ahead_of<kPanels>(group * L::kGroupBytes, panel_bytes);
     const uint8_t* codes = panels + L::codes_at(group);
     FW_UNROLL for (size_t line = 0; line < L::kGroupBytes; line += 64) {
       FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-        prefetch(panels + p * panel_bytes, group * L::kGroupBytes + line + kPrefetchBytes);
+        prefetch(panels + p * panel_bytes, ahead + line);
       }
+    }
+    if (share.count > 1) {
+      for (const size_t end = next + share_bytes; next < end; next += 64)
+        prefetch_to_l2(panels, next);
     }
     FW_UNROLL for (int part = 0; part < L::kScalesPerGroup; ++part) {
       I32 dots[kPanels][kRows];
@@ -119,9 +146,9 @@ FW_INLINE void quantized_tile(const Matmul& op, int panel, int row) {
 }
 
 template <class L, int kPanels, int kRows>
-void tile(const Matmul& op, int panel, int row) {
+void tile(const Matmul& op, int panel, int row, Share share) {
   if constexpr (L::kQuantized) {
-    quantized_tile<L, kPanels, kRows>(op, panel, row);
+    quantized_tile<L, kPanels, kRows>(op, panel, row, share);
   } else {
     float_tile<L, kPanels, kRows>(op, panel, row);
   }
@@ -134,11 +161,14 @@ void matmul_in(const Matmul& op, Range panels, Range rows) {
   constexpr int kPanels = (L::kQuantized ? kDotAccumulators : kFloatAccumulators) / kRows;
   const int count = rows.end - rows.begin, tiles = (count + kRows - 1) / kRows;
   for (int panel = panels.begin; panel < panels.end;) {
-    const bool wide = panel + kPanels <= panels.end;
+    // One row waits for memory alone, which serves one sequential stream best.
+    const bool wide = count > 1 && panel + kPanels <= panels.end;
+    const bool more = panel + kPanels < panels.end;
     for (int index = 0, row = rows.begin; index < tiles; ++index) {
       const int height = (rows.end - row) / (tiles - index);  // 8 rows go as 4 + 4, not 6 + 2
       with_constant<kRows>(height, [&]<int kHeight>() FW_LAMBDA {
-        (wide ? tile<L, kPanels, kHeight> : tile<L, 1, kHeight>)(op, panel, row);
+        (wide ? tile<L, kPanels, kHeight> : tile<L, 1, kHeight>)(op, panel, row,
+                                                                 {index, more ? tiles : 1});
       });
       row += height;
     }

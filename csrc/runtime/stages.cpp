@@ -38,7 +38,7 @@ void MatmulStage::plan(int rows) {
   const int bands = std::max(1, divide_up(rows, fitting));
   rows_ = rows;
   band_rows_ = std::max(1, divide_up(rows, bands * kBandMultiple)) * kBandMultiple;
-  strip_panels_ = first.groups.data ? 2 : 4;
+  strip_panels_ = rows == 1 ? 1 : first.groups.data ? 2 : 4;  // the widest tile of any kernel
   strips_ = 0;
   for (const Matmul& product : products) strips_ += strips_of(product);
   tiles = divide_up(rows, band_rows_) * strips_;
