@@ -50,7 +50,7 @@ def seconds(run: Callable[[], object]) -> float:
 
 def python_share(setting: Setting) -> None:
     params = SamplingParams(max_tokens=256, ignore_eos=True, top_p=0.9, seed=1)
-    with LLM(hub_id("360M")) as llm:
+    with LLM(hub_id("360M"), draft="off") as llm:
         program = llm._service.loop.engine.worker.backend
 
         def share() -> float:
@@ -65,7 +65,7 @@ def python_share(setting: Setting) -> None:
 
 
 def serial_share(setting: Setting) -> None:
-    with LLM(hub_id("1.7B")) as llm:
+    with LLM(hub_id("1.7B"), draft="off") as llm:
         program = llm._service.loop.engine.worker.backend
         params = SamplingParams(max_tokens=64, ignore_eos=True)
         llm.generate("Once", params)

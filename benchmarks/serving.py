@@ -13,7 +13,7 @@ from firstword.insight.client import Client, Exchange
 from harness import FIRSTWORD, Setting, hub_id, print_header, print_row, read_arguments, server
 
 MODEL = hub_id("360M")
-OURS = [*FIRSTWORD, "serve", MODEL]
+OURS = [*FIRSTWORD, "serve", MODEL, "--draft", "off"]
 TARGET_MS = 150
 # Its answer is endless ASCII, so that every token is a chunk.
 COUNTING = ", ".join(map(str, range(1, 12))) + ","
@@ -96,7 +96,7 @@ def http_overhead(setting: Setting, name: str) -> None:
         return 32 / (time.perf_counter() - began)
 
     # Many short turns: the difference is smaller than the machine's drift.
-    with server(OURS) as url, LLM(MODEL) as llm:
+    with server(OURS) as url, LLM(MODEL, draft="off") as llm:
         rounds = [
             (speed(lambda: ask(url, COUNTING, 32)), speed(lambda: llm.generate(COUNTING, params)))
             for _ in range(10 * setting.rounds)

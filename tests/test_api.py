@@ -18,7 +18,15 @@ from support.serving import serving
 FORCED = {"temperature": 0, "logit_bias": {"2644": 100}}
 IDS = {"extra_body": {"return_token_ids": True}}
 HI = [{"role": "user", "content": "Hi"}]
-TIMINGS = {"queue_s", "prefill_s", "ttft_s", "tpot_s", "total_s"}
+TIMINGS = {
+    "queue_s",
+    "prefill_s",
+    "ttft_s",
+    "tpot_s",
+    "total_s",
+    "drafted_tokens",
+    "accepted_tokens",
+}
 
 
 @pytest.fixture(scope="module")

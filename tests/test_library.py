@@ -43,7 +43,7 @@ def test_calls_from_several_threads(llm):
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_choices_differ_and_share_their_prompt(tiny_llama, prefix_cache):
-    with LLM(tiny_llama, prefix_cache=prefix_cache) as llm:
+    with LLM(tiny_llama, prefix_cache=prefix_cache, draft="off") as llm:
         results = llm.generate(random_tokens(321), SamplingParams(n=4, max_tokens=5, min_tokens=5))
         assert [r.choice for r in results] == [0, 1, 2, 3]
         assert len({tuple(r.token_ids) for r in results}) == 4

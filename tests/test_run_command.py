@@ -36,7 +36,7 @@ def test_flags_and_piped_input_equal_the_library(tiny_llama):
             SamplingParams(seed=3, temperature=0.8, top_k=9, top_p=0.9, min_p=0.01, max_tokens=20),
         )
     printed = json.loads(done.stdout)
-    assert set(printed.pop("timings")) == {"queue_s", "prefill_s", "ttft_s", "tpot_s", "total_s"}
+    assert set(printed.pop("timings")) > {"queue_s", "prefill_s", "ttft_s", "tpot_s", "total_s"}
     assert printed == {key: getattr(expected, key) for key in printed} and len(printed) == 4
     assert printed["prompt_token_ids"].count(1) == 1
     assert "full weights" in done.stderr

@@ -125,12 +125,15 @@ def six_streams(model, batched, **options):
 
 
 def test_prefix_hits_preemption_and_tight_steps(tiny, formats):
-    expected, engine = six_streams(tiny, batched=False, prefix_cache=False, **formats)
+    expected, engine = six_streams(tiny, batched=False, prefix_cache=False, draft="off", **formats)
     assert engine.counters.cached_tokens == engine.scheduler.num_preemptions == 0
 
     got, engine = six_streams(tiny, batched=True, **formats)
     assert got == expected
     assert engine.counters.cached_tokens > 0
+
+    got, engine = six_streams(tiny, batched=True, kv_memory="512tokens", draft=tiny, **formats)
+    assert got == expected
 
     for options in ({"prefix_cache": False}, {"tpot_target": 0.001}):
         got, engine = six_streams(tiny, batched=True, kv_memory="256tokens", **options, **formats)

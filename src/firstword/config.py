@@ -76,6 +76,9 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+_WEIGHTS = _one_of("auto", "full", "q8", "q4")
+
+
 def _option(default: object, parse: Callable[[str], object], metavar: str, help: str) -> Any:
     return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
 
@@ -84,7 +87,7 @@ def _option(default: object, parse: Callable[[str], object], metavar: str, help:
 class EngineOptions:
     weights: str = _option(
         "auto",
-        _one_of("auto", "full", "q8", "q4"),
+        _WEIGHTS,
         "FORMAT",
         "auto (GGUF as stored, else q8), full (the checkpoint's own floats), q8 or q4.",
     )
@@ -113,6 +116,13 @@ class EngineOptions:
         "Longest step while anybody is decoding. Default: four decode steps.",
     )
     prefix_cache: bool = _option(True, _switch, "", "Compute every prompt from its first token.")
+    draft: str = _option(
+        "lookup",
+        str,
+        "HOW",
+        "Guess tokens ahead: off, lookup (in the request's own text) or a MODEL.",
+    )
+    draft_weights: str = _option("q4", _WEIGHTS, "FORMAT", "--weights of a draft model.")
     chat_template: Path | None = _option(
         None, _path, "FILE", "A Jinja chat template to use instead of the model's."
     )

@@ -133,6 +133,8 @@ class Timings:
     ttft_s: float
     tpot_s: float
     total_s: float
+    drafted_tokens: int  # guesses that were checked
+    accepted_tokens: int  # of those, the right ones
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,10 +3,13 @@
 import time
 from dataclasses import dataclass
 
+from firstword.engine.guessing import with_guesses
 from firstword.engine.job import Job
 from firstword.request import FinishReason
-from firstword.scheduling.scheduler import Chunk, Scheduler
+from firstword.scheduling.batch import Chunk
+from firstword.scheduling.scheduler import Scheduler
 from firstword.scheduling.sequence import Sequence
+from firstword.speculation.drafter import Drafter
 from firstword.worker.worker import Outcome, Reading, Worker
 
 
@@ -17,14 +20,16 @@ class Counters:
     cached_tokens: int = 0  # of those, the ones found in the prefix cache
     computed_tokens: int = 0  # rows that went through the model, recomputed ones too
     generated_tokens: int = 0
+    drafted_tokens: int = 0  # guesses that were checked
+    accepted_tokens: int = 0  # of those, the ones that joined an answer
     aborted: int = 0
 
 
 class Engine:
     """Not thread-safe: an EngineLoop owns it."""
 
-    def __init__(self, scheduler: Scheduler, worker: Worker) -> None:
-        self.scheduler, self.worker = scheduler, worker
+    def __init__(self, scheduler: Scheduler, worker: Worker, drafter: Drafter | None) -> None:
+        self.scheduler, self.worker, self.drafter = scheduler, worker, drafter
         self.counters = Counters()
         self.jobs: dict[Sequence, Job] = {}
 
@@ -37,9 +42,13 @@ class Engine:
         self._remove(job)
 
     def step(self) -> None:
-        began = time.perf_counter()
         batch = self.scheduler.schedule()
         jobs = [self.jobs[chunk.sequence] for chunk in batch.chunks]
+        if self.drafter:
+            for sequence in self.scheduler.just_preempted:
+                self.drafter.forget(sequence)
+            batch = with_guesses(batch, jobs, self.scheduler, self.drafter)
+        began = time.perf_counter()
         readings = [self._begin(*pair, began) for pair in zip(jobs, batch.chunks, strict=True)]
         outcomes = self.worker.execute(batch.plan(), readings)
         self.scheduler.cost.observe(batch.load, time.perf_counter() - began)
@@ -59,7 +68,10 @@ class Engine:
             self.counters.prompt_tokens += sequence.prompt_length
             self.counters.cached_tokens += sequence.num_cached_tokens or 0
         targets = sequence.tokens[scored.start + 1 : scored.stop + 1] if scored else ()
-        return Reading(targets, sequence.score_top or 0, job.sampler if chunk.reaches_end else None)
+        job.drafted_tokens += len(chunk.guesses)
+        self.counters.drafted_tokens += len(chunk.guesses)
+        sampler = job.sampler if chunk.reaches_end else None
+        return Reading(targets, sequence.score_top or 0, sampler, chunk.guesses)
 
     def _record(self, job: Job, chunk: Chunk, outcome: Outcome) -> None:
         if outcome.error:
@@ -68,24 +80,32 @@ class Engine:
         if not outcome.tokens:
             return
         job.first_token_at = job.first_token_at or time.perf_counter()
-        reason = self._extend(job, outcome)
+        reason = self._extend(job, chunk, outcome)
+        if chunk.guesses:
+            self.scheduler.settle_guesses(job.sequence)
         if reason:
             self._remove(job)
             job.listener.finish(job, reason)
-        else:
-            job.listener.flush(job)
 
-    def _extend(self, job: Job, outcome: Outcome) -> FinishReason | None:
+    def _extend(self, job: Job, chunk: Chunk, outcome: Outcome) -> FinishReason | None:
+        """A token at a time, so that an answer is cut and streamed as it is without guesses."""
         tokens = job.sequence.tokens
-        for token, logprob in outcome.tokens:
-            if len(tokens) == job.max_length:  # only the prompt's scores were wanted
-                break
+        if len(tokens) == job.max_length:  # only the prompt's scores were wanted
+            return "length"
+        for (token, logprob), guess in zip(outcome.tokens, (*chunk.guesses, None), strict=False):
             tokens.append(token)
+            job.accepted_tokens += token == guess
+            self.counters.accepted_tokens += token == guess
             self.counters.generated_tokens += 1
             if job.listener.take(token, logprob) or token in job.eos_ids:
                 return "stop"
-        return "length" if len(tokens) == job.max_length else None
+            if len(tokens) == job.max_length:
+                return "length"
+            job.listener.flush(job)
+        return None
 
     def _remove(self, job: Job) -> None:
         if self.jobs.pop(job.sequence, None):
             self.scheduler.remove(job.sequence)
+            if self.drafter:
+                self.drafter.forget(job.sequence)

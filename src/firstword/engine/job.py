@@ -17,7 +17,7 @@ class Listener(Protocol):
         """True ends the answer at this token."""
 
     def flush(self, job: "Job") -> None:
-        """The step's tokens have been taken, and more will follow."""
+        """More tokens will follow the one just taken."""
 
     def finish(self, job: "Job", reason: FinishReason) -> None: ...
 
@@ -34,6 +34,8 @@ class Job:
     arrived_at: float = field(default_factory=time.perf_counter)
     started_at: float | None = None
     first_token_at: float | None = None
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def prompt_logprobs(self) -> list[Logprob | None] | None:
         top = self.sequence.score_top
@@ -53,4 +55,6 @@ class Job:
             ttft_s=first - self.arrived_at,
             tpot_s=(now - first) / gaps if gaps > 0 else 0.0,
             total_s=now - self.arrived_at,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
         )

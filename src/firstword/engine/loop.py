@@ -66,7 +66,10 @@ class EngineLoop:
         for job in [*self.engine.jobs.values(), *self._arriving]:
             job.listener.fail(UnavailableError(self._stopped))
         self._after_step()
-        del self.engine.worker  # gives back the weights, the KV memory and the threads
+        del (
+            self.engine.worker,
+            self.engine.drafter,
+        )  # gives back the weights, the KV memory and the threads
 
     def _take_mail(self) -> bool:
         with self._changed:

@@ -1,5 +1,6 @@
 """Logits to a token, as a pure function of the settings, the history, the seed and the position."""
 
+import copy
 import hashlib
 import math
 import struct
@@ -55,7 +56,17 @@ class Sampler:
         self._counts = array("f", bytes(4 * len(self._seen)))
         self._slots = {token: slot for slot, token in enumerate(self._seen)}
 
+    def fork(self) -> "Sampler":
+        """A copy with the same noise ahead of it, for a drafter."""
+        twin = copy.copy(self)
+        twin._seen, twin._counts, twin._slots = self._seen[:], self._counts[:], dict(self._slots)
+        return twin
+
     def draw(self, logits: Floats) -> tuple[int, Logprob | None]:
+        token, top = self.choose(logits), self._params.logprobs
+        return token, None if top is None else score(self._isa, logits, token, top)
+
+    def choose(self, logits: Floats) -> int:
         """The next token, which joins the history."""
         digest = hashlib.blake2b(self._stream + self._position.to_bytes(8), digest_size=8).digest()
         token = self._isa.sample(self._adjusted(logits), *self._filters, int.from_bytes(digest))
@@ -64,8 +75,7 @@ class Sampler:
         self._position += 1
         if self._penalized:
             self._count(token)
-        top = self._params.logprobs
-        return token, None if top is None else score(self._isa, logits, token, top)
+        return token
 
     def _count(self, token: int) -> None:
         if token not in self._slots:

@@ -1,10 +1,13 @@
 """Predicts how long a step takes, from the engine's own timings."""
 
-import statistics
+import operator
 from collections import defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
+
+# A fit takes as long as the rest of a step's Python, so only a new kind of step gets one at once.
+_REFIT_STEPS = 32
 
 
 class Load(NamedTuple):
@@ -34,28 +37,33 @@ class CostModel:
             lambda: deque(maxlen=4)
         )
         self._latest: deque[tuple[Load, float]] = deque(maxlen=5)
-        self._rates: list[float] | None = None
+        self._rates = [0.0] * len(Load._fields)
+        self._news = 0  # since the last fit
+        self._pace: float | None = 1.0
         self.most_rows_seen = 0
 
     def observe(self, load: Load, seconds: float) -> None:
         sample = load, max(seconds, 1e-6)
-        self._samples[load.rows.bit_length(), (load.attended // load.rows).bit_length()].append(
-            sample
-        )
+        bucket = self._samples[load.rows.bit_length(), (load.attended // load.rows).bit_length()]
+        self._news += _REFIT_STEPS if len(bucket) < 2 else 1
+        bucket.append(sample)
         self._latest.append(sample)
         self.most_rows_seen = max(self.most_rows_seen, load.rows)
-        self._rates = None
+        self._pace = None
 
     def predict_s(self, load: Load) -> float:
-        if self._rates is None:
-            self._rates = self._fit()
-        return _dot(self._rates, load)
+        """0 until a step has been observed."""
+        if self._pace is None:
+            if self._news >= _REFIT_STEPS:
+                self._rates, self._news = self._fit(), 0
+            # Follow at once a machine that has become busier or quieter.
+            paces = sorted(seconds / _dot(self._rates, past) for past, seconds in self._latest)
+            self._pace = paces[len(paces) // 2]
+        return self._pace * _dot(self._rates, load)
 
     def _fit(self) -> list[float]:
         """Least squares on relative error, with no negative rates."""
         rates = np.zeros(len(Load._fields))
-        if not self._samples:
-            return list(rates)
         samples = [sample for bucket in self._samples.values() for sample in bucket]
         shares = np.array([load for load, _ in samples]) / [[seconds] for _, seconds in samples]
         sizes = np.linalg.norm(shares, axis=0)
@@ -69,11 +77,9 @@ class CostModel:
             if rates.min() >= 0:
                 break
             active[np.argmin(rates * sizes)] = False
-        # Follow at once a machine that has become busier or quieter.
-        fitted = rates.tolist()
-        pace = statistics.median(seconds / _dot(fitted, load) for load, seconds in self._latest)
-        return [rate * pace for rate in fitted]
+        # A floor, so that no step is predicted to take no time.
+        return [max(rate, 1e-12) for rate in rates.tolist()]
 
 
 def _dot(rates: list[float], load: Load) -> float:
-    return sum(rate * amount for rate, amount in zip(rates, load, strict=True))
+    return float(sum(map(operator.mul, rates, load)))

@@ -46,7 +46,16 @@ def filled_blocks(sequence: Sequence, start: int, end: int) -> range:
     return range(0) if sequence.salt is None else range(start // BLOCK_TOKENS, end // BLOCK_TOKENS)
 
 
-def publish(pool: BlockPool, sequence: Sequence, start: int, end: int) -> None:
+def attach(pool: BlockPool, sequence: Sequence, found: list[int]) -> None:
+    for block in found:
+        pool.acquire(block)
+    sequence.blocks = list(found)
+    sequence.num_computed_tokens = len(found) * BLOCK_TOKENS
+
+
+def advance(pool: BlockPool, sequence: Sequence, end: int) -> None:
+    """Counts the tokens before `end` as computed, and publishes the blocks that this fills."""
+    start, sequence.num_computed_tokens = sequence.num_computed_tokens, end
     for index in filled_blocks(sequence, start, end):
         block = pool.publish(sequence.blocks[index], sequence.block_hash(index))
         sequence.blocks[index] = block

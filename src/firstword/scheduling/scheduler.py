@@ -3,74 +3,20 @@
 import bisect
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from operator import attrgetter
 
 from firstword.scheduling import prefix
+from firstword.scheduling.batch import Batch, Chunk
 from firstword.scheduling.blocks import BlockPool
 from firstword.scheduling.cost import CostModel, Load
 from firstword.scheduling.sequence import Sequence, blocks_for
-from firstword.step import BLOCK_TOKENS, MAX_STEP_ROWS, StepPlan
+from firstword.step import BLOCK_TOKENS, MAX_STEP_ROWS
 
 # Without a target, a step that also prefills may take this many times one that only decodes.
 _DEFAULT_SLOWDOWN = 4
 # Prefill gets this much of every step, however tight the target. So few rows are nearly free.
 _LEAST_PREFILL_ROWS = 4
 _ARRIVAL = attrgetter("arrival")
-
-
-@dataclass(slots=True)
-class Chunk:
-    """Tokens start:end of a sequence."""
-
-    sequence: Sequence
-    start: int
-    end: int
-
-    @property
-    def reaches_end(self) -> bool:
-        return self.end == len(self.sequence.tokens)
-
-    @property
-    def scored(self) -> range:
-        """Positions whose logits score the prompt token after them."""
-        sequence = self.sequence
-        if not sequence.needs_scores:
-            return range(0)
-        return range(len(sequence.scores) - 1, min(self.end, sequence.prompt_length - 1))
-
-
-@dataclass(slots=True)
-class Batch:
-    chunks: list[Chunk] = field(default_factory=list)
-    load: Load = field(default_factory=Load)
-
-    def load_with(self, chunk: Chunk) -> Load:
-        logit_rows = len(chunk.scored) + chunk.reaches_end
-        return self.load.plus(chunk.start, chunk.end - chunk.start, logit_rows)
-
-    def add(self, chunk: Chunk) -> None:
-        self.load = self.load_with(chunk)
-        self.chunks.append(chunk)
-
-    def plan(self) -> StepPlan:
-        tokens: list[int] = []
-        positions: list[int] = []
-        blocks: list[int] = []
-        logit_rows: list[int] = []
-        row_offsets, block_offsets = [0], [0]
-        for chunk in self.chunks:
-            shift = len(tokens) - chunk.start
-            logit_rows += [position + shift for position in chunk.scored]
-            if chunk.reaches_end:
-                logit_rows.append(chunk.end - 1 + shift)
-            tokens += chunk.sequence.tokens[chunk.start : chunk.end]
-            positions += range(chunk.start, chunk.end)
-            blocks += chunk.sequence.blocks
-            row_offsets.append(len(tokens))
-            block_offsets.append(len(blocks))
-        arrays = tokens, positions, row_offsets, blocks, block_offsets, logit_rows
-        return StepPlan(*map(tuple, arrays))
 
 
 class Scheduler:
@@ -87,7 +33,8 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # both by arrival
         self.running: list[Sequence] = []
         self.num_preemptions = 0
-        self._tpot_target_s, self._max_rows = tpot_target_s, max_rows
+        self.just_preempted: list[Sequence] = []
+        self.tpot_target_s, self._max_rows = tpot_target_s, max_rows
         self._arrivals = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
@@ -119,11 +66,28 @@ class Scheduler:
     def record(self, chunk: Chunk, scores: Iterable[object] = ()) -> None:
         """The step has computed the chunk."""
         chunk.sequence.scores += scores
-        chunk.sequence.num_computed_tokens = chunk.end
-        prefix.publish(self.pool, chunk.sequence, chunk.start, chunk.end)
+        prefix.advance(self.pool, chunk.sequence, chunk.end)
+
+    def make_room(self, sequence: Sequence, guesses: int) -> int:
+        """For how many guesses there are blocks. Nobody is preempted for a guess."""
+        while (
+            len(sequence.blocks) < blocks_for(len(sequence.tokens) + guesses)
+            and self.pool.available()
+        ):
+            sequence.blocks.append(self.pool.allocate())
+        return min(guesses, len(sequence.blocks) * BLOCK_TOKENS - len(sequence.tokens))
+
+    def settle_guesses(self, sequence: Sequence) -> None:
+        """The right guesses have joined the tokens. Only now may their blocks be published."""
+        prefix.advance(
+            self.pool, sequence, max(sequence.num_computed_tokens, len(sequence.tokens) - 1)
+        )
+        while len(sequence.blocks) > blocks_for(sequence.num_computed_tokens):
+            self.pool.release(sequence.blocks.pop())
 
     def _grow_running(self) -> None:
         """Gives every running sequence room for all its tokens, at the cost of the newest."""
+        self.just_preempted = []
         for sequence in self.running:  # preemption shortens the list from its end
             while sequence.blocks and len(sequence.blocks) * BLOCK_TOKENS < len(sequence.tokens):
                 if self.pool.available():
@@ -132,6 +96,7 @@ class Scheduler:
                     newest = self.running[-1]
                     self.remove(newest)
                     bisect.insort(self.waiting, newest, key=_ARRIVAL)
+                    self.just_preempted.append(newest)
                     self.num_preemptions += 1
 
     def _fill_with_prefill(self, batch: Batch, prefilling: list[Sequence]) -> None:
@@ -170,10 +135,8 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, found: list[int], missing: int) -> None:
         self.remove(sequence)
-        for block in found:
-            self.pool.acquire(block)
-        sequence.blocks = found + [self.pool.allocate() for _ in range(missing)]
-        sequence.num_computed_tokens = len(found) * BLOCK_TOKENS
+        prefix.attach(self.pool, sequence, found)
+        sequence.blocks += [self.pool.allocate() for _ in range(missing)]
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
         bisect.insort(self.running, sequence, key=_ARRIVAL)
@@ -183,7 +146,7 @@ class Scheduler:
     ) -> Chunk | None:
         rows = min(len(sequence.tokens) - start, self._max_rows - batch.load.rows)
         if decoding.rows:
-            budget_s = self._tpot_target_s or _DEFAULT_SLOWDOWN * self.cost.predict_s(decoding)
+            budget_s = self.tpot_target_s or _DEFAULT_SLOWDOWN * self.cost.predict_s(decoding)
 
             def predict_s(count: int) -> float:
                 return self.cost.predict_s(batch.load_with(Chunk(sequence, start, start + count)))

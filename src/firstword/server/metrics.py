@@ -59,6 +59,8 @@ class _EngineCollector(Collector):
             ("prefix_hit_tokens", "Prompt tokens found in the cache.", counted.cached_tokens),
             ("computed_tokens", "Tokens run through the model.", counted.computed_tokens),
             ("generated_tokens", "Tokens added to answers.", counted.generated_tokens),
+            ("drafted_tokens", "Guesses that were checked.", counted.drafted_tokens),
+            ("accepted_tokens", "Guesses that were right.", counted.accepted_tokens),
             ("steps", "Forward passes.", counted.steps),
             (
                 "preemptions",

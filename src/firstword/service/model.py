@@ -23,13 +23,16 @@ log = logging.getLogger("firstword")
 
 @dataclass(frozen=True)
 class OpenModel:
+    name: str
     encoder: PromptEncoder
     defaults: Defaults
     worker: Worker
     setup: Setup
 
 
-def open_model(name: str, options: EngineOptions, refresh: bool = False) -> OpenModel:
+def open_model(
+    name: str, options: EngineOptions, refresh: bool = False, draft: OpenModel | None = None
+) -> OpenModel:
     began = time.perf_counter()
     checkpoint = locate(name, options, refresh)
 
@@ -40,6 +43,11 @@ def open_model(name: str, options: EngineOptions, refresh: bool = False) -> Open
     decoder = build_model(config)
     vocabulary = checkpoint.vocabulary()
     tokenizer = Tokenizer(vocabulary.backend, vocabulary.named)
+    if draft and not tokenizer.has_the_tokens_of(draft.encoder.tokenizer):
+        raise OptionError(
+            f"The draft model {draft.name} has another tokenizer than {name}. "
+            "Choose a smaller model of the same family, or --draft lookup."
+        )
     template = None
     if path := options.chat_template:
         template = ChatTemplate(read_text(path, OptionError), str(path))
@@ -48,7 +56,8 @@ def open_model(name: str, options: EngineOptions, refresh: bool = False) -> Open
     generation = Settings(checkpoint.generation_config(), origin("generation_config.json"))
     defaults = Defaults.read(config, generation, tokenizer.id_of("eos_token"), decoder.vocab_size)
 
-    worker, setup = load_worker(checkpoint, decoder, options, tokenizer.encode)
+    promised = draft.setup.promised_bytes if draft else 0
+    worker, setup = load_worker(checkpoint, decoder, options, tokenizer.encode, promised)
     native = f"{setup.threads} threads, {worker.isa.name}"
     log.info(
         "%s: %s weights (%s), %s KV, context %d, %s, ready in %.1f s",
@@ -57,4 +66,4 @@ def open_model(name: str, options: EngineOptions, refresh: bool = False) -> Open
         time.perf_counter() - began,
     )
     encoder = PromptEncoder(tokenizer, template, decoder.vocab_size, setup.max_context)
-    return OpenModel(encoder, defaults, worker, setup)
+    return OpenModel(name, encoder, defaults, worker, setup)

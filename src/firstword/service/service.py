@@ -15,7 +15,7 @@ from firstword.sampling.sampler import Sampler
 from firstword.scheduling import sequence
 from firstword.scheduling.scheduler import Scheduler
 from firstword.service.answer import Answer, Sink
-from firstword.service.model import open_model
+from firstword.service.drafting import open_with_drafter
 from firstword.text.prompts import Chat, as_chat, as_list
 
 _COMPLETION_TOKENS = 16
@@ -45,12 +45,12 @@ class Service:
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
         self.name, self.options = model, EngineOptions.resolve(given_options)
-        opened = open_model(model, self.options)
+        opened, drafter = open_with_drafter(model, self.options)
         self.encoder, self.defaults, self.setup = opened.encoder, opened.defaults, opened.setup
         self.tokenizer, self._isa = opened.encoder.tokenizer, opened.worker.isa
         target_ms = self.options.tpot_target
         scheduler = Scheduler(self.setup.blocks, target_ms and target_ms / 1000)
-        self.loop = EngineLoop(Engine(scheduler, opened.worker), after_step)
+        self.loop = EngineLoop(Engine(scheduler, opened.worker, drafter), after_step)
         # Also at exit: the interpreter must not end under a thread that is in native code.
         self.close = weakref.finalize(self, self.loop.close)
 

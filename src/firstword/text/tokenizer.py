@@ -88,6 +88,10 @@ class Tokenizer:
         # The mark stands in for the token before, since a text's very start may gain a space.
         return _encode(self._literal_backend, self._mark * follows + text, False)[follows:]
 
+    def has_the_tokens_of(self, other: "Tokenizer") -> bool:
+        """Added tokens may differ, as they do between a family's base and chat models."""
+        return bool(self._backend.get_vocab(False) == other._backend.get_vocab(False))
+
     @functools.cached_property
     def longest_token_chars(self) -> int:
         return max(map(len, self._backend.get_vocab()))

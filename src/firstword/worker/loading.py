@@ -57,22 +57,26 @@ class Setup:
     threads: int
     fingerprint: str
     kept_on_disk: bool
+    promised_bytes: int  # counted as free by the system, but needed
 
 
 def load_worker(
-    checkpoint: Checkpoint, model: Decoder, options: EngineOptions, encode: Encode
+    checkpoint: Checkpoint, model: Decoder, options: EngineOptions, encode: Encode, promised: int
 ) -> tuple[Worker, Setup]:
+    """`promised` bytes of the free memory belong to another model."""
     loader = WeightLoader(checkpoint, model, options, encode)
     traced = trace(compressed(model.forward, options.kv_cache, {}))
     parameters = sum(matrix.rows * matrix.columns for matrix in traced.matrices)
-    left = hardware.available_bytes() - scratch_bytes(traced)
+    left = hardware.available_bytes() - promised - scratch_bytes(traced)
     if options.backend == "reference":
         left -= 4 * parameters
     # The first check comes before the download.
     require_room(checkpoint.name, loader.least_bytes(), left, options.weights)
     require_room(checkpoint.name, loader.packed_bytes, left, options.weights)
     stride = block_stride(traced.caches)
-    pool = size_pool(options, model.max_context, stride, left - loader.packed_bytes)
+    pool = size_pool(
+        checkpoint.name, options, model.max_context, stride, left - loader.packed_bytes
+    )
 
     weights = loader.load()
     statistics = loader.head_statistics(weights) if needs_statistics(options.kv_cache) else {}
@@ -97,5 +101,6 @@ def load_worker(
         max_context=pool.max_context,
         threads=loader.threads,
         fingerprint=fingerprint,
+        promised_bytes=loader.packed_bytes + scratch_bytes(traced) + pool.blocks * stride,
         kept_on_disk=loader.store.all_kept,
     )

@@ -32,7 +32,9 @@ def require_room(model: str, weight_bytes: int, available: int, weight_format: s
         )
 
 
-def size_pool(options: EngineOptions, model_context: int, block_bytes: int, left: int) -> PoolSize:
+def size_pool(
+    model: str, options: EngineOptions, model_context: int, block_bytes: int, left: int
+) -> PoolSize:
     """`left` is the memory that weights and scratch leave."""
     asked = options.kv_memory
     if asked is None:
@@ -58,8 +60,8 @@ def size_pool(options: EngineOptions, model_context: int, block_bytes: int, left
         raise OptionError(f"max-context is {context}, but the model's limit is {model_context}.")
     if context > capacity:
         log.warning(
-            "The KV pool holds %d tokens, so the context limit is %d, not %d. "
+            "The KV pool of %s holds %d tokens, so its context limit is %d, not %d. "
             "More --kv-memory would raise it.",
-            *(capacity, capacity, context),
+            *(model, capacity, capacity, context),
         )
     return PoolSize(blocks, min(context, capacity))

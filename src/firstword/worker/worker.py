@@ -38,6 +38,7 @@ class Reading:
     scored: Sequence[int]
     top: int
     sampler: Sampler | None
+    guesses: Sequence[int] = ()  # each right one earns another draw
 
 
 @dataclass(slots=True)
@@ -60,12 +61,17 @@ class Worker:
 
     def _read(self, reading: Reading, logits: Iterator[Floats]) -> Outcome:
         outcome = Outcome()
-        rows = islice(logits, len(reading.scored) + (reading.sampler is not None))
+        rows = islice(
+            logits, len(reading.scored) + (reading.sampler is not None) + len(reading.guesses)
+        )
         try:
             for token in reading.scored:
                 outcome.scores.append(score(self.isa, next(rows), token, reading.top))
             if reading.sampler:
-                outcome.tokens.append(reading.sampler.draw(next(rows)))
+                for guess in (*reading.guesses, None):
+                    outcome.tokens.append(reading.sampler.draw(next(rows)))
+                    if outcome.tokens[-1][0] != guess:
+                        break
         except Exception as error:  # it costs this request alone
             outcome.error = error
         for _ in rows:  # the next sequence must start at its own rows

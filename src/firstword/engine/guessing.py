@@ -1,0 +1,40 @@
+"""Adds a drafter's guesses to a step, as far as they pay."""
+
+import math
+from collections.abc import Sequence
+
+from firstword.engine.job import Job
+from firstword.scheduling.batch import Batch
+from firstword.scheduling.scheduler import Scheduler
+from firstword.speculation.drafter import MAX_GUESSES, Budget, Draft, Drafter
+from firstword.step import MAX_STEP_ROWS
+
+
+def with_guesses(
+    batch: Batch, jobs: Sequence[Job], scheduler: Scheduler, drafter: Drafter
+) -> Batch:
+    load, cost = batch.load, scheduler.cost
+    # A step that prefills is bound by compute and has used up its time.
+    if load.rows > len(batch.chunks) or not cost.most_rows_seen:
+        return batch
+    seconds = cost.predict_s(load)
+    one_more = load.plus(load.context // load.rows, 1, 1)._replace(context=load.context)
+    budget = Budget(
+        tokens=load.rows,
+        seconds=seconds,
+        row_s=cost.predict_s(one_more) - seconds,
+        rows_left=MAX_STEP_ROWS - load.rows,
+        limit_s=scheduler.tpot_target_s or math.inf,
+    )
+    drafts = [
+        Draft(job.sequence, job.sampler, min(MAX_GUESSES, job.max_length - chunk.end - 1))
+        for job, chunk in zip(jobs, batch.chunks, strict=True)
+    ]
+    drafter.propose(drafts, budget)
+    if not any(draft.guesses for draft in drafts):
+        return batch
+    longer = Batch()
+    for chunk, draft in zip(batch.chunks, drafts, strict=True):
+        chunk.guesses = draft.guesses[: scheduler.make_room(chunk.sequence, len(draft.guesses))]
+        longer.add(chunk)
+    return longer

@@ -1,0 +1,37 @@
+"""Opens a model together with whatever drafts for it."""
+
+from dataclasses import replace
+
+from firstword import hardware
+from firstword.config import EngineOptions, KVMemory
+from firstword.service.model import OpenModel, open_model
+from firstword.speculation.drafter import Drafter
+from firstword.speculation.lookup import LookupDrafter
+from firstword.speculation.model import ModelDrafter
+
+_DRAFT_POOL_SHARE = 8  # one part in this many, of the memory or of --kv-memory
+
+
+def open_with_drafter(
+    name: str, options: EngineOptions, refresh: bool = False
+) -> tuple[OpenModel, Drafter | None]:
+    if options.draft in ("off", "lookup"):
+        drafter = LookupDrafter() if options.draft == "lookup" else None
+        return open_model(name, options, refresh), drafter
+
+    pool = options.kv_memory or KVMemory(hardware.available_bytes(), in_tokens=False)
+    if not pool.in_tokens:
+        pool = KVMemory(max(pool.amount // _DRAFT_POOL_SHARE, 16 << 20), in_tokens=False)
+    own = replace(
+        options,
+        weights=options.draft_weights,
+        kv_cache="f16",
+        kv_memory=pool,
+        max_context=None,
+        chat_template=None,
+        revision="main",
+    )
+    small = open_model(options.draft, own, refresh)
+    target = open_model(name, options, refresh, draft=small)
+    sizes = small.encoder.vocab_size, target.encoder.vocab_size
+    return target, ModelDrafter(small.worker, small.setup.blocks, small.setup.max_context, sizes)

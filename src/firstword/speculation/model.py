@@ -1,0 +1,192 @@
+"""Guesses from a small model, which samples with the target's own noise."""
+
+import bisect
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from firstword.errors import EngineError
+from firstword.ops.interface import Floats
+from firstword.sampling.sampler import Sampler, score
+from firstword.scheduling import prefix
+from firstword.scheduling.batch import Batch, Chunk
+from firstword.scheduling.blocks import BlockPool
+from firstword.scheduling.cost import CostModel, Load
+from firstword.scheduling.sequence import Sequence, blocks_for
+from firstword.speculation.drafter import Acceptance, Budget, Draft
+from firstword.step import MAX_STEP_ROWS, StepPlan
+from firstword.worker.worker import Worker
+
+# A guess's level of confidence is its probability under the draft model. One more level stands
+# for a guess that has not been made yet.
+_EDGES = [math.log(probability) for probability in (0.15, 0.3, 0.5, 0.7, 0.9)]
+_PRIORS = (0.3, 0.45, 0.55, 0.7, 0.8, 0.93, 0.65)
+_UNMADE = len(_PRIORS) - 1
+_LEAST_CATCH_UP_ROWS = 32
+# Its timings may be from a busier moment, so after this many idle steps it gets a free round.
+_RETRY_STEPS = 64
+
+
+@dataclass(eq=False)
+class _Shadow:
+    """The draft model's state for a sequence. Both hold the same list of tokens."""
+
+    sequence: Sequence
+    acceptance: Acceptance = field(default_factory=lambda: Acceptance(_PRIORS))
+    # The last guesses, as (position, token, level), and the position up to which they have KV.
+    guessed: list[tuple[int, int, int]] = field(default_factory=list)
+    fed_until: int = 0
+
+
+@dataclass(eq=False)
+class _Run:
+    """One sequence's guessing within a step."""
+
+    draft: Draft
+    shadow: _Shadow
+    sampler: Sampler
+    chance: float = 1.0  # that all its guesses so far are right
+
+
+class ModelDrafter:
+    def __init__(
+        self, worker: Worker, blocks: int, max_context: int, vocab_sizes: tuple[int, int]
+    ) -> None:
+        """`vocab_sizes` are the draft's and the target's, which may differ by padding."""
+        self.pool = BlockPool(blocks)
+        self._worker, self._max_context, self._vocab_sizes = worker, max_context, vocab_sizes
+        self._cost = CostModel()
+        self._shadows: dict[Sequence, _Shadow] = {}
+        self._idle_steps = 0
+        for _ in range(4):  # without a first timing, a long prompt would make it look slow
+            began = time.perf_counter()
+            list(worker.backend.run(StepPlan.side_by_side([[0]], 0, [0])))
+            self._cost.observe(Load().plus(0, 1, 1), time.perf_counter() - began)
+
+    def propose(self, drafts: list[Draft], budget: Budget) -> None:
+        runs = []
+        for draft in drafts:
+            shadow = self._shadow_of(draft.sequence)
+            draft.room = min(draft.room, self._max_context - len(draft.sequence.tokens))
+            runs.append(_Run(draft, shadow, draft.sampler))
+        self._idle_steps += 1
+        runs = self._promising(runs, budget)
+        for run in runs:
+            run.sampler = run.sampler.fork()
+        runs = self._first_round(runs, budget)
+        while runs := self._promising(runs, budget):
+            batch = Batch()
+            runs = [
+                run
+                for run in runs
+                if self._make_room(run.shadow.sequence, run.shadow.fed_until + 1)
+            ]
+            for run in runs:
+                at = run.shadow.fed_until
+                batch.add(Chunk(run.shadow.sequence, at, at, run.draft.guesses[-1:]))
+                run.shadow.fed_until += 1
+            runs = self._guess(runs, batch, budget)
+
+    def forget(self, sequence: Sequence) -> None:
+        if shadow := self._shadows.pop(sequence, None):
+            for block in reversed(shadow.sequence.blocks):
+                self.pool.release(block)
+
+    def _shadow_of(self, sequence: Sequence) -> _Shadow:
+        """Brought up to date: the KV of right guesses counts as computed."""
+        if sequence not in self._shadows:
+            self._shadows[sequence] = _Shadow(Sequence(sequence.tokens, sequence.salt))
+        shadow, tokens = self._shadows[sequence], sequence.tokens
+        if not shadow.guessed:
+            shadow.acceptance.relax()
+        for position, token, level in shadow.guessed:
+            if position >= len(tokens):
+                break
+            right = tokens[position] == token
+            shadow.acceptance.observe(level, right)
+            shadow.acceptance.observe(_UNMADE, right)
+            if not right:
+                break
+            if position < min(shadow.fed_until, len(tokens) - 1):
+                prefix.advance(self.pool, shadow.sequence, position + 1)
+        shadow.guessed = []
+        return shadow
+
+    def _promising(self, runs: list[_Run], budget: Budget) -> list[_Run]:
+        """Those worth another round of the draft model, if the round is worth running at all."""
+        hopes = {run: run.chance * run.shadow.acceptance.chances[_UNMADE] for run in runs}
+        runs = [
+            r for r in runs if len(r.draft.guesses) < r.draft.room and budget.is_worth(hopes[r])
+        ]
+        load = Load()
+        for run in runs:
+            load = load.plus(len(run.draft.sequence.tokens), 1, 1)
+        drafting_s = self._cost.predict_s(load) if self._idle_steps < _RETRY_STEPS else 0
+        total = sum(hopes[run] for run in runs)
+        return runs if runs and budget.is_worth(total, len(runs), drafting_s) else []
+
+    def _first_round(self, runs: list[_Run], budget: Budget) -> list[_Run]:
+        """Catches up with the text. A long prompt takes several steps, to stall nobody."""
+        batch, ready = Batch(), []
+        spare_s = min(budget.seconds, budget.limit_s - budget.seconds)
+        for run in sorted(runs, key=lambda run: run.shadow.sequence.num_pending_tokens):
+            sequence = run.shadow.sequence
+            if not sequence.blocks:
+                prefix.attach(self.pool, sequence, prefix.find_prefix(self.pool, sequence).blocks)
+            start = sequence.num_computed_tokens
+            rows = min(sequence.num_pending_tokens, MAX_STEP_ROWS - batch.load.rows)
+            while (
+                rows > _LEAST_CATCH_UP_ROWS
+                and self._cost.predict_s(batch.load.plus(start, rows, 1)) > spare_s
+            ):
+                rows //= 2
+            if rows and self._make_room(sequence, start + rows):
+                batch.add(Chunk(sequence, start, start + rows))
+                run.shadow.fed_until = start + rows
+                ready += [run] if start + rows == len(sequence.tokens) else []
+        ready = self._guess(ready, batch, budget)
+        for chunk in batch.chunks:
+            prefix.advance(self.pool, chunk.sequence, chunk.end)
+        return ready
+
+    def _make_room(self, sequence: Sequence, tokens: int) -> bool:
+        missing = blocks_for(tokens) - len(sequence.blocks)
+        if missing > self.pool.available():
+            return False
+        sequence.blocks += [self.pool.allocate() for _ in range(missing)]
+        return True
+
+    def _guess(self, runs: list[_Run], batch: Batch, budget: Budget) -> list[_Run]:
+        """Runs the batch, which has a logit row for each run. Returns those whose guess is sent."""
+        if not batch.chunks:
+            return []
+        began, going = time.perf_counter(), []
+        for run, logits in zip(runs, self._logits(batch), strict=True):
+            try:
+                token = run.sampler.choose(logits)
+                level = bisect.bisect(_EDGES, score(self._worker.isa, logits, token, 0).logprob)
+            except EngineError:  # a broken draft model costs only its guesses
+                run.shadow.acceptance.observe(_UNMADE, False)
+                continue
+            run.shadow.guessed.append((run.shadow.fed_until, token, level))
+            run.chance *= run.shadow.acceptance.chances[level]
+            if budget.is_worth(run.chance):
+                budget.take(run.chance)
+                run.draft.guesses.append(token)
+                going.append(run)
+        spent_s = time.perf_counter() - began
+        self._cost.observe(batch.load, spent_s)
+        self._idle_steps = 0
+        budget.seconds += spent_s
+        return going
+
+    def _logits(self, batch: Batch) -> Iterator[Floats]:
+        plan, (own, target) = batch.plan(), self._vocab_sizes
+        if own >= target:
+            return (row[:target] for row in self._worker.backend.run(plan))
+        plan = replace(plan, tokens=tuple(min(token, own - 1) for token in plan.tokens))
+        rows = self._worker.backend.run(plan)
+        return (np.pad(row, (0, target - own), constant_values=-np.inf) for row in rows)

@@ -1,0 +1,223 @@
+"""Guesses never change an answer."""
+
+import json
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from firstword import LLM, OptionError, SamplingParams
+from firstword.scheduling.sequence import Sequence
+from firstword.speculation.drafter import Budget, Draft
+from firstword.speculation.lookup import LookupDrafter
+from support.checkpoints import GPT2, SMOL, save_tiny
+from support.logits import drawn_logits, engine_of, random_tokens
+from support.serving import serving
+
+PASSAGE = "The lighthouse keeper climbed ninety steps each night, lit the lamp and wound the clock."
+QUOTE = f"{PASSAGE}\n{PASSAGE}\n{PASSAGE}\nThe lighthouse"
+
+
+@pytest.fixture
+def eager():
+    """Takes timing out of the decision, so that guesses are made on any machine."""
+
+    def is_worth(self, chance, rows=1, drafting_s=0):
+        return rows <= self.rows_left and chance > 0.02 * rows
+
+    with mock.patch.object(Budget, "is_worth", is_worth):
+        yield
+
+
+class Scripted:
+    """Knows the answers, and spoils every `period`th guess."""
+
+    def __init__(self, results, period=10**9):
+        self.texts = [result.prompt_token_ids + result.token_ids + [5] * 30 for result in results]
+        self.period, self.count = period, 0
+
+    def propose(self, drafts, budget):
+        for draft in drafts:
+            known = draft.sequence.tokens
+            text = next(text for text in self.texts if text[: len(known)] == known)
+            for token in text[len(known) :][: min(draft.room, budget.rows_left)]:
+                self.count += 1
+                draft.guesses.append(token if self.count % self.period else (token + 1) % 300)
+                budget.take(1)
+
+    def forget(self, sequence):
+        pass
+
+
+def answers(model, prompts, params, drafter=None, **options):
+    with LLM(model, **options) as llm:
+        engine = engine_of(llm)
+        engine.drafter = drafter or engine.drafter
+        results = llm.generate(prompts, params)
+        for pool in (engine.scheduler.pool, getattr(engine.drafter, "pool", None)):
+            if pool:
+                pool.audit()
+                assert pool.num_used == 0
+    return results
+
+
+def visible(results):
+    return [(r.text, r.token_ids, r.logprobs, r.prompt_logprobs, r.finish_reason) for r in results]
+
+
+def accepted(results):
+    return sum(result.timings.accepted_tokens for result in results)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_real_model_answers_alike_with_every_drafter(eager, temperature):
+    prompts = [QUOTE, [{"role": "user", "content": "What is gravity?"}]]
+    params = SamplingParams(temperature=temperature, seed=3, max_tokens=48, logprobs=2)
+    plain = answers(SMOL, prompts, params, draft="off")
+    assert accepted(plain) == plain[0].timings.drafted_tokens == 0
+    for draft in ("lookup", SMOL):
+        results = answers(SMOL, prompts, params, draft=draft)
+        assert visible(results) == visible(plain) and accepted(results) > 10
+    bad = answers(SMOL, prompts, params, Scripted(plain, period=2))
+    assert visible(bad) == visible(plain)
+    assert 0 < accepted(bad) < sum(result.timings.drafted_tokens for result in bad) / 4
+
+
+@pytest.mark.parametrize("kv_cache", ["f16", "q8", "turbo4", "turbo3", "q8/turbo4"])
+@pytest.mark.parametrize("pool", ["256tokens", "4096tokens"])
+def test_the_same_bits_under_penalties_sharing_and_preemption(eager, tiny, kv_cache, pool):
+    prompts = [random_tokens(40) + random_tokens(i + 1, seed=i + 1) for i in range(6)]
+    settings = {"max_tokens": 90, "ignore_eos": True, "repetition_penalty": 1.1, "top_k": 20}
+    params = [
+        SamplingParams(
+            seed=i, temperature=i % 2, presence_penalty=0.2, prompt_logprobs=1, **settings
+        )
+        for i in range(6)
+    ]
+    options = {"kv_cache": kv_cache, "kv_memory": pool}
+    with drawn_logits() as expected:
+        plain = answers(tiny, prompts, params, draft="off", **options)
+    for how in ({"draft": tiny, "draft_weights": "q8"}, {"drafter": Scripted(plain, period=7)}):
+        with drawn_logits() as logits:
+            results = answers(tiny, prompts, params, **how, **options)
+        assert logits == expected and visible(results) == visible(plain)
+        assert accepted(results) > 50
+
+
+def test_a_draft_model_with_the_targets_weights_is_always_right(eager, tiny_llama):
+    """So its KV and its noise follow the text exactly."""
+    params = SamplingParams(seed=1, max_tokens=200, ignore_eos=True, frequency_penalty=0.5)
+    [result] = answers(
+        tiny_llama, [random_tokens(600)], params, draft=tiny_llama, draft_weights="q8"
+    )
+    assert result.timings.accepted_tokens == result.timings.drafted_tokens > 100
+
+
+@pytest.mark.parametrize("changes", [{"vocab_size": 295}, {"vocab_size": 320, "n_positions": 40}])
+def test_an_unrelated_draft_model_of_another_size(eager, tiny_llama, tmp_path, changes):
+    params = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, logit_bias={300: 3})
+    results = answers(tiny_llama, [[300, 5]], params, draft=save_tiny("gpt2", tmp_path, **changes))
+    assert visible(results) == visible(answers(tiny_llama, [[300, 5]], params, draft="off"))
+    assert results[0].timings.drafted_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "reason"),
+    [
+        ({"stop": "ninety ste"}, {}, "stop"),
+        ({"max_tokens": 7}, {}, "length"),
+        ({}, {"max_context": 80}, "length"),
+        ({}, {"kv_memory": "80tokens"}, "length"),
+        ({"logit_bias": {2: 100}, "min_tokens": 9}, {}, "stop"),
+    ],
+    ids=str,
+)
+def test_accepted_runs_are_cut_in_the_right_place(settings, options, reason):
+    params = SamplingParams(**{"temperature": 0, "max_tokens": 60} | settings)
+    plain = answers(SMOL, QUOTE, params, draft="off", **options)
+    # It guesses on past the end: what the model would say if nothing stopped it.
+    endless = {key: value for key, value in settings.items() if key in ("logit_bias", "min_tokens")}
+    beyond = answers(
+        SMOL, QUOTE, SamplingParams(temperature=0, max_tokens=60, **endless), draft="off"
+    )
+    results = answers(SMOL, QUOTE, params, Scripted(beyond), **options)
+    assert visible(results) == visible(plain) and results[0].finish_reason == reason
+    assert accepted(results) >= len(plain[0].token_ids) - 3
+
+
+def test_no_wrong_guess_reaches_the_prefix_cache(tiny_llama):
+    params = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, logprobs=1)
+    [plain] = answers(tiny_llama, [random_tokens(10)], params, draft="off")
+    text = plain.prompt_token_ids + plain.token_ids
+    with LLM(tiny_llama) as llm:
+        engine = engine_of(llm)
+        engine.drafter = Scripted([plain], period=9)
+        llm.generate(plain.prompt_token_ids, params)
+        engine.drafter = None
+        assert engine.scheduler.pool.num_cached == len(text) // 16
+        [warm] = llm.generate(text, params)
+    assert warm.cached_tokens == 96
+    assert visible([warm]) == visible(answers(tiny_llama, [text], params, draft="off"))
+
+
+def budget(sequences=1, row_s=0.05, **changes):
+    values = {"tokens": sequences, "seconds": 1.0, "rows_left": 200, "limit_s": 100} | changes
+    return Budget(row_s=row_s, **values)
+
+
+def lookup(tokens, allowed=None, drafter=None, sequence=None):
+    draft = Draft(sequence or Sequence(list(tokens)), None, room=8)
+    (drafter or LookupDrafter()).propose([draft], allowed or budget(row_s=0.001))
+    return draft.guesses
+
+
+def test_lookup_continues_the_longest_match():
+    assert lookup([1, 2, 3, 4, 5, 6, 7, 9, 4, 8, 1, 2, 3, 4])[:4] == [5, 6, 7, 9]
+    assert lookup([7, 8] * 10) == [7, 8] * 4
+    assert lookup(range(50)) == []
+
+
+def test_guesses_shrink_as_rows_cost_more():
+    text = [*range(40), *range(20)]
+    counts = [len(lookup(text, budget(row_s=cost))) for cost in (0.01, 0.3, 1.0)]
+    assert counts[0] == 8 and 0 < counts[1] < 8 and counts[2] == 0
+    assert lookup(text, budget(sequences=16, row_s=1 / 16)) == []  # bound by compute
+    assert len(lookup(text, budget(limit_s=1.12))) == len(lookup(text, budget(rows_left=2))) == 2
+
+
+def test_lookup_learns_that_it_is_wrong():
+    drafter, sequence, counts = LookupDrafter(), Sequence([]), []
+    for ending in range(100, 140):  # the same four tokens, never followed by the same fifth
+        for token in (1, 2, 3, 4, ending):
+            sequence.tokens.append(token)
+            guesses = lookup(None, budget(row_s=0.2), drafter, sequence)
+            counts += [len(guesses)] if token == 4 else []
+    assert counts[1] > 0 and counts[-1] == 0
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=40), max_size=20))
+def test_lookup_guesses_what_once_followed_the_last_token(runs):
+    drafter, sequence = LookupDrafter(), Sequence([0])
+    for run in runs:
+        sequence.tokens += run
+        for guess in lookup(None, None, drafter, sequence)[:1]:
+            assert [sequence.tokens[-1], guess] in map(
+                list, zip(sequence.tokens, sequence.tokens[1:])
+            )
+
+
+def test_another_tokenizer_is_refused_by_name():
+    with pytest.raises(OptionError, match=f"{GPT2} has another tokenizer than {SMOL}"):
+        LLM(SMOL, draft=GPT2, draft_weights="q8")
+
+
+def test_usage_is_unchanged_and_acceptance_is_reported(eager):
+    body, replies = {"prompt": QUOTE, "temperature": 0, "max_tokens": 40, "logprobs": 1}, []
+    for draft in ("off", "lookup"):
+        with serving(SMOL, draft=draft) as server:
+            replies.append(json.loads(server.fetch("/v1/completions", body).text))
+            for name in ("drafted_tokens", "accepted_tokens"):
+                assert server.metric(f"{name}_total") == replies[-1]["timings"][name]
+    assert all(replies[0][key] == replies[1][key] for key in ("choices", "usage"))
+    assert replies[1]["timings"]["accepted_tokens"] > 20
