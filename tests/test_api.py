@@ -137,6 +137,14 @@ def test_echo_hides_what_the_tokenizer_adds_and_there_is_one_bos(tiny_llama):
         assert server.chat(HI, max_tokens=1, **IDS).prompt_token_ids.count(1) == 1
 
 
+def test_control_tokens_take_no_room_and_can_be_stops(server):
+    settings = {"logit_bias": {"1": 100}, "max_tokens": 3, "logprobs": 0}
+    [choice] = server.complete("Pets:", **settings).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("", [5, 5, 5])
+    stopped = server.complete("Pets:", stop="<|im_start|>", **settings)
+    assert (stopped.choices[0].finish_reason, stopped.usage.completion_tokens) == ("stop", 1)
+
+
 def test_logprobs_come_before_the_filters(server):
     def first(**settings):
         return server.complete("A", logprobs=5, max_tokens=1, **settings).choices[0].logprobs
@@ -179,6 +187,7 @@ def test_what_real_clients_send_is_accepted(server):
         )
 
 
+DEEP_CALL = {"function": {"name": "f", "arguments": "[" * 700 + "]" * 700}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -203,6 +212,10 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"logprobs": 21}, "logprobs"),
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 3}, "best_of"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs"),
+        ({"truncate_prompt_tokens": 1}, "truncate_prompt_tokens"),
+        ({"messages": HI, "add_generation_prompt": False}, "add_generation_prompt"),
+        ({"messages": [{"role": "assistant", "tool_calls": [DEEP_CALL]}]}, "messages"),
         ({"messages": []}, "messages"),
         ({"messages": "Hi"}, "messages"),
         ({"messages": IMAGE}, "messages[0].content"),
@@ -233,6 +246,7 @@ def test_bad_requests_get_400_before_any_stream(server, change, param):
         ("/v1/completions", b" " * (16 << 20) + b" ", 413),
         ("/v1/completions", None, 405),
         ("/v1/nothing", None, 404),
+        ("/tokenize", b'{"prompt": "' + b"a" * 1_000_001 + b'"}', 400),
         ("/detokenize", b'{"tokens": [-1]}', 400),
     ],
     ids=lambda value: str(value)[:20],

@@ -83,6 +83,13 @@ def test_other_settings_or_a_foreign_file_are_refused_and_nothing_is_lost(run):
         assert run.output.read_text() == foreign
 
 
+def test_a_row_that_now_fails_loses_its_old_answer(run):
+    run([{"id": 1, "prompt": "the"}])
+    run([{"id": 1, "prompt": "the", "response_format": {"type": "json_object"}}])
+    [row] = run.results()
+    assert "response_format" in row["error"]
+
+
 def test_rows_are_grouped_by_prefix(tiny_llama, tmp_path):
     prefixes = [random_tokens(160, seed=seed) for seed in range(4)]
     rows = [{"id": i, "prompt": [*prefixes[i % 4], i + 5], "max_tokens": 1} for i in range(40)]

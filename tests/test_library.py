@@ -170,6 +170,11 @@ def test_a_forgotten_llm_stops_its_thread(tiny_llama):
     wait_until(lambda: threading.active_count() <= before)
 
 
+def test_another_process_gets_an_error_instead_of_a_hang(llm):
+    with mock.patch("os.getpid", lambda: -1), pytest.raises(EngineError, match="fork"):
+        llm.generate("the")
+
+
 def test_an_idle_engine_uses_no_cpu(llm):
     llm.generate("the")
     time.sleep(0.3)

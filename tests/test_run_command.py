@@ -42,6 +42,12 @@ def test_flags_and_piped_input_equal_the_library(tiny_llama):
     assert "full weights" in done.stderr
 
 
+def test_piped_input_beside_a_prompt_gets_a_notice(tiny_llama):
+    for piped in ("more", ""):
+        done = firstword("run", tiny_llama, "the", "--max-tokens=1", stdin=piped)
+        assert ("piped input is ignored" in done.stderr) == bool(piped)
+
+
 def test_a_model_without_a_template_continues_the_prompt():
     done = firstword("run", GPT2, "One, two, three,", "--temperature=0", "--max-tokens=1")
     assert done.stdout == " four\n"

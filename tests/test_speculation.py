@@ -1,6 +1,7 @@
 """Guesses never change an answer."""
 
 import json
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -202,9 +203,7 @@ def test_lookup_guesses_what_once_followed_the_last_token(runs):
     for run in runs:
         sequence.tokens += run
         for guess in lookup(None, None, drafter, sequence)[:1]:
-            assert [sequence.tokens[-1], guess] in map(
-                list, zip(sequence.tokens, sequence.tokens[1:])
-            )
+            assert (sequence.tokens[-1], guess) in pairwise(sequence.tokens)
 
 
 def test_another_tokenizer_is_refused_by_name():

@@ -34,6 +34,8 @@ class ResultsFile:
         self._answers[row.id] = self._append(row, record)
 
     def add_error(self, row: Row, message: str) -> None:
+        if not row.problem:  # its id is its own, so an earlier answer is to an earlier prompt
+            self._answers.pop(row.id, None)
         self.errors[row.line] = self._append(row, {"line": row.line, "error": message})
 
     def sort(self, rows: Iterable[Row]) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from firstword.cli.options import AsJson, Model, with_engine_options
-from firstword.cli.terminal import notice, write_text
+from firstword.cli.terminal import has_piped_input, notice, write_text
 from firstword.errors import RequestError
 from firstword.files import decode_text
 from firstword.request import Result, SamplingParams, result_fields
@@ -65,6 +65,7 @@ def run(
         from firstword.cli.batch import run_batch
 
         return run_batch(model, options, (input, output), params, system)
+    given = prompt not in (None, "-")
     if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
         prompt = decode_text(sys.stdin.buffer.read(), "The piped prompt", RequestError)
     if prompt == "":
@@ -76,6 +77,10 @@ def run(
         if not raw and system is None and llm._service.encoder.template is None:
             notice("This model has no chat template, so it continues the prompt as it is.")
             raw = True
+        if given and has_piped_input():
+            notice(
+                "The piped input is ignored, since there is a PROMPT. Put both in one or the other."
+            )
         opening = [] if system is None else [{"role": "system", "content": system}]
         talk = _Talk(llm, params, raw, as_json, opening)
         if prompt is None:

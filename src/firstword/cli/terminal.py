@@ -1,7 +1,10 @@
 """Keeps text from users and models from acting on a terminal."""
 
+import fcntl
+import os
 import re
 import sys
+import termios
 from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -19,6 +22,15 @@ def write_text(text: str) -> None:
         data = text.encode()
     sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()
+
+
+def has_piped_input() -> bool:
+    """Without reading it: it may be meant for the script that runs us."""
+    try:
+        waiting = fcntl.ioctl(0, termios.FIONREAD, bytes(4))
+    except OSError:
+        return False
+    return any(waiting) and not os.isatty(0)
 
 
 def notice(text: str) -> None:

@@ -1,6 +1,7 @@
 """The thread that steps the engine, and the way in for every other thread."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
 
@@ -22,6 +23,7 @@ class EngineLoop:
         self._arriving: list[Job] = []
         self._leaving: list[Job] = []
         self._stopped: str | None = None
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="firstword-engine", daemon=True)
         self._thread.start()
 
@@ -36,6 +38,10 @@ class EngineLoop:
             raise QueueFullError(f"{self.num_waiting} requests are waiting. Try again shortly.")
 
     def submit(self, jobs: Sequence[Job], max_queue: int | None = None) -> None:
+        if os.getpid() != self._pid:
+            raise UnavailableError(
+                "The engine does not survive fork. Make the LLM in this process."
+            )
         with self._changed:
             self.require_room(max_queue)
             self._arriving += jobs

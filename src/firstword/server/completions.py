@@ -55,6 +55,8 @@ class CompletionReply(Reply):
             cursor, choice["logprobs"] = self._cursors[piece.choice], table
             for entry in piece.logprobs:
                 self._append(table, cursor, cursor.detokenizer.feed(entry.token_id), entry)
+                if entry.token_id in self._tokenizer.control:  # listed, but not in the text
+                    cursor.offset = table["text_offset"][-1]
         return choice
 
     def _prompt_parts(self, tokens: list[int], given: object) -> list[str]:

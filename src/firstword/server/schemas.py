@@ -2,34 +2,11 @@
 
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, SkipValidation, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
 from firstword.errors import RequestError
 from firstword.request import MAX_TOP_LOGPROBS, SamplingParams, check_number
-
-# They would change the answer, unless they have a value listed here or an empty one.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": (),
-    "best_of": (),
-    "continue_final_message": (),
-    "function_call": ("none", "auto"),
-    "functions": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
-    "stop_token_ids": (),
-    "structured_outputs": (),
-    "suffix": (),
-    "tool_choice": ("none", "auto"),
-    "tools": (),
-    "use_beam_search": (),
-    "web_search_options": (),
-}
+from firstword.service.fields import refuse, refuse_unsupported
 
 
 class Body(BaseModel):
@@ -75,14 +52,9 @@ class Generation(Body):
 
     def _params(self, logprobs: int | None, prompt_logprobs: int | None) -> SamplingParams:
         extra = self.model_extra or {}
-        moot = {"best_of": extra.get("best_of") in (1, self.n)}
-        moot["tools"] = extra.get("tool_choice") == "none"
-        moot["functions"] = extra.get("function_call") == "none"
-        for name, harmless in _UNSUPPORTED.items():
-            if extra.get(name) and extra[name] not in harmless and not moot.get(name):
-                raise RequestError(
-                    f"{name} is not supported. Leave it out.", name, "unsupported_parameter"
-                )
+        refuse_unsupported(extra | {"n": self.n})
+        if extra.get("prompt_logprobs") is not None:
+            refuse("prompt_logprobs", "Use /v1/completions with echo and logprobs.")
         shared = Generation.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         given = {name: getattr(self, name) for name in shared}
         if self.max_completion_tokens is not None:
@@ -116,7 +88,7 @@ class ChatBody(Generation):
 
 
 class TokenizeBody(Body):
-    prompt: str
+    prompt: str = Field(max_length=1_000_000)
     add_special_tokens: bool = True
 
 

@@ -30,6 +30,7 @@ class Answer:
         self._choice, self._params, self._eos_ids = choice, params, eos_ids
         self._sink, self._streamed = sink, streamed
         self._detokenizer = Detokenizer(tokenizer)
+        self._control = tokenizer.control
         self._stops = StopMatcher(params.stop)
         self._tokens: list[int] = []
         self._texts: list[str] = []  # one for each token
@@ -41,10 +42,10 @@ class Answer:
         if logprob:
             self._logprobs.append(logprob)
         text = "" if token in self._eos_ids else self._detokenizer.feed(token)
-        if self._params.stop:
-            text = self._stops.feed(text, may_stop=len(self._tokens) >= self._params.min_tokens)
-        self._texts.append(text)
-        return self._stops.stopped
+        may_stop = len(self._tokens) >= self._params.min_tokens
+        self._texts.append(self._stops.feed(text, may_stop) if self._params.stop else text)
+        # A control token never reaches the text, so a stop that spells it is matched here.
+        return self._stops.stopped or (may_stop and self._control.get(token) in self._params.stop)
 
     def flush(self, job: Job) -> None:
         if self._streamed:

@@ -67,7 +67,7 @@ class PromptEncoder:
         )
 
     def _check(self, text: str, param: str) -> None:
-        """Refuses a huge text unread: tokenizing takes a hundred times its size in memory."""
+        """Refuses a huge text unread, since tokenizing it would take gigabytes."""
         check_text(text, param)
         if len(text) > _HUGE_CHARS:
             least = len(text) // self.tokenizer.longest_token_chars
@@ -104,4 +104,7 @@ class PromptEncoder:
             self._check(text, "messages")
             return text
 
-        return self.tokenizer.encode_rendered(render)
+        try:
+            return self.tokenizer.encode_rendered(render)
+        except RecursionError:
+            raise RequestError("The messages are nested too deeply.", "messages") from None

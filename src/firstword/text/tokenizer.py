@@ -3,11 +3,13 @@
 import functools
 import re
 import secrets
+import threading
 from collections.abc import Callable, Iterable, Mapping
 
 import tokenizers
 
 _LONG_TEXT_CHARS = 2000
+_ONE_LONG_TEXT = threading.Lock()  # tokenizing takes a few hundred times a text's size in memory
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -121,5 +123,7 @@ class Tokenizer:
 def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     # Only the batch call releases the GIL, but it also wakes a pool of threads.
     if len(text) > _LONG_TEXT_CHARS:
-        return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        with _ONE_LONG_TEXT:
+            [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return list(encoding.ids)
     return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
