@@ -18,7 +18,8 @@ RUNTIME = [ROOT / f"csrc/runtime/{name}.cpp" for name in ("cpu", "sampler", "sel
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 HOST = platform.machine()
 BUILDS = {
-    "avx512 on SIMDe": ("x86_64", "emulated.h", AVX2),
+    "avx512 on SIMDe": ("x86_64", "emulated.h", [*AVX2, "-DFW_512", "-DFW_VNNI"]),
+    "avx512bw on SIMDe": ("x86_64", "emulated.h", [*AVX2, "-DFW_512"]),
     "avxvnni on SIMDe": ("x86_64", "emulated.h", [*AVX2, "-DFW_VNNI"]),
     "avx2": ("x86_64", "simd/avx2.h", AVX2),
     "neon": ("aarch64", "simd/neon.h", ["-march=armv8.2-a+dotprod"]),

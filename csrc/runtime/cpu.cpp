@@ -15,6 +15,7 @@ namespace firstword {
 namespace scalar { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace avxvnni { extern const Kernels kKernels; }
+namespace avx512bw { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
 // clang-format on
@@ -35,9 +36,9 @@ std::vector<const Kernels*> simd_kernels() {
   if (!f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
   std::vector<const Kernels*> found;
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512vnni")) {
-    found.push_back(&avx512::kKernels);
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512::kKernels);
+    found.push_back(&avx512bw::kKernels);
   }
 #ifdef FW_HAS_AVXVNNI
   if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1)) found.push_back(&avxvnni::kKernels);

@@ -1,4 +1,4 @@
-// AVX-512 (F, BW, DQ, VL) with VNNI.
+// AVX-512 (F, BW, DQ, VL); with FW_VNNI also its byte dot product.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
@@ -52,17 +52,73 @@ FW_INLINE RegF reg_lookup16(const float* table, RegU index) {
 }
 FW_INLINE RegF reg_lookup8(const float* table, RegU index) { return reg_lookup16(table, index); }
 
+FW_INLINE __m512i splat_four(const int8_t* x) {
+  int32_t four;
+  std::memcpy(&four, x, sizeof four);
+  return _mm512_set1_epi32(four);
+}
+
+#ifdef FW_VNNI
+
 template <int kBits>
 struct RegDot {
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
   FW_INLINE static RegI start(int32_t bias) { return (RegI)_mm512_set1_epi32(bias); }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
-    int32_t four;
-    std::memcpy(&four, x, sizeof four);
-    return (RegI)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, _mm512_set1_epi32(four));
+    return (RegI)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, splat_four(x));
   }
   FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
 };
+
+#else
+
+// As in avx2.h, which gives the reasons.
+FW_INLINE RegI pinned(RegI sum) {
+#ifdef __AVX512F__  // not under emulation
+  asm("" : "+v"(sum));
+#endif
+  return sum;
+}
+
+FW_INLINE RegI add_pairs(__m512i words) {
+  return (RegI)_mm512_madd_epi16(words, _mm512_set1_epi16(1));
+}
+
+template <int kBits>
+struct RegDot {
+  using Weights = RegU;
+  FW_INLINE static Weights prepare(RegU codes) { return codes; }
+  FW_INLINE static RegI start(int32_t) { return RegI{}; }
+  FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
+    const __m512i words = _mm512_maddubs_epi16((__m512i)weights, splat_four(x));
+    return pinned(kBits == 4 ? (RegI)_mm512_add_epi16((__m512i)sum, words)
+                             : sum + add_pairs(words));
+  }
+  FW_INLINE static RegI finish(RegI sum, int32_t bias) {
+    return (kBits == 4 ? add_pairs((__m512i)sum) : sum) + bias;
+  }
+};
+
+template <>
+struct RegDot<8> {
+  struct Weights {
+    __m512i magnitudes;
+    uint64_t negative;
+  };
+  FW_INLINE static Weights prepare(RegU codes) {
+    const __m512i centred = (__m512i)(codes ^ 0x80808080u);
+    return {_mm512_abs_epi8(centred), _mm512_movepi8_mask(centred)};
+  }
+  FW_INLINE static RegI start(int32_t) { return RegI{}; }
+  FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
+    const __m512i four = splat_four(x);
+    const __m512i flipped = _mm512_mask_sub_epi8(four, weights.negative, __m512i{}, four);
+    return pinned(sum + add_pairs(_mm512_maddubs_epi16(weights.magnitudes, flipped)));
+  }
+  FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
+};
+
+#endif
 
 }  // namespace firstword::FW_ISA

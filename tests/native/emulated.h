@@ -45,8 +45,8 @@ inline simde__m512i emulated_cvtepu16_epi32(__m256i words) {
 #define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 
-#ifdef FW_VNNI
-#include "simd/avx2.h"
-#else
+#ifdef FW_512
 #include "simd/avx512.h"
+#else
+#include "simd/avx2.h"
 #endif
