@@ -54,6 +54,6 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/bindings/module.cpp)
 target_link_libraries(_native PRIVATE core)
 install(TARGETS _native LIBRARY DESTINATION firstword/ops)

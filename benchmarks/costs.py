@@ -18,6 +18,7 @@ from firstword.ops.isa import choose_isa
 from firstword.scheduling.scheduler import Scheduler
 from firstword.scheduling.sequence import Sequence
 from firstword.service.model import open_model
+from firstword.step import Pools
 from harness import FIRSTWORD, Setting, hub_id, output_of, print_header, print_row, read_arguments
 
 MEMORY_SCRIPT = """
@@ -117,7 +118,7 @@ def first_word(setting: Setting) -> None:
 
 def scheduling(setting: Setting) -> None:
     def microseconds_each(count: int) -> float:
-        scheduler = Scheduler(100_000)
+        scheduler = Scheduler(Pools(100_000))
         for index in range(count):
             scheduler.add(Sequence([index] * 128))
 

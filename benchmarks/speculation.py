@@ -5,10 +5,9 @@ import urllib.request
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from prompts import CHATS, EDITS, STORIES
-
 from firstword import LLM, SamplingParams
 from harness import Setting, hub_id, print_header, print_row, read_arguments, server
+from prompts import CHATS, EDITS, STORIES
 
 Speed = Callable[[str], tuple[int, float]]  # tokens after the first, and their seconds
 

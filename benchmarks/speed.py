@@ -105,11 +105,15 @@ def measure(setting: Setting, row: Row, probe: Probe) -> None:
     )
 
 
+def print_speed_header() -> None:
+    print_header("Work", "firstword", "llama.cpp", "Ratio", "By round", "Target", "Bandwidth used")
+
+
 def main() -> None:
     setting, isa = read_arguments(__doc__), choose_isa()
     probe = Probe(isa, THREADS)
     print(f"{THREADS} threads, {isa.name}; tokens/s, medians of {setting.rounds} rounds")
-    print_header("Work", "firstword", "llama.cpp", "Ratio", "By round", "Target", "Bandwidth used")
+    print_speed_header()
     for row in ROWS:
         if setting.wants(row.name):
             measure(setting, row, probe)

@@ -1,3 +1,4 @@
+import functools
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -34,10 +35,18 @@ def smol():
 
 
 @pytest.fixture(scope="session")
-def tiny_llama(tmp_path_factory):
-    return checkpoints.save_tiny("llama", tmp_path_factory.mktemp("llama"))
+def tiny_of(tmp_path_factory):
+    """A family's tiny checkpoint, made once."""
+    return functools.cache(
+        lambda family: checkpoints.save_tiny(family, tmp_path_factory.mktemp("tiny"))
+    )
 
 
-@pytest.fixture(scope="session", params=list(checkpoints.FAMILIES))
-def tiny(request, tmp_path_factory):
-    return checkpoints.save_tiny(request.param, tmp_path_factory.mktemp(request.param))
+@pytest.fixture(scope="session")
+def tiny_llama(tiny_of):
+    return tiny_of("llama")
+
+
+@pytest.fixture(params=list(checkpoints.FAMILIES))
+def tiny(request, tiny_of):
+    return tiny_of(request.param)

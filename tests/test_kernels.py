@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from firstword.ops import _native
 from firstword.ops.compression import compressed
-from firstword.ops.interface import Cache, HeadMix, Rope
+from firstword.ops.interface import Cache, HeadMix, Recurrence, Rope, Routing
 from firstword.ops.isa import runnable_isas
 from firstword.ops.layouts import _LAYOUTS
 from support.programs import DTYPES, GGUF_TYPES, Bench, pack
@@ -109,7 +109,7 @@ def test_add_and_norms(bench, width):
     assert_allclose(*layer_norm, atol=1e-5)
 
 
-@pytest.mark.parametrize("function", ["silu", "gelu_tanh", "gelu", "relu"])
+@pytest.mark.parametrize("function", ["silu", "gelu_tanh", "gelu", "sigmoid", "relu"])
 def test_activations(bench, function):
     values = np.concatenate([np.linspace(-20, 20, 4001), [-1e10, -200, -88, 1e-30, 88, 200, 1e10]])
     x, factor = bench.matrix(values[None]), bench.matrix(normal(1, len(values)))
@@ -123,8 +123,8 @@ def test_activations(bench, function):
 @pytest.mark.parametrize("start", [0, 1_000_000])
 @pytest.mark.parametrize("pairs", [1, 10, 64])
 def test_rope(bench, pairs, start):
-    x = bench.matrix(normal(50, 6 * pairs))
-    rope = Rope(tuple(10000 ** -(np.arange(pairs) / pairs)), gain=1.25)
+    x = bench.matrix(normal(50, 6 * pairs + pairs % 2 * 12))
+    rope = Rope(tuple(10000 ** -(np.arange(pairs) / pairs)), gain=1.25, unturned=pairs % 2 * 4)
     assert_allclose(*bench.run(lambda ops: ops.rope(ops.embed(x), rope), 50, start), atol=2e-6)
 
 
@@ -149,6 +149,85 @@ def test_attention(bench, heads, kv_heads, head_dim, rows, chunk, scale):
         return ops.attend(ops.embed(q), cache, scale)
 
     assert_allclose(*bench.run(body, rows, chunk=chunk), atol=1e-5 * max(1, scale))
+
+
+@pytest.mark.parametrize("window", [1, 3, 16, 70, 256, 300])
+@pytest.mark.parametrize(
+    ("heads", "chunk", "kv_format"), [(1, 256, "f16"), (4, 1, "f16"), (7, 29, "q8")]
+)
+def test_attention_in_a_window(bench, window, heads, chunk, kv_format):
+    q = bench.matrix(normal(600, heads * 32))
+    k, v = (bench.matrix(normal(600, 32, seed=seed)) for seed in (1, 2))
+    cache = Cache(0, 1, 32, kv_format, kv_format, window)
+
+    def body(ops):
+        ops.store_kv(ops.embed(k), ops.embed(v), cache)
+        return ops.attend(ops.embed(q), cache, 0.3)
+
+    assert_allclose(*bench.run(body, 600, chunk=chunk), atol=1e-5 if kv_format == "f16" else 2e-3)
+
+
+def test_scales_caps_columns_and_norms_of_heads(bench):
+    x = bench.matrix(normal(4, 60) * np.float32([[1], [1e4], [1e-4], [30]]))
+    one, gate, gains = bench.vector([0.3]), bench.matrix(normal(4, 1)), bench.vector(normal(20))
+    for body in (
+        lambda ops: ops.scale(ops.scale(ops.embed(x), one), -7.5),
+        lambda ops: ops.soft_cap(ops.embed(x), 30),
+        lambda ops: ops.columns(ops.embed(x), 3, 17, 20),
+        lambda ops: ops.rms_norm(ops.embed(x), gains, 1e-6),
+        lambda ops: ops.rms_norm(ops.embed(x), 15, 1e-6),
+        lambda ops: ops.activate("sigmoid", ops.embed(gate), ops.embed(x)),
+    ):
+        assert_allclose(*bench.run(body, 4), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("experts", "choices"), [(1, 1), (5, 1), (5, 5), (37, 8)])
+@pytest.mark.parametrize(("layout", "chunk"), [("f32", 1), ("bf16", 100), ("q8", 1), ("q8", 100)])
+def test_experts(bench, experts, choices, layout, chunk):
+    x, logits = bench.matrix(normal(100, 45)), bench.matrix(np.rint(2 * normal(100, experts)))
+    routing = Routing(choices, normalize=chunk > 1, gains=bench.vector(normal(experts)))
+    ups, downs = (
+        [bench.matrix(normal(*shape, seed=seed) / 8, layout) for seed in range(experts)]
+        for shape in ((70, 45), (33, 70))
+    )
+
+    def body(ops):
+        routes = ops.route(ops.embed(logits), routing)  # with many ties
+        hidden = ops.activate("silu", ops.expert_linear(ops.embed(x), ups, routes))
+        return ops.combine(ops.expert_linear(hidden, downs, routes), routes)
+
+    assert_allclose(*bench.run(body, 100, chunk=chunk), atol=0.03 if layout == "q8" else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "value_heads", "key_dim", "value_dim", "taps", "tiled", "chunk"),
+    [
+        (1, 1, 1, 1, 1, False, 5),
+        (2, 6, 20, 35, 4, False, 1),
+        (2, 4, 128, 128, 4, True, 19),
+        (1, 2, 256, 256, 8, True, 2),
+    ],
+)
+def test_delta_net(bench, key_heads, value_heads, key_dim, value_dim, taps, tiled, chunk):
+    channels = 2 * key_heads * key_dim + value_heads * value_dim
+    qkv = bench.matrix(normal(60, channels))
+    sizes = np.resize(np.float32([1, 1, 1, 100]), (60, 1))
+    gates = [bench.matrix(normal(60, value_heads, seed=seed) * sizes) for seed in (1, 2)]
+    layer = Recurrence(
+        key_heads=key_heads,
+        value_heads=value_heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        tiled=tiled,
+        filter=bench.vector(normal(channels, taps)),
+        rates=bench.vector(-np.logspace(-3, 1, value_heads)),
+        biases=bench.vector(normal(value_heads)),
+    )
+
+    def body(ops):
+        return ops.delta_net(ops.embed(qkv), *map(ops.embed, gates), layer)
+
+    assert_allclose(*bench.run(body, 60, chunk=chunk), atol=2e-5)
 
 
 @pytest.mark.parametrize("sizes", [(1, 32), (20, 32), (96, 80), (64, 64), (512, 512)])
@@ -224,6 +303,8 @@ class TestBindings:
         "blocks": [0, 1],
         "block_offsets": [0, 2],
         "logit_rows": [1],
+        "window_blocks": [0, 1],
+        "slots": [0, 0],
     }
 
     @pytest.fixture
@@ -232,7 +313,9 @@ class TestBindings:
         program, x = _native.Program(isa, 1, 4, 2), np.zeros((4, 16), np.float32)
         program.embed(pack(isa, normal(10, 16), "f32").native(), False, x)
         program.store_kv(
-            x, x, _native.Pages(np.zeros((2, 1, 1024), np.uint8), 16, *[_native.KVFormat.f16] * 2)
+            x,
+            x,
+            _native.Pages(np.zeros((2, 1, 1024), np.uint8), 16, *[_native.KVFormat.f16] * 2, 0),
         )
         return program
 
@@ -252,6 +335,10 @@ class TestBindings:
             {"block_offsets": [0, 3]},
             {"block_offsets": [2, 0]},
             {"logit_rows": [2]},
+            {"window_blocks": [0]},
+            {"window_blocks": [0, -1]},
+            {"slots": [0]},
+            {"slots": [0, -1]},
             {"logit_rows": [0, 0, 0]},
         ],
         ids=str,

@@ -1,11 +1,13 @@
 """Same request, same bits."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 from firstword import LLM, SamplingParams
 from firstword.ops.isa import runnable_isas
-from support.checkpoints import SMOL
+from support.checkpoints import FAMILIES, SMOL
 from support.logits import (
     assert_same_bits,
     drawn_logits,
@@ -17,16 +19,34 @@ from support.logits import (
 )
 
 TOKENS = random_tokens(800)  # four attention spans
-FORMATS = [
-    {"weights": weights, "kv_cache": kv_cache}
-    for weights in ("full", "q8", "q4")
-    for kv_cache in ("f16", "q8", "turbo4", "turbo3", "q8/turbo4")
-] + [{"weights": "q8", "kv_cache": "turbo3/f16"}]
+WEIGHTS, KV_CACHES = (
+    ("full", "q8", "q4"),
+    ("f16", "q8", "turbo4", "turbo3", "q8/turbo4", "turbo3/f16"),
+)
+# Llama in every pair of formats. The others in each weight format, with the KV formats in turn.
+CASES = [
+    *(("llama", *pair) for pair in product(WEIGHTS, KV_CACHES)),
+    *(
+        (family, weights, KV_CACHES[(i + 2 * j) % 6])
+        for i, family in enumerate(list(FAMILIES)[1:])
+        for j, weights in enumerate(WEIGHTS)
+    ),
+]
 
 
-@pytest.fixture(params=FORMATS, ids=lambda options: "-".join(options.values()))
-def formats(request):
+@pytest.fixture(params=CASES, ids="-".join)
+def case(request):
     return request.param
+
+
+@pytest.fixture
+def tiny(case, tiny_of):
+    return tiny_of(case[0])
+
+
+@pytest.fixture
+def formats(case):
+    return {"weights": case[1], "kv_cache": case[2]}
 
 
 def test_any_chunking(tiny, formats):
@@ -60,7 +80,7 @@ def test_alone_and_in_a_batch(tiny, formats):
                 for i, (rows, text) in enumerate(zip(together, texts, strict=True))
                 if len(rows) < len(text)
             }
-            logits = backend.run(plan_for(list(spans.values())))
+            logits = backend.run(plan_for(list(spans.values()), slots=spans))
             for i, (tokens, _, _) in spans.items():
                 together[i] += [next(logits).copy() for _ in tokens]
     for rows, expected in zip(together, alone, strict=True):
@@ -139,5 +159,6 @@ def test_prefix_hits_preemption_and_tight_steps(tiny, formats):
         got, engine = six_streams(tiny, batched=True, kv_memory="256tokens", **options, **formats)
         assert got == expected
         assert engine.scheduler.num_preemptions > 0
-        assert engine.scheduler.pool.num_used == 0
-        engine.scheduler.pool.audit()
+        for pool in (engine.scheduler.pool, engine.scheduler.side.pool):
+            assert pool.num_used == 0
+            pool.audit()

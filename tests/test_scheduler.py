@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 
 from firstword.scheduling.scheduler import Scheduler
 from firstword.scheduling.sequence import Sequence
+from firstword.step import Pools, window_blocks_held
 
 
 class Simulation:
-    def __init__(self, blocks=1000, **options):
-        self.scheduler = Scheduler(blocks, **options)
+    def __init__(self, blocks=1000, window=0, window_blocks=0, slots=0, **options):
+        self.scheduler = Scheduler(Pools(blocks, window, window_blocks, slots), **options)
+        self.aside = {}
         self.slots, self.limits, self.computed, self.slowness = {}, {}, 0, 1
 
     def add(self, tokens, new=1, **options):
@@ -36,6 +38,8 @@ class Simulation:
                 block = chunk.sequence.blocks[position // 16]
                 assert self.scheduler.pool.references[block] == 1
                 self.slots[block, position % 16] = self.state(chunk.sequence, position)
+        for index, chunk in enumerate(batch.chunks):
+            self.run_aside(plan, index, chunk)
         for chunk in batch.chunks:
             self.record(chunk)
         self.computed += load.rows
@@ -43,6 +47,28 @@ class Simulation:
         seconds = self.slowness * (0.02 + 0.002 * load.rows + 2e-6 * load.attended)
         self.scheduler.cost.observe(load, seconds)
         return seconds
+
+    def run_aside(self, plan, index, chunk):
+        """Sliding-window or recurrent layers."""
+        sequence, window, pool = (
+            chunk.sequence,
+            self.scheduler.pools.window,
+            self.scheduler.side.pool,
+        )
+        if window:
+            table = plan.window_blocks[plan.block_offsets[index] : plan.block_offsets[index + 1]]
+            for position in range(chunk.start, chunk.end):
+                assert pool.references[table[position // 16]] == 1
+                self.aside[table[position // 16], position % 16] = self.state(sequence, position)
+            for position in range(max(0, chunk.start + 1 - window), chunk.end, 5):
+                assert self.aside[table[position // 16], position % 16] == self.state(
+                    sequence, position
+                )
+        elif self.scheduler.pools.slots:
+            source, target = plan.slots[2 * index :][:2]
+            assert not chunk.start or self.aside[source] == self.state(sequence, chunk.start - 1)
+            assert pool.references[target] == 1 and target not in pool._hashes
+            self.aside[target] = self.state(sequence, chunk.end - 1)
 
     @staticmethod
     def state(sequence, position):
@@ -70,6 +96,9 @@ class Simulation:
         scheduler.pool.audit()
         held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
         assert held == scheduler.pool.references and len(held) <= scheduler.pool.size
+        scheduler.side.pool.audit()
+        aside = Counter(b for s in scheduler.running for b in s.window_blocks + s.slots)
+        assert aside == scheduler.side.pool.references and len(aside) <= scheduler.side.pool.size
         assert Counter(scheduler.running + scheduler.waiting) == Counter(list(self.limits))
         assert not any(sequence.blocks for sequence in scheduler.waiting)
 
@@ -90,15 +119,18 @@ ARRIVAL = st.tuples(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(
     blocks=st.integers(8, 24),
+    side=st.just({})
+    | st.fixed_dictionaries({"slots": st.integers(2, 8)})
+    | st.fixed_dictionaries({"window": st.integers(1, 40), "window_blocks": st.integers(8, 24)}),
     max_rows=st.sampled_from([3, 20, 256]),
     target_s=st.sampled_from([None, 0.001, 0.1]),
     history=st.lists(ARRIVAL | st.integers(-4, 12), min_size=8, max_size=40),
 )
-def test_random_histories(blocks, max_rows, target_s, history):
-    simulation = Simulation(blocks, tpot_target_s=target_s, max_rows=max_rows)
+def test_random_histories(blocks, side, max_rows, target_s, history):
+    simulation = Simulation(blocks, **side, tpot_target_s=target_s, max_rows=max_rows)
     for event in history:
         if isinstance(event, tuple):
             pattern, length, new, salt, top = event
@@ -122,6 +154,63 @@ def test_simultaneous_requests_compute_their_prefix_once(top):
         simulation.add([*range(1024), *[own] * 32], score_top=top)
     simulation.finish()
     assert simulation.computed == 1024 + 8 * 32 + (7 * 16 if top else 0)
+
+
+WINDOW = {"window": 100, "window_blocks": 2 * window_blocks_held(100)}
+SIDES = pytest.mark.parametrize("side", [WINDOW, {"slots": 12}], ids=["window", "recurrent"])
+
+
+@SIDES
+def test_a_second_pool_shares_a_prefix_too(side):
+    simulation = Simulation(**side)
+    for own in range(8):
+        simulation.add([*range(720), *[own] * 100])
+    simulation.finish()
+    assert simulation.computed == 720 + 8 * 100
+
+
+def test_a_prefix_that_came_twice_is_a_hit_the_third_time():
+    simulation, hits = Simulation(slots=12), []
+    for own in range(4):
+        sequence = simulation.add([*range(300), *[own] * 200])
+        simulation.finish()
+        hits.append(sequence.num_cached_tokens)
+    assert hits[1] < 288 == hits[2] == hits[3]
+
+
+@SIDES
+@pytest.mark.parametrize("kept", [0, 790, 800])
+def test_the_next_turn_hits_however_long_the_answer_and_full_the_pool(side, kept):
+    simulation = Simulation(**side)
+    for other in range(15):
+        simulation.add([other] * 200, new=20)
+    simulation.finish()
+    first = simulation.add(range(500), new=800)
+    simulation.finish()
+    shared = first.tokens[: 500 + kept if kept else 495]
+    second = simulation.add([*shared, *[7] * 50])
+    simulation.finish()
+    assert len(shared) - second.num_cached_tokens <= 32
+
+
+@SIDES
+def test_a_second_pools_use_stops_growing(side):
+    simulation, used = Simulation(**side), []
+    simulation.add(range(800), new=300)
+    while simulation.limits:
+        simulation.step()
+        used.append(simulation.scheduler.side.pool.num_used)
+    assert max(used[-250:]) <= (11 if "window" in side else 2)
+
+
+def test_an_aborted_recurrent_prefill_leaves_a_snapshot():
+    simulation = Simulation(slots=4)
+    first = simulation.add(range(1000))
+    simulation.step()
+    simulation.remove(first)
+    retry = simulation.add(range(1000))
+    simulation.finish()
+    assert retry.num_cached_tokens == 256
 
 
 def test_no_hit_after_another_prefix_or_under_another_salt():

@@ -56,7 +56,11 @@ def answers(model, prompts, params, drafter=None, **options):
         engine = engine_of(llm)
         engine.drafter = drafter or engine.drafter
         results = llm.generate(prompts, params)
-        for pool in (engine.scheduler.pool, getattr(engine.drafter, "pool", None)):
+        for pool in (
+            engine.scheduler.pool,
+            engine.scheduler.side.pool,
+            getattr(engine.drafter, "pool", None),
+        ):
             if pool:
                 pool.audit()
                 assert pool.num_used == 0
@@ -85,9 +89,18 @@ def test_a_real_model_answers_alike_with_every_drafter(eager, temperature):
     assert 0 < accepted(bad) < sum(result.timings.drafted_tokens for result in bad) / 4
 
 
-@pytest.mark.parametrize("kv_cache", ["f16", "q8", "turbo4", "turbo3", "q8/turbo4"])
+@pytest.mark.parametrize(
+    ("family", "kv_cache"),
+    [
+        *(("llama", kv_cache) for kv_cache in ("f16", "q8", "turbo4", "turbo3", "q8/turbo4")),
+        *((family, "f16") for family in ("gpt2", "mistral", "gemma4_text", "qwen3_moe")),
+    ],
+)
 @pytest.mark.parametrize("pool", ["256tokens", "4096tokens"])
-def test_the_same_bits_under_penalties_sharing_and_preemption(eager, tiny, kv_cache, pool):
+def test_the_same_bits_under_penalties_sharing_and_preemption(
+    eager, tiny_of, family, kv_cache, pool
+):
+    tiny = tiny_of(family)
     prompts = [random_tokens(40) + random_tokens(i + 1, seed=i + 1) for i in range(6)]
     settings = {"max_tokens": 90, "ignore_eos": True, "repetition_penalty": 1.1, "top_k": 20}
     params = [
@@ -209,6 +222,16 @@ def test_lookup_guesses_what_once_followed_the_last_token(runs):
 def test_another_tokenizer_is_refused_by_name():
     with pytest.raises(OptionError, match=f"{GPT2} has another tokenizer than {SMOL}"):
         LLM(SMOL, draft=GPT2, draft_weights="q8")
+
+
+@pytest.mark.parametrize("draft", ["lookup", "llama", "qwen3_5_text"])
+def test_a_recurrent_model_says_so_and_goes_on_without_guesses(eager, tiny_of, draft, caplog):
+    caplog.set_level("INFO")
+    target = tiny_of("llama" if draft == "qwen3_5_text" else "qwen3_5_text")
+    draft = draft if draft == "lookup" else tiny_of(draft)
+    [result] = answers(target, [[5] * 40], SamplingParams(ignore_eos=True), draft=draft)
+    assert "Speculation is off" in caplog.text and "recurrent state" in caplog.text
+    assert len(result.token_ids) == 16 and result.timings.drafted_tokens == 0
 
 
 def test_usage_is_unchanged_and_acceptance_is_reported(eager):

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from firstword import LLM, SamplingParams
+from firstword.ops import reference
 from support.checkpoints import GPT2, SMOL, edit_json, save_tiny
 from support.logits import (
     FOREIGN_TEXT,
@@ -81,6 +82,14 @@ def test_tiny_families(tiny, backend):
     assert_matches(tiny, backend=backend)
 
 
+def test_the_f16_cache_is_all_that_differs(tiny, monkeypatch):
+    """Its rounding can also tip a near tie between two experts. These checkpoints have none."""
+    monkeypatch.setattr(reference, "_as_half", lambda x: x)
+    tokens = random_tokens(330)
+    ours = our_logits(tiny, tokens, weights="full", backend="reference")
+    np.testing.assert_allclose(ours, their_logits(tiny, tokens), atol=3e-4)
+
+
 def test_log_probabilities(tiny):
     prompt = random_tokens(300)
     with LLM(tiny, weights="full") as llm:
@@ -103,6 +112,12 @@ def test_log_probabilities(tiny):
         ("llama", {"dtype": "float16", "tie_word_embeddings": True}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
         ("llama", {"head_dim": 128, "num_key_value_heads": 6, "hidden_act": "gelu"}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 33}),
+        ("phi3", {"sliding_window": 300}),
+        ("gemma3_text", {"query_pre_attn_scalar": 13, "final_logit_softcapping": 2.0}),
+        ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [1]}),
+        ("gemma4_unified_text", {"num_hidden_layers": 2, "layer_types": None}),
         ("gpt2", {"dtype": "bfloat16", "tie_word_embeddings": False, "n_inner": 50}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"}),
     ],

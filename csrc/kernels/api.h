@@ -14,12 +14,16 @@ constexpr int kSpanTokens = 256;  // positions that attention takes through one 
 
 constexpr int kMaxHeadDim = 512;
 constexpr int kTaskQueries = 48;
+constexpr int kMaxExperts = 1024;
+constexpr int kMaxStateDim = 256;
+constexpr int kMaxTaps = 8;
 
 // One step's integers, already checked.
 struct Step {
-  const int32_t* tokens;         // by row
-  const int32_t* positions;      // by row
-  const int32_t* const* tables;  // by row: the block table of its sequence
+  const int32_t* tokens;                // by row
+  const int32_t* positions;             // by row
+  const int32_t* const* tables;         // by row: the block table of its sequence
+  const int32_t* const* window_tables;  // the same for sliding-window layers
   const int32_t* logit_rows;
 };
 
@@ -61,9 +65,10 @@ struct Pages {
   KVFormat key_format, value_format;
   int kv_heads, head_dim;
   size_t key_bytes, head_bytes, block_stride;
+  int window;  // positions that a query sees, its own included; 0 for all
 };
 
-enum class Activation { silu, gelu_tanh, gelu, relu };
+enum class Activation { silu, gelu_tanh, gelu, sigmoid, relu };
 
 struct Embed {
   Matrix table;
@@ -75,10 +80,31 @@ struct Add {
   Rows a, b, out;
 };
 
+struct Scale {
+  Rows x;
+  float gain;
+  Rows out;
+};
+
+// limit * tanh(x / limit)
+struct SoftCap {
+  Rows x;
+  float limit;
+  Rows out;
+};
+
+// Of every `period` columns, `count` from `first` on.
+struct Columns {
+  Rows x;
+  int first, count, period;
+  Rows out;
+};
+
 struct Norm {
   Rows x;
-  const float* weight;
-  const float* bias;  // or null
+  int head_dim;         // each run of this many columns is normalized by itself
+  const float* weight;  // [head_dim], or null
+  const float* bias;    // the same
   float epsilon;
   bool centre;  // LayerNorm, as opposed to RMSNorm
   Rows out;
@@ -86,7 +112,7 @@ struct Norm {
 
 struct Activate {
   Activation function;
-  Rows x;
+  Rows x;       // may have one column, which then gates the whole row
   Rows factor;  // data is null without a gate
   Rows out;
 };
@@ -135,6 +161,30 @@ struct Matmul {
   Rows out;
 };
 
+// Chooses a row's experts. `out` has their numbers, likeliest first, and then their weights.
+struct Route {
+  Rows logits;
+  bool normalize;      // so that the chosen weights sum to 1
+  const float* gains;  // on each expert's weight, or null
+  Rows out;
+};
+
+// Between these two, a token has a row for each of its experts, and rows are sorted by expert.
+// `places` says which rows those are: [token][choice].
+struct Scatter {
+  const uint8_t* x;
+  size_t row_bytes;
+  const int32_t* places;
+  int choices;
+  uint8_t* out;
+};
+
+struct Combine {
+  Rows x, routes;
+  const int32_t* places;
+  Rows out;
+};
+
 struct Range {
   int begin, end;
 };
@@ -152,8 +202,29 @@ struct AttentionTask {
   int kv_head;
   Range queries, spans;
   // Null if the task has all of its queries' spans. Otherwise it leaves its results here, as
-  // [span][query][max, sum, head_dim outputs], for merge_spans.
+  // [span - first_span][query][max, sum, head_dim outputs], for merge_spans.
   float* partials;
+  int first_span;
+};
+
+// A causal convolution and the gated delta rule. kernels/delta_net.h has the layout of a state.
+struct DeltaNet {
+  Rows qkv;
+  Rows forgetting, writing;     // a column for each value head
+  const float* filter;          // [tap][qkv.width], oldest tap first
+  const float *rates, *biases;  // log(decay) = rate * softplus(forgetting + bias)
+  int key_heads, value_heads, key_dim, value_dim, taps;
+  bool tiled;  // value heads cycle through the key heads, instead of sharing with neighbours
+  float* states;
+  size_t head_stride, slot_stride;
+  Rows out;
+};
+
+// One value head of one sequence. It starts from the state in `source`, or from nothing at
+// position 0, and leaves the new state in `target`.
+struct StateTask {
+  Range rows;
+  int head, source, target;
 };
 
 // Up to sixteen rows of a checkpoint's matrix.
@@ -182,6 +253,9 @@ struct Kernels {
 
   void (*embed)(const Embed&, const Step&, int row);
   void (*add)(const Add&, const Step&, int row);
+  void (*scale)(const Scale&, const Step&, int row);
+  void (*soft_cap)(const SoftCap&, const Step&, int row);
+  void (*columns)(const Columns&, const Step&, int row);
   void (*norm)(const Norm&, const Step&, int row);
   void (*activate)(const Activate&, const Step&, int row);
   void (*angles)(const Angles&, const Step&, int row);
@@ -190,10 +264,14 @@ struct Kernels {
   void (*select)(const Select&, const Step&, int row);
   void (*quantize)(const Quantize&, const Step&, int row);
   void (*store_kv)(const StoreKV&, const Step&, int row);
+  void (*route)(const Route&, const Step&, int row);
+  void (*scatter)(const Scatter&, const Step&, int row);
+  void (*combine)(const Combine&, const Step&, int row);
 
   void (*matmul)(const Matmul&, Range panels, Range rows);
   void (*attend)(const Attention&, const Step&, const AttentionTask&);
   void (*merge_spans)(const Attention&, const Step&, const AttentionTask&);
+  void (*delta_net)(const DeltaNet&, const Step&, const StateTask&);
 
   size_t (*panel_bytes)(Layout, int columns);
   size_t (*page_bytes)(KVFormat, int head_dim);

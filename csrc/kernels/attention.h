@@ -3,6 +3,8 @@
 // Positions fall into spans of kSpanTokens, counted from position 0. A query's result for one
 // span depends on nothing else, and its spans are merged from first to last. So it gets the same
 // bits whichever queries share its tile and whichever threads take its spans.
+//
+// Pages before a sliding window may belong to somebody else by now. No result depends on them.
 #pragma once
 
 #include "kernels/matmul.h"
@@ -29,7 +31,8 @@ struct SpanTile {
   const uint8_t* pages[2 * kSpanBlocks];
   bool first_reader;  // of this span: its pages come from memory
   const float* queries[kTileQueries];
-  int visible[kTileQueries];  // positions of the span that each query sees; never decreasing
+  // Each query sees the span's positions from `hidden` up to `visible`. Neither decreases.
+  int hidden[kTileQueries], visible[kTileQueries];
   Softmax softmax[kTileQueries];
   alignas(64) float scores[kTileQueries][kSpanTokens];
   alignas(64) float outputs[kTileQueries][kMaxHeadDim];
@@ -81,7 +84,7 @@ template <class Keys, int kQueries>
 void score_span(const Attention& op, SpanTile& tile) {
   constexpr int kWidth = tile_width(kQueries);
   const int blocks = vectors_in(tile.visible[kQueries - 1]);
-  for (int block = 0; block < blocks; block += kWidth) {
+  for (int block = tile.hidden[0] / kLanes / kWidth * kWidth; block < blocks; block += kWidth) {
     const bool one_left = block + 1 == blocks;
     (one_left ? score_blocks<Keys, kQueries, 1> : score_blocks<Keys, kQueries, kWidth>)(op, tile,
                                                                                         block);
@@ -92,7 +95,7 @@ void score_span(const Attention& op, SpanTile& tile) {
 // 0, which changes no sum. The queries go side by side because each is one long dependent chain.
 template <int kQueries>
 void soften(SpanTile& tile) {
-  const int end = tile.visible[kQueries - 1];
+  const int begin = tile.hidden[0] / kLanes * kLanes, end = tile.visible[kQueries - 1];
   F32 tops[kQueries], totals[kQueries] = {};
   FW_UNROLL for (int q = 0; q < kQueries; ++q) tops[q] = splat(-kInfinity);
   for (int i = tile.visible[0] / kLanes * kLanes; i < end; i += kLanes) {
@@ -102,11 +105,18 @@ void soften(SpanTile& tile) {
       store(scores, where_greater(seen, lane_numbers(), load(scores), splat(-kInfinity)));
     }
   }
-  for (int i = 0; i < end; i += kLanes) {
+  for (int i = begin; i < tile.hidden[kQueries - 1]; i += kLanes) {
+    for (int q = 0; q < kQueries; ++q) {
+      const F32 passed = splat(static_cast<float>(tile.hidden[q] - i));
+      float* scores = tile.scores[q] + i;
+      store(scores, where_greater(passed, lane_numbers(), splat(-kInfinity), load(scores)));
+    }
+  }
+  for (int i = begin; i < end; i += kLanes) {
     FW_UNROLL for (int q = 0; q < kQueries; ++q) tops[q] = max(tops[q], load(tile.scores[q] + i));
   }
   FW_UNROLL for (int q = 0; q < kQueries; ++q) tile.softmax[q].max = max_of(tops[q]);
-  for (int i = 0; i < end; i += kLanes) {
+  for (int i = begin; i < end; i += kLanes) {
     FW_UNROLL for (int q = 0; q < kQueries; ++q) {
       const F32 weights = exp2_of_negative(load(tile.scores[q] + i) - splat(tile.softmax[q].max));
       store(tile.scores[q] + i, weights);
@@ -125,24 +135,23 @@ void weigh_values(const Attention& op, SpanTile& tile, int run) {
     F32 values[kVectors];
     FW_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = Values::value(from, vector + v);
     FW_UNROLL for (int q = 0; q < kQueries; ++q) {
-      if (!all_see && position >= tile.visible[q]) continue;
+      if (!all_see && (position < tile.hidden[q] || position >= tile.visible[q])) continue;
       const F32 weight = splat(tile.scores[q][position]);
       FW_UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = fma(values[v], weight, sums[q][v]);
     }
   };
   const size_t share = tile.first_reader && vector == 0 ? (key_bytes / 4 + 63) / 64 * 64 : 0;
-  int position = 0;
-  while (position + 4 <= tile.visible[0]) {
-    const int block = position / kLanes, slot = position % kLanes;
-    const size_t ahead = slot / 4 * share;
-    prefetch_range(tile.pages[kSpanBlocks + block], ahead, lesser(ahead + share, key_bytes));
-    const uint8_t* from = tile.pages[block] + key_bytes + slot * stride;
-    FW_UNROLL for (int i = 0; i < 4; ++i) add_position(from + i * stride, position + i, true);
-    position += 4;
-  }
-  for (; position < tile.visible[kQueries - 1]; ++position) {
+  for (int position = tile.hidden[0]; position < tile.visible[kQueries - 1];) {
+    const bool aligned = position % 4 == 0 && position >= tile.hidden[kQueries - 1];
+    for (; aligned && position + 4 <= tile.visible[0]; position += 4) {
+      const int block = position / kLanes, slot = position % kLanes;
+      const size_t ahead = slot / 4 * share;
+      prefetch_range(tile.pages[kSpanBlocks + block], ahead, lesser(ahead + share, key_bytes));
+      const uint8_t* from = tile.pages[block] + key_bytes + slot * stride;
+      FW_UNROLL for (int i = 0; i < 4; ++i) add_position(from + i * stride, position + i, true);
+    }
     const uint8_t* from = tile.pages[position / kLanes] + key_bytes + position % kLanes * stride;
-    add_position(from, position, false);
+    add_position(from, position++, false);  // past the last, no query sees it
   }
   FW_UNROLL for (int q = 0; q < kQueries; ++q) {
     FW_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -157,7 +166,7 @@ void weigh_span(const Attention& op, SpanTile& tile) {
   if constexpr (Values::kScaled) {
     const size_t offset = op.pages.key_bytes + scales_at<Values>(op.pages.head_dim);
     for (int q = 0; q < kQueries; ++q) {
-      for (int i = 0; i < tile.visible[q]; i += kLanes) {
+      for (int i = tile.hidden[q] / kLanes * kLanes; i < tile.visible[q]; i += kLanes) {
         const F32 scales = load_f16(tile.pages[i / kLanes] + offset);
         store(tile.scores[q] + i, load(tile.scores[q] + i) * scales);
       }
@@ -175,11 +184,15 @@ void attend_span(const Attention& op, SpanTile& tile) {
   with_format(op.pages.value_format, [&]<class V>() { weigh_span<V, kQueries>(op, tile); });
 }
 
+FW_INLINE int first_seen(const Pages& pages, int position) {
+  return pages.window ? greater(0, position + 1 - pages.window) : 0;
+}
+
 // One query of a task. Its output row holds the running sum until `finish`.
 struct Query {
   const float* vector;
   float* out;
-  int position;
+  int first_position, position;
   Softmax softmax;
 
   void start(const Attention& op, const Step& step, int kv_head, int index) {
@@ -188,10 +201,11 @@ struct Query {
     vector = row_of(op.queries, row) + column;
     out = row_of(op.out, row) + column;
     position = step.positions[row];
+    first_position = first_seen(op.pages, position);
   }
 
   void merge(int span, Softmax next, const float* outputs, int dim) {
-    if (span == 0) {
+    if (span == first_position / kSpanTokens) {
       softmax = next;
       std::memcpy(out, outputs, dim * sizeof(float));
       return;
@@ -215,7 +229,7 @@ struct Query {
 
 FW_INLINE float* partial_of(const AttentionTask& task, int span, int query, int dim) {
   const size_t count = task.queries.end - task.queries.begin;
-  return task.partials + (span * count + query) * (2 + dim);
+  return task.partials + ((span - task.first_span) * count + query) * (2 + dim);
 }
 
 inline void attend(const Attention& op, const Step& step, const AttentionTask& task) {
@@ -223,26 +237,30 @@ inline void attend(const Attention& op, const Step& step, const AttentionTask& t
   Query queries[kTaskQueries];
   for (int i = 0; i < count; ++i) queries[i].start(op, step, task.kv_head, task.queries.begin + i);
   const int sharing = op.queries.width / dim / op.pages.kv_heads;
-  const int32_t* table = step.tables[task.queries.begin / sharing];
+  const int32_t* table = table_of(op.pages, step, task.queries.begin / sharing);
   const int last_block =
       lesser(queries[count - 1].position / kLanes, task.spans.end * kSpanBlocks - 1);
 
   SpanTile tile;
-  int first = 0;  // queries before this one end before the span
+  int first = 0, end = 0;  // the queries that see some of the span
   for (int span = task.spans.begin; span < task.spans.end; ++span) {
     for (int b = 0, block = span * kSpanBlocks; b < 2 * kSpanBlocks; ++b, ++block) {
       tile.pages[b] = key_page(op.pages, table[lesser(block, last_block)], task.kv_head);
     }
-    for (int b = 0; span == task.spans.begin && b < lesser(kSpanBlocks, last_block + 1); ++b) {
+    const int start = span * kSpanTokens;
+    for (int b = greater(0, queries[0].first_position - start) / kLanes;
+         span == task.spans.begin && b < lesser(kSpanBlocks, last_block + 1); ++b) {
       prefetch_range(tile.pages[b], 0, op.pages.key_bytes);
     }
-    while (queries[first].position < span * kSpanTokens) ++first;
-    for (int begin = first; begin < count; begin += kTileQueries) {
+    while (queries[first].position < start) ++first;
+    while (end < count && queries[end].first_position < start + kSpanTokens) ++end;
+    for (int begin = first; begin < end; begin += kTileQueries) {
       tile.first_reader = begin == first;
-      const int size = lesser(kTileQueries, count - begin);
+      const int size = lesser(kTileQueries, end - begin);
       for (int q = 0; q < size; ++q) {
         tile.queries[q] = queries[begin + q].vector;
-        tile.visible[q] = lesser(kSpanTokens, queries[begin + q].position + 1 - span * kSpanTokens);
+        tile.hidden[q] = greater(0, queries[begin + q].first_position - start);
+        tile.visible[q] = lesser(kSpanTokens, queries[begin + q].position + 1 - start);
       }
       with_constant<kTileQueries>(size,
                                   [&]<int kSize>() FW_LAMBDA { attend_span<kSize>(op, tile); });
@@ -268,7 +286,8 @@ inline void merge_spans(const Attention& op, const Step& step, const AttentionTa
   for (int index = task.queries.begin; index < task.queries.end; ++index) {
     Query query{};
     query.start(op, step, task.kv_head, index);
-    for (int span = 0; span * kSpanTokens <= query.position; ++span) {
+    for (int span = query.first_position / kSpanTokens; span * kSpanTokens <= query.position;
+         ++span) {
       const float* partial = partial_of(task, span, index - task.queries.begin, dim);
       query.merge(span, {partial[0], partial[1]}, partial + 2, dim);
     }

@@ -22,6 +22,10 @@ FW_INLINE uint8_t* key_page(const Pages& pages, int block, int head) {
   return pages.data + block * pages.block_stride + head * pages.head_bytes;
 }
 
+FW_INLINE const int32_t* table_of(const Pages& pages, const Step& step, int row) {
+  return (pages.window ? step.window_tables : step.tables)[row];
+}
+
 template <class T>
 FW_INLINE T read(const uint8_t* from) {
   T value;
@@ -225,7 +229,7 @@ inline void store_kv(const StoreKV& op, const Step& step, int row) {
   const auto put_value =
       with_format(op.pages.value_format, []<class F>() { return &put<F, false>; });
   for (int head = 0; head < op.pages.kv_heads; ++head) {
-    uint8_t* page = key_page(op.pages, step.tables[row][position / kLanes], head);
+    uint8_t* page = key_page(op.pages, table_of(op.pages, step, row)[position / kLanes], head);
     put_key(row_of(op.keys, row) + head * dim, dim, page, slot);
     put_value(row_of(op.values, row) + head * dim, dim, page + op.pages.key_bytes, slot);
   }

@@ -43,10 +43,32 @@ inline void add(const Add& op, const Step&, int row) {
   });
 }
 
-inline void norm(const Norm& op, const Step&, int row) {
-  const float *x = row_of(op.x, row), *weight = op.weight, *bias = op.bias;
+inline void scale(const Scale& op, const Step&, int row) {
+  const float* x = row_of(op.x, row);
   float* out = row_of(op.out, row);
-  const int width = op.x.width;
+  for_lanes(op.x.width, [&](int i, int count)
+                            FW_LAMBDA { store(out + i, load(x + i, count) * op.gain, count); });
+}
+
+inline void soft_cap(const SoftCap& op, const Step&, int row) {
+  const float* x = row_of(op.x, row);
+  float* out = row_of(op.out, row);
+  for_lanes(op.x.width, [&](int i, int count) FW_LAMBDA {
+    const F32 power = exp(load(x + i, count) * (2 / op.limit));
+    store(out + i, (power - 1.0f) / (power + 1.0f) * op.limit, count);
+  });
+}
+
+inline void columns(const Columns& op, const Step&, int row) {
+  float* out = row_of(op.out, row);
+  for (int at = op.first; at < op.x.width; at += op.period, out += op.count) {
+    std::memcpy(out, row_of(op.x, row) + at, op.count * sizeof(float));
+  }
+}
+
+FW_INLINE void norm_head(const Norm& op, const float* x, float* out) {
+  const int width = op.head_dim;
+  const float *weight = op.weight, *bias = op.bias;
   float mean = 0;
   if (op.centre) {
     F32 total = splat(0.0f);
@@ -60,18 +82,26 @@ inline void norm(const Norm& op, const Step&, int row) {
   });
   const float gain = 1 / __builtin_sqrtf(sum_of(squares) / static_cast<float>(width) + op.epsilon);
   for_lanes(width, [&](int i, int count) FW_LAMBDA {
-    const F32 y = (load(x + i, count) - mean) * gain * load(weight + i, count);
+    F32 y = (load(x + i, count) - mean) * gain;
+    if (weight) y = y * load(weight + i, count);
     store(out + i, bias ? y + load(bias + i, count) : y, count);
   });
+}
+
+inline void norm(const Norm& op, const Step&, int row) {
+  for (int head = 0; head < op.x.width; head += op.head_dim) {
+    norm_head(op, row_of(op.x, row) + head, row_of(op.out, row) + head);
+  }
 }
 
 inline void activate(const Activate& op, const Step&, int row) {
   const float* x = row_of(op.x, row);
   const float* factor = op.factor.data ? row_of(op.factor, row) : nullptr;
   float* out = row_of(op.out, row);
+  const bool one_gate = op.x.width == 1;
   const auto apply = [&](auto function) FW_LAMBDA {
-    for_lanes(op.x.width, [&](int i, int count) FW_LAMBDA {
-      const F32 y = function(load(x + i, count));
+    for_lanes(op.out.width, [&](int i, int count) FW_LAMBDA {
+      const F32 y = function(one_gate ? splat(*x) : load(x + i, count));
       store(out + i, factor ? y * load(factor + i, count) : y, count);
     });
   };
@@ -83,6 +113,8 @@ inline void activate(const Activate& op, const Step&, int row) {
         return times_sigmoid(v, fma(v * v * 0.044715f, v, v) * 1.59576912f);
       });
     case Activation::gelu: return apply([](const F32& v) FW_LAMBDA { return v * normal_cdf(v); });
+    case Activation::sigmoid:
+      return apply([](const F32& v) FW_LAMBDA { return times_sigmoid(splat(1.0f), v); });
     case Activation::relu: return apply([](const F32& v) FW_LAMBDA { return max(splat(0.0f), v); });
   }
 }
@@ -98,9 +130,9 @@ inline void angles(const Angles& op, const Step& step, int row) {
   }
 }
 
-// Turns coordinate i of each head together with coordinate i + head_dim / 2.
+// Turns coordinate i of each head together with coordinate i + pairs. Any others stay as they are.
 inline void rotate(const Rotate& op, const Step&, int row) {
-  const int pairs = op.head_dim / 2;
+  const int pairs = op.angles.width / 2;
   const float* turns = row_of(op.angles, row);
   for (int head = 0; head < op.x.width; head += op.head_dim) {
     const float* x = row_of(op.x, row) + head;
@@ -111,6 +143,7 @@ inline void rotate(const Rotate& op, const Step&, int row) {
       store(out + i, first * cos - second * sin, count);
       store(out + pairs + i, second * cos + first * sin, count);
     });
+    for (int i = 2 * pairs; i < op.head_dim; ++i) out[i] = x[i];
   }
 }
 

@@ -1,5 +1,7 @@
 // Compiled once for each instruction set, with FW_ISA as its namespace.
 #include "kernels/attention.h"
+#include "kernels/delta_net.h"
+#include "kernels/experts.h"
 #include "kernels/matmul.h"
 #include "kernels/pack.h"
 #include "kernels/probe.h"
@@ -14,6 +16,9 @@ constinit const Kernels kKernels = {
     .name = FW_ISA_NAME,
     .embed = embed,
     .add = add,
+    .scale = scale,
+    .soft_cap = soft_cap,
+    .columns = columns,
     .norm = norm,
     .activate = activate,
     .angles = angles,
@@ -22,9 +27,13 @@ constinit const Kernels kKernels = {
     .select = select,
     .quantize = quantize,
     .store_kv = store_kv,
+    .route = route,
+    .scatter = scatter,
+    .combine = combine,
     .matmul = matmul,
     .attend = attend,
     .merge_spans = merge_spans,
+    .delta_net = delta_net,
     .panel_bytes = panel_bytes,
     .page_bytes = page_bytes,
     .pack_panel = pack_panel,

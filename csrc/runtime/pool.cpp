@@ -54,6 +54,7 @@ void Pool::open_next_stage() {
     stage_ = remaining_.front();
     remaining_ = remaining_.subspan(1);
     opened_ = now;
+    stage_->open();
     if (stage_->tiles > 1 && threads_ > 1) {
       unfinished_.store(stage_->tiles, std::memory_order_relaxed);
       offer_ = 2 * static_cast<uint32_t>(stage_->tiles) + stage_->uneven;

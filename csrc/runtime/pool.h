@@ -20,6 +20,8 @@ namespace firstword {
 class Stage {
  public:
   virtual ~Stage() = default;
+  // Runs on one thread, after the stage before has ended. It may still change `tiles`.
+  virtual void open() {}
   // Tiles write disjoint outputs. Must not throw.
   virtual void run(Range tiles) = 0;
 

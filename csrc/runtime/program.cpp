@@ -15,29 +15,56 @@ void Program::append(std::unique_ptr<ProgramStage> stage) {
 }
 
 void Program::add_attention(const Attention& op) {
-  const int dim = op.pages.head_dim, heads = op.queries.width / dim, kv_heads = op.pages.kv_heads;
-  auto plan = std::find_if(attention_plans_.begin(), attention_plans_.end(), [&](const auto& p) {
-    return p->heads == heads && p->kv_heads == kv_heads && p->head_dim == dim;
-  });
+  const Pages& pages = op.pages;
+  const AttentionPlan::Shape shape{op.queries.width / pages.head_dim, pages.kv_heads,
+                                   pages.head_dim, pages.window};
+  auto plan = std::find_if(attention_plans_.begin(), attention_plans_.end(),
+                           [&](const auto& other) { return other->shape == shape; });
   if (plan == attention_plans_.end()) {
-    plan = attention_plans_.insert(plan, std::make_unique<AttentionPlan>(heads, kv_heads, dim));
+    plan = attention_plans_.insert(plan, std::make_unique<AttentionPlan>(shape));
   }
   append(std::make_unique<AttentionStage>(kernels_, batch_, op, **plan));
 }
 
+void Program::add_experts(std::vector<Matmul> products, Routing routing) {
+  if (auto* stage = dynamic_cast<ExpertStage*>(open_)) {
+    const auto& others = stage->products.front();
+    const bool alike =
+        *stage->routing == routing && others[0].matrix.rows == products[0].matrix.rows;
+    if (!alike) start_stage();
+  }
+  ExpertStage& stage = open<ExpertStage>();
+  stage.routing = std::make_unique<Routing>(std::move(routing));
+  stage.products.push_back(std::move(products));
+}
+
+void Program::add_delta_net(const DeltaNet& op) {
+  append(std::make_unique<DeltaNetStage>(kernels_, batch_, op));
+}
+
+const int32_t* Program::start_routed_stage(Routing routing) {
+  start_stage();
+  auto& kept = open<RowStage>().routing = std::make_unique<Routing>(std::move(routing));
+  return kept->places.data();
+}
+
 void Program::start_head() {
-  end_stage();
+  start_stage();
   in_head_ = true;
 }
 
 void Program::run(StepArrays step) {
   arrays_ = std::move(step);
   tables_.clear();
+  window_tables_.clear();
   for (size_t sequence = 0; sequence + 1 < arrays_.row_offsets.size(); ++sequence) {
-    tables_.resize(arrays_.row_offsets[sequence + 1],
-                   arrays_.blocks.data() + arrays_.block_offsets[sequence]);
+    const int32_t end = arrays_.row_offsets[sequence + 1], first = arrays_.block_offsets[sequence];
+    tables_.resize(end, arrays_.blocks.data() + first);
+    window_tables_.resize(end, arrays_.window_blocks.data() + first);
   }
-  batch_.step = {arrays_.tokens.data(), arrays_.positions.data(), tables_.data(), nullptr};
+  batch_.step = {arrays_.tokens.data(), arrays_.positions.data(), tables_.data(),
+                 window_tables_.data(), nullptr};
+  batch_.slots = arrays_.slots;
   batch_.row_offsets = arrays_.row_offsets;
   for (const auto& plan : attention_plans_) plan->update(batch_);
   run_from(0);

@@ -13,6 +13,7 @@ namespace firstword {
 
 struct StepArrays {
   std::vector<int32_t> tokens, positions, row_offsets, blocks, block_offsets, logit_rows;
+  std::vector<int32_t> window_blocks, slots;
 };
 
 class Program {
@@ -20,16 +21,24 @@ class Program {
   Program(const Kernels& kernels, int threads);
   Program(const Program&) = delete;
 
-  // Operations join the open stage if it is of their kind. Whoever records them must end the
+  // Operations join the open stage if it is of their kind. Whoever records them must start a
   // stage between products that depend on each other.
   template <class Op>
   void add_row_op(void (*Kernels::*kernel)(const Op&, const Step&, int), const Op& op) {
-    open<RowStage>().chain.emplace_back(
+    RowStage& stage = open<RowStage>();
+    stage.fanout = fanout_;
+    stage.chain.emplace_back(
         [run = kernels_.*kernel, op](const Step& step, int row) { run(op, step, row); });
   }
   void add_matmul(const Matmul& op) { open<MatmulStage>().products.push_back(op); }
   void add_attention(const Attention& op);
-  void end_stage() { open_ = nullptr; }
+  void add_experts(std::vector<Matmul> products, Routing routing);
+  void add_delta_net(const DeltaNet& op);
+  // Its row operations get `fanout` rows for each token.
+  void start_stage(int fanout = 1) { open_ = nullptr, fanout_ = fanout; }
+  // A stage of row operations that may use the places returned.
+  const int32_t* start_routed_stage(Routing routing);
+  int fanout() const { return fanout_; }
   void start_head();
   bool in_head() const { return in_head_; }
 
@@ -55,11 +64,12 @@ class Program {
   std::vector<std::unique_ptr<ProgramStage>> stages_;
   std::vector<std::unique_ptr<AttentionPlan>> attention_plans_;
   ProgramStage* open_ = nullptr;
+  int fanout_ = 1;
   size_t body_stages_ = 0;
   bool in_head_ = false;
 
   StepArrays arrays_;
-  std::vector<const int32_t*> tables_;
+  std::vector<const int32_t*> tables_, window_tables_;
   Batch batch_{};
 };
 

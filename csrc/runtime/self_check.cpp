@@ -16,15 +16,20 @@ class Exercise {
   Exercise(const Kernels& kernels, int rows) : kernels_(kernels), rows_(rows), numbers_(rows) {
     std::iota(numbers_.begin(), numbers_.end(), 0);
     tables_.assign(rows, numbers_.data());
-    step_ = {numbers_.data(), numbers_.data(), tables_.data(), numbers_.data()};
+    step_ = {numbers_.data(), numbers_.data(), tables_.data(), tables_.data(), numbers_.data()};
   }
 
   void row_operations(int width) {
     const Rows x = random(width), y = random(width), out = random(width), angles = random(width);
     each_row(kernels_.add, {x, y, out}, out);
-    for (const bool centre : {false, true}) {
-      each_row(kernels_.norm, {x, y.data, centre ? x.data : nullptr, 1e-5f, centre, out}, out);
-    }
+    each_row(kernels_.scale, {x, 0.3f, out}, out);
+    each_row(kernels_.soft_cap, {x, 3, out}, out);
+    each_row(kernels_.norm, {x, width, y.data, x.data, 1e-5f, true, out}, out);
+    each_row(kernels_.norm, {x, width / 2, nullptr, nullptr, 1e-5f, false, out}, out);
+    const Rows routes = random(6);
+    each_row(kernels_.route, {x, false, y.data, routes}, routes);
+    const std::vector<int32_t> places(3 * rows_, rows_ - 1);
+    each_row(kernels_.combine, {x, routes, places.data(), out}, out);
     for (int function = 0; function <= static_cast<int>(Activation::relu); ++function) {
       each_row(kernels_.activate, {static_cast<Activation>(function), x, y, out}, out);
     }
@@ -63,20 +68,47 @@ class Exercise {
     }
   }
 
-  void attention(int dim, int queries_a_task) {
+  void recurrence(int key_dim, int value_dim) {
+    const int width = 2 * key_dim + value_dim, taps = 4;
+    const size_t floats = (value_dim + kGroup) * key_dim + taps * width;
+    const Rows gates = random(1), out = random(value_dim);
+    const float rate = -0.05f, bias = 0.5f;
+    const DeltaNet op{random(width),
+                      gates,
+                      random(1),
+                      random(width, taps).data,
+                      &rate,
+                      &bias,
+                      1,
+                      1,
+                      key_dim,
+                      value_dim,
+                      taps,
+                      false,
+                      random(static_cast<int>(floats), 2).data,
+                      floats,
+                      floats,
+                      out};
+    kernels_.delta_net(op, step_, {{0, 1}, 0, 0, 0});
+    if (rows_ > 1) kernels_.delta_net(op, step_, {{1, rows_}, 0, 0, 1});
+    absorb(out);
+  }
+
+  void attention(int dim, int queries_a_task, int window) {
     const Rows queries = random(dim), keys = random(dim), values = random(dim), out = random(dim);
     for (int index = 0; index <= static_cast<int>(KVFormat::turbo3); ++index) {
       const auto format = static_cast<KVFormat>(index);
       if (format != KVFormat::f16 && dim % kGroup) continue;
       const size_t bytes = kernels_.page_bytes(format, dim);
       auto memory = random_halves((rows_ / kLanes + 1) * bytes);
-      const Pages pages{as_bytes(memory), format, format, 1, dim, bytes, 2 * bytes, 2 * bytes};
+      const Pages pages{as_bytes(memory), format,    format, 1, dim, bytes,
+                        2 * bytes,        2 * bytes, window};
       for (int row = 0; row < rows_; ++row) kernels_.store_kv({keys, values, pages}, step_, row);
       for (int first = 0; first < rows_; first += queries_a_task) {
         const int end = std::min(rows_, first + queries_a_task),
                   spans = (end - 1) / kSpanTokens + 1;
         kernels_.attend({queries, pages, 0.02f, out}, step_,
-                        {0, {first, end}, {0, spans}, nullptr});
+                        {0, {first, end}, {0, spans}, nullptr, 0});
       }
       absorb(out);
     }
@@ -146,10 +178,11 @@ uint64_t exercise(const Kernels& kernels, bool thorough) {
     test.row_operations(thorough ? 150 : 22);
     test.products(thorough ? 75 : 33, thorough ? 333 : 40);
     test.packing(thorough ? 333 : 32);
-    test.attention(32, 7);
+    test.attention(32, 7, 5);
+    test.recurrence(thorough ? 40 : 20, thorough ? 75 : 20);
     test.sampling(thorough ? 5003 : 100, thorough ? 20 : 2);
     for (int queries = 1; thorough && queries <= 6; ++queries) {
-      test.attention(queries == 5 ? 20 : 96, queries);
+      test.attention(queries == 5 ? 20 : 96, queries, queries % 2 ? 0 : 41);
     }
     digest = digest * 31 + test.digest;
   }

@@ -1,6 +1,7 @@
 #include "runtime/stages.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace firstword {
 namespace {
@@ -19,6 +20,20 @@ T divide_up(T a, T b) {
 }
 
 }  // namespace
+
+void Routing::sort(int rows) {
+  const int choices = routes_.width / 2, experts = static_cast<int>(starts.size()) - 2;
+  std::fill(starts.begin(), starts.end(), 0);
+  for (int pair = 0; pair < rows * choices; ++pair) {
+    const float number = routes_.data[pair / choices * routes_.stride + pair % choices];
+    places[pair] =
+        number >= 0 && number < static_cast<float>(experts) ? static_cast<int>(number) : 0;
+    ++starts[places[pair] + 2];
+  }
+  // Handing out an expert's rows moves starts[expert + 1] from their beginning to their end.
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for (int pair = 0; pair < rows * choices; ++pair) places[pair] = starts[places[pair] + 1]++;
+}
 
 void RowStage::run(Range rows) {
   for (int row = rows.begin; row < rows.end; ++row) {
@@ -59,19 +74,57 @@ void MatmulStage::run(Range claimed) {
   }
 }
 
+void ExpertStage::open() {
+  routing->sort(rows_);
+  chosen_.clear();
+  for (size_t expert = 0; expert < products.front().size(); ++expert) {
+    if (routing->starts[expert] < routing->starts[expert + 1]) {
+      chosen_.push_back(static_cast<int>(expert));
+    }
+  }
+  const Matmul& any = products.front().front();
+  strip_panels_ = rows_ == 1 ? 1 : any.groups.data ? 2 : 4;
+  strips_ = divide_up(any.matrix.rows, kLanes * strip_panels_);
+  tiles = static_cast<int>(chosen_.size() * products.size()) * strips_;
+}
+
+void ExpertStage::run(Range claimed) {
+  for (int tile = claimed.begin; tile < claimed.end;) {
+    const int strip = tile % strips_, count = std::min(claimed.end - tile, strips_ - strip);
+    const int expert = chosen_[tile / strips_ % chosen_.size()];
+    const Matmul& product = products[tile / strips_ / chosen_.size()][expert];
+    const int end =
+        std::min((strip + count) * strip_panels_, divide_up(product.matrix.rows, kLanes));
+    kernels_.matmul(product, {strip * strip_panels_, end},
+                    {routing->starts[expert], routing->starts[expert + 1]});
+    tile += count;
+  }
+}
+
+void DeltaNetStage::run(Range claimed) {
+  for (int tile = claimed.begin; tile < claimed.end; ++tile) {
+    const int sequence = tile / op_.value_heads;
+    const Range rows{batch_.row_offsets[sequence], batch_.row_offsets[sequence + 1]};
+    const int32_t* slots = &batch_.slots[2 * sequence];
+    kernels_.delta_net(op_, batch_.step, {rows, tile % op_.value_heads, slots[0], slots[1]});
+  }
+}
+
 void AttentionPlan::update(const Batch& batch) {
-  const int sharing = heads / kv_heads;
+  const int sharing = shape.heads / shape.kv_heads;
   items.clear();
   for (size_t sequence = 0; sequence + 1 < batch.row_offsets.size(); ++sequence) {
     const int end = batch.row_offsets[sequence + 1] * sharing;
     for (int first = batch.row_offsets[sequence] * sharing; first < end; first += kTaskQueries) {
       const Range queries{first, std::min(first + kTaskQueries, end)};
       const int context = batch.step.positions[(queries.end - 1) / sharing] + 1;
+      const int after_first = batch.step.positions[first / sharing] + 1;
+      const int hidden = shape.window ? std::max(0, after_first - shape.window) : 0;
+      const Range spans{hidden / kSpanTokens, divide_up(context, kSpanTokens)};
       // Reading a position costs about as much as four queries' arithmetic on it.
-      const int64_t cost = int64_t{context} * (queries.end - queries.begin + 4);
-      for (int head = 0; head < kv_heads; ++head) {
-        items.push_back(
-            {{head, queries, {0, divide_up(context, kSpanTokens)}, nullptr}, cost, -1, 1});
+      const int64_t cost = int64_t{context - hidden} * (queries.end - queries.begin + 4);
+      for (int head = 0; head < shape.kv_heads; ++head) {
+        items.push_back({{head, queries, spans, nullptr, spans.begin}, cost, -1, 1});
       }
     }
   }
@@ -92,9 +145,9 @@ void AttentionPlan::split_long_tasks(int threads) {
   size_t floats = 0;
   for (size_t index = 0; index < items.size(); ++index) {
     const AttentionTask& task = items[index].task;
-    const size_t needed = static_cast<size_t>(task.queries.end - task.queries.begin) *
-                          task.spans.end * (2 + head_dim);
-    if (items[index].cost > fair && task.spans.end > 1 && floats + needed <= kMaxPartialFloats) {
+    const size_t spans = task.spans.end - task.spans.begin;
+    const size_t needed = spans * (task.queries.end - task.queries.begin) * (2 + shape.head_dim);
+    if (items[index].cost > fair && spans > 1 && floats + needed <= kMaxPartialFloats) {
       splits.emplace_back(index, floats);
       floats += needed;
     }
@@ -105,13 +158,13 @@ void AttentionPlan::split_long_tasks(int threads) {
   for (size_t split = 0; split < splits.size(); ++split) {
     const auto [index, offset] = splits[split];
     Item piece = items[index];
-    const int spans = piece.task.spans.end;
+    const int first = piece.task.first_span, spans = piece.task.spans.end - first;
     piece.pieces = static_cast<int>(std::min<int64_t>(spans, divide_up(piece.cost, fair)));
     piece.cost /= piece.pieces;
     piece.split = static_cast<int>(split);
     piece.task.partials = partials_.data() + offset;
     for (int i = 0; i < piece.pieces; ++i) {
-      piece.task.spans = {spans * i / piece.pieces, spans * (i + 1) / piece.pieces};
+      piece.task.spans = {first + spans * i / piece.pieces, first + spans * (i + 1) / piece.pieces};
       (i == 0 ? items[index] : items.emplace_back()) = piece;
     }
   }

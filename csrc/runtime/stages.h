@@ -1,4 +1,4 @@
-// The three kinds of stage, and how each cuts a step's work into tiles.
+// The kinds of stage, and how each cuts a step's work into tiles.
 #pragma once
 
 #include <atomic>
@@ -15,6 +15,7 @@ namespace firstword {
 struct Batch {
   Step step;
   std::vector<int32_t> row_offsets;  // sequence i has rows [row_offsets[i], row_offsets[i + 1])
+  std::vector<int32_t> slots;        // for each sequence, its recurrent state's source and target
   int threads;
 };
 
@@ -28,12 +29,35 @@ class ProgramStage : public Stage {
   const Batch& batch_;
 };
 
+// A step's (token, choice) pairs, sorted by expert.
+class Routing {
+ public:
+  Routing(Rows routes, int experts, int max_rows)
+      : places(max_rows * (routes.width / 2)), starts(experts + 2), routes_(routes) {}
+  void sort(int rows);
+  bool operator==(const Routing& other) const {
+    return routes_.data == other.routes_.data && places == other.places && starts == other.starts;
+  }
+
+  std::vector<int32_t> places;  // as in Scatter
+  std::vector<int32_t> starts;  // expert i has rows [starts[i], starts[i + 1])
+
+ private:
+  const Rows routes_;
+};
+
 // A chain of operations on each row. A tile is a row.
 class RowStage final : public ProgramStage {
  public:
   using ProgramStage::ProgramStage;
-  void plan(int rows) override { tiles = rows; }
+  void plan(int rows) override { tiles = rows * fanout; }
+  void open() override {
+    if (routing) routing->sort(tiles);
+  }
   void run(Range rows) override;
+
+  int fanout = 1;                    // rows for each token
+  std::unique_ptr<Routing> routing;  // if the chain starts with scatter or combine
 
   std::vector<std::function<void(const Step&, int row)>> chain;
 };
@@ -54,6 +78,36 @@ class MatmulStage final : public ProgramStage {
   int rows_ = 0, band_rows_ = 0, strip_panels_ = 0, strips_ = 0;
 };
 
+// The same for experts, each on its own rows. A tile is a few panels of an expert that has any.
+class ExpertStage final : public ProgramStage {
+ public:
+  using ProgramStage::ProgramStage;
+  void plan(int rows) override { rows_ = rows; }
+  void open() override;
+  void run(Range tiles) override;
+
+  std::unique_ptr<Routing> routing;
+  std::vector<std::vector<Matmul>> products;  // [projection][expert], all of one shape
+
+ private:
+  int rows_ = 0, strip_panels_ = 0, strips_ = 0;
+  std::vector<int> chosen_;
+};
+
+// A tile is a value head of a sequence.
+class DeltaNetStage final : public ProgramStage {
+ public:
+  DeltaNetStage(const Kernels& kernels, const Batch& batch, DeltaNet op)
+      : ProgramStage(kernels, batch), op_(op) {
+    uneven = true;
+  }
+  void plan(int) override { tiles = static_cast<int>(batch_.slots.size() / 2) * op_.value_heads; }
+  void run(Range tiles) override;
+
+ private:
+  const DeltaNet op_;
+};
+
 // A step's attention tasks. Layers of one shape share them.
 class AttentionPlan {
  public:
@@ -64,11 +118,15 @@ class AttentionPlan {
     int pieces;
   };
 
-  AttentionPlan(int heads, int kv_heads, int head_dim)
-      : heads(heads), kv_heads(kv_heads), head_dim(head_dim) {}
+  struct Shape {
+    int heads, kv_heads, head_dim, window;
+    bool operator==(const Shape&) const = default;
+  };
+
+  explicit AttentionPlan(Shape shape) : shape(shape) {}
   void update(const Batch& batch);
 
-  const int heads, kv_heads, head_dim;
+  const Shape shape;
   std::vector<Item> items;
   std::vector<std::atomic<int>> pending;  // pieces of each split task that have finished
 

@@ -1,5 +1,6 @@
 """Real models, and tiny random ones saved by transformers."""
 
+import copy
 import json
 import shutil
 
@@ -14,18 +15,94 @@ TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 
-# No size is a multiple of a vector, a group or a panel.
+# No size is a multiple of a vector, a group or a panel, and no head is width / heads.
+LLAMA = {
+    "hidden_size": 78,
+    "intermediate_size": 150,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "max_position_embeddings": 1024,
+}
+_NO_HEAD_DIM = {key: value for key, value in LLAMA.items() if key != "head_dim"}
+_NO_HEAD_DIM["hidden_size"] = 84  # for families whose heads are always width / heads
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 41}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_GEMMA4 = LLAMA | {
+    "num_hidden_layers": 4,
+    "layer_types": [_SLIDING, _FULL] * 2,
+    "sliding_window": 45,
+    "global_head_dim": 40,
+    "final_logit_softcapping": 3.0,
+    "num_kv_shared_layers": 0,
+    "vocab_size_per_layer_input": VOCAB,
+}
+_QWEN35 = LLAMA | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", _FULL, "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 35,
+}
+# By model_type; a word after it names a variant.
 FAMILIES = {
-    "llama": {
-        "hidden_size": 78,
-        "intermediate_size": 150,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 20,
-        "max_position_embeddings": 1024,
-    },
+    "llama": LLAMA,
     "gpt2": {"n_embd": 78, "n_head": 3, "n_layer": 2, "n_positions": 1024},
+    "qwen2": LLAMA,
+    "qwen3": LLAMA | {"tie_word_embeddings": True},
+    "mistral": LLAMA | {"sliding_window": 70},
+    "phi3": _NO_HEAD_DIM
+    | {
+        "hidden_size": 120,
+        "original_max_position_embeddings": 32,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 10000.0,
+            "partial_rotary_factor": 0.5,
+            "short_factor": [1.0, 1.1, 1.2, 1.5, 2.0],
+            "long_factor": [1.5, 2.0, 4.0, 9.0, 30.0],
+        },
+    },
+    "smollm3": _NO_HEAD_DIM | {"no_rope_layers": [1, 0]},
+    "granite": _NO_HEAD_DIM
+    | {
+        "attention_multiplier": 0.15,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 1.5,
+    },
+    "gemma3_text": LLAMA
+    | {
+        "num_hidden_layers": 6,
+        "sliding_window": 45,
+        "query_pre_attn_scalar": 20,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma4_text": _GEMMA4
+    | {
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 10,
+    },
+    "gemma4_text experts": _GEMMA4
+    | {
+        "num_hidden_layers": 2,
+        "layer_types": [_SLIDING, _FULL],
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 7,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 41,
+    },
+    "qwen3_moe": LLAMA | _EXPERTS | {"norm_topk_prob": True},
+    "mixtral": LLAMA | {"num_local_experts": 5},
+    "qwen3_5_text": _QWEN35,
+    "qwen3_5_moe_text": _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 50},
 }
 
 
@@ -45,20 +122,42 @@ def tiny_tokenizer():
     return tokenizer
 
 
-def save_tiny(family, folder, dtype="float32", shard_size="1GB", **overrides):
+def tiny_config(family, **overrides):
+    import transformers
+
+    settings = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    settings |= copy.deepcopy(FAMILIES.get(family, _GEMMA4)) | overrides
+    return transformers.AutoConfig.for_model(family.split()[0], **settings)
+
+
+def randomize(model):
     """Weights are large, so that attention is sharp and a wrong position or scale shows."""
+    import torch
+
+    torch.manual_seed(0)
+    scalars = [(name, x) for name, x in model.named_buffers() if name.endswith("layer_scalar")]
+    with torch.no_grad():
+        for name, weight in [*model.named_parameters(), *scalars]:
+            # Some families store a gain minus one, and start it at zero.
+            is_gain = weight.ndim == 1 and not name.endswith("bias") and weight.any()
+            weight.normal_(1.0 if is_gain else 0.0, 0.17)
+            if name.endswith("A_log"):  # from heads that remember far back to those that forget
+                weight.uniform_(-6, 1)
+    return model
+
+
+def save_tiny(family, folder, dtype="float32", shard_size="1GB", **overrides):
     import torch
     import transformers
 
-    settings = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(family, **settings | FAMILIES[family] | overrides)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            is_gain = weight.ndim == 1 and name.endswith("weight")
-            weight.normal_(1.0 if is_gain else 0.0, 0.17)
+    model = randomize(
+        transformers.AutoModelForCausalLM.from_config(tiny_config(family, **overrides))
+    )
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    return add_tokenizer(folder)
+
+
+def add_tokenizer(folder):
     tiny_tokenizer().save(str(folder / "tokenizer.json"))
     config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

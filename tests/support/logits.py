@@ -22,7 +22,7 @@ def engine_of(llm):
     return llm._service.loop.engine
 
 
-def plan_for(spans):
+def plan_for(spans, slots=()):
     """Each span is (tokens, first position, block table). Every row gets logits."""
     tokens = [token for span, _, _ in spans for token in span]
     return StepPlan(
@@ -32,6 +32,7 @@ def plan_for(spans):
         tuple(block for _, _, table in spans for block in table),
         tuple(accumulate((len(table) for _, _, table in spans), initial=0)),
         tuple(range(len(tokens))),
+        slots=tuple(slot for slot in slots for _ in range(2)),
     )
 
 
@@ -56,7 +57,8 @@ def their_model(model):
     import torch
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    settings = {"dtype": torch.float32, "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(model, **settings).eval()
 
 
 def their_logits(model, tokens):

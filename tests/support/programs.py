@@ -1,15 +1,18 @@
 """Runs a few operations on the kernels and on the NumPy reference."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 
 from firstword.checkpoint.gguf.blocks import KEPT
-from firstword.ops.interface import Matrix, Vector
+from firstword.ops.interface import Filter, Matrix, Vector
 from firstword.ops.packed import PackedMatrix, Weights, panels_shape
-from firstword.ops.pages import allocate_pages
+from firstword.ops.pages import allocate
 from firstword.ops.program import Program
-from firstword.ops.reference import ReferenceOps
+from firstword.ops.reference import ReferenceMemory, ReferenceOps
 from firstword.ops.tracer import trace
+from firstword.step import Pools
 from support.gguf_files import random_blocks
 from support.logits import plan_for
 
@@ -50,7 +53,8 @@ class Bench:
         return matrix
 
     def vector(self, values):
-        vector = Vector(f"v{len(self.weights.vectors)}", len(values))
+        name, shape = f"v{len(self.weights.vectors)}", np.shape(values)
+        vector = Filter(name, shape[0], taps=shape[1]) if shape[1:] else Vector(name, shape[0])
         self.weights.vectors[vector] = np.array(values, np.float32)
         return vector
 
@@ -60,17 +64,21 @@ class Bench:
         def forward(ops):
             return ops.logit_rows(body(ops))
 
-        caches = trace(forward).caches
-        table = range((start + rows) // 16 + 1) if caches else [0] * ((start + rows) // 16 + 1)
-        pages = allocate_pages(caches, len(table)) if caches else {}
-        for page in pages.values():
-            page[:] = 0xFF  # NaN, which must not leak from unused slots
-        program = Program(forward, self.weights, pages, self.isa, threads=3)
+        traced, table = trace(forward), range((start + rows) // 16 + 1)
+        memory = allocate(traced.caches, traced.recurrences, Pools(len(table), 0, len(table), 2))
+        for array in (*memory.pages.values(), *memory.states.values()):
+            array.view(np.uint8)[:] = 0xFF  # NaN, which must not leak from unused slots
+        program = Program(forward, self.weights, memory, self.isa, threads=3)
         floats = {m: packed.to_floats() for m, packed in self.weights.matrices.items()}
-        ours, reference, reference_pages = [], [], {}
+        ours, reference, reference_memory = [], [], ReferenceMemory()
         for first in range(0, rows, chunk):
             plan = plan_for([(range(first, min(rows, first + chunk)), start + first, table)])
+            turn = first // chunk
+            plan = replace(plan, slots=(turn // 2 % 2, (turn + 1) // 2 % 2))  # stays, then moves
+            for cache, pages in memory.pages.items():  # as if given back
+                if cache.window:
+                    pages[: max(0, first + 1 - cache.window) // 16] = 0xFF
             ours += [row.copy() for row in program.run(plan)]
-            ops = ReferenceOps(floats | self.weights.vectors, reference_pages, plan)
+            ops = ReferenceOps(floats | self.weights.vectors, reference_memory, plan)
             reference += list(forward(ops))
         return np.array(ours), np.array(reference)

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from firstword.checkpoint.spelling import text_tensors
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
 from firstword.ops.interface import Matrix, Weight
@@ -22,7 +23,7 @@ def match_tensors(
     needed: Iterable[Weight], stored: Mapping[str, StoredTensor], naming: Naming, model: str
 ) -> dict[Weight, StoredTensor]:
     """Refuses missing, misshapen and surplus tensors: any would mean another model."""
-    matched = {}
+    stored, matched = text_tensors(stored), {}
     spellings: set[str] = set()
     for weight in needed:
         names = [weight.name, weight.name.removeprefix(naming.optional_prefix)]
@@ -34,14 +35,15 @@ def match_tensors(
                 f"{model} lacks the tensor {weight.name}. Check that its config belongs to these "
                 "weights and that the download is whole."
             )
-        transposed = isinstance(weight, Matrix) and weight.transposed and not tensor.outputs_first
+        transposed = isinstance(weight, Matrix) and weight.transposed and not tensor.converted
         shape = weight.stored_shape[::-1] if transposed else weight.stored_shape
-        if tensor.shape != shape:
+        # A filter has an axis of one, and a matrix of one row may have lost its own.
+        if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
             raise ModelError(
                 f"{tensor.where} has shape {list(tensor.shape)}, but the config "
                 f"needs {list(shape)}. Check that they belong together."
             )
-        matched[weight] = tensor
+        matched[weight] = tensor if tensor.shape == shape else replace(tensor, shape=shape)
     for name in stored:
         if name not in spellings and not re.fullmatch(naming.unused, name):
             raise ModelError(

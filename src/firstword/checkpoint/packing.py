@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Context, Decimal
 from functools import partial
 
 import numpy as np
@@ -20,7 +21,8 @@ _FOUR_BIT_TYPES = ("q4_0", "q4_1", "q4_k")
 
 def choose_layout(matrix: Matrix, stored_type: str, weight_format: str, in_layer: bool) -> str:
     """Under q4 the embeddings and the output layer keep 8 bits: their errors cost the most."""
-    if weight_format == "q4" and in_layer and stored_type not in _FOUR_BIT_TYPES:
+    shrinks = in_layer and not matrix.keep_floats and stored_type not in _FOUR_BIT_TYPES
+    if weight_format == "q4" and shrinks:
         return "q4_offset"
     if stored_type in KEPT:
         return KEPT[stored_type][0]
@@ -52,10 +54,22 @@ def read_vectors(tensors: Mapping[Weight, StoredTensor]) -> dict[Vector, Floats]
     for vector, tensor in tensors.items():
         if isinstance(vector, Vector):
             data, float_type = _as_floats(tensor.read(), tensor)
-            vectors[vector] = widen(data, float_type).ravel()[vector.first_row :][: vector.rows]
-            if not np.isfinite(vectors[vector]).all():
+            values = widen(data, float_type).reshape(tensor.shape)[vector.first_row :][
+                : vector.rows
+            ]
+            if not np.isfinite(values).all():
                 raise _not_finite(tensor)
+            vectors[vector] = values if tensor.converted else _adjusted(vector, values)
     return vectors
+
+
+def _adjusted(vector: Vector, values: Floats) -> Floats:
+    if vector.adjust == "negative_exp":  # not by libm, whose results depend on the machine
+        return np.array(
+            [-float(Decimal(x).exp(Context(prec=24))) for x in values.clip(-80, 80).tolist()],
+            np.float32,
+        )
+    return values + np.float32(1) if vector.adjust == "plus_one" else values
 
 
 class Packer:
@@ -71,7 +85,7 @@ class Packer:
     def pack(self, matrix: Matrix, importance: Floats | None = None) -> None:
         tensor = self._tensors[matrix]
         step = max(1, _READ_BYTES // (2 * matrix.columns) // PANEL_ROWS) * PANEL_ROWS
-        if matrix.transposed and not tensor.outputs_first:
+        if matrix.transposed and not tensor.converted:
             step = matrix.rows
         chunks = [range(matrix.rows)[first:][:step] for first in range(0, matrix.rows, step)]
         if not all(self._pool.map(partial(self._pack_rows, matrix, importance), chunks)):
@@ -79,7 +93,7 @@ class Packer:
 
     def _pack_rows(self, matrix: Matrix, importance: Floats | None, rows: range) -> bool:
         tensor, packed = self._tensors[matrix], self._matrices[matrix]
-        if matrix.transposed and not tensor.outputs_first:
+        if matrix.transposed and not tensor.converted:
             data, float_type = _as_floats(tensor.read(), tensor)
             items = data.view(np.uint32 if float_type == "f32" else np.uint16)
             data = np.ascontiguousarray(items.T[matrix.first_row :][: matrix.rows]).view(np.uint8)

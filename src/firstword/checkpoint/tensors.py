@@ -1,8 +1,9 @@
 """Named tensors in a model's files, read a few rows at a time."""
 
 import hashlib
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,18 @@ class StoredTensor:
     nbytes: int
     type: str
     shape: tuple[int, ...]
-    outputs_first: bool = False  # even where the family's safetensors are transposed
+    converted: bool = False  # to GGUF: outputs come first, and vectors are already adjusted
     interleaved_heads: int = 0  # in each of these, the rows that RoPE pairs are neighbours
 
     @property
     def where(self) -> str:
         return f"{self.name} in {self.path}"
+
+    def part(self, first_row: int, rows: int) -> "StoredTensor":
+        """Of a matrix, or of a stack of matrices whose rows are counted through."""
+        row_bytes = self.nbytes // math.prod(self.shape[:-1])
+        offset = self.offset + first_row * row_bytes
+        return replace(self, offset=offset, nbytes=rows * row_bytes, shape=(rows, self.shape[-1]))
 
     def read(self, first_row: int = 0, rows: int | None = None) -> Bytes:
         """[rows, bytes]. Reading rather than mapping keeps the file out of our resident memory."""
@@ -57,7 +64,7 @@ def identify(tensors: Iterable[StoredTensor]) -> str:
     Batch results record it: changing it would stop older ones from resuming.
     """
     digest = hashlib.sha256()
-    for tensor in sorted(set(tensors), key=lambda tensor: tensor.name):
+    for tensor in sorted(set(tensors), key=lambda tensor: (tensor.name, tensor.offset)):
         digest.update(f"{tensor.name} {tensor.type} {tensor.shape}".encode())
         digest.update(tensor.read(0, None if len(tensor.shape) == 1 else 1).tobytes())
     return digest.hexdigest()[:12]

@@ -65,7 +65,12 @@ def _fitted(work: Work, model: OpenModel) -> Work | None:
     """A depth beyond the context is lowered to it."""
     room = model.setup.max_context - work.tokens
     work = replace(work, depth=min(work.depth, max(room, 0)))
-    if room < 0 or work.kv_tokens > model.setup.blocks * BLOCK_TOKENS:
+    pools = model.setup.pools
+    if (
+        room < 0
+        or work.kv_tokens > pools.plain_blocks * BLOCK_TOKENS
+        or 0 < pools.slots < work.sequences
+    ):
         notice(f"Skipping {work.name}: it does not fit the context or the KV pool.")
         return None
     return work

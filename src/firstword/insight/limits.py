@@ -21,7 +21,7 @@ class Limits:
     def least_seconds(self, setup: Setup, load: Load) -> tuple[float, str]:
         """The longer of reading and computing, which at best overlap fully, and which it is."""
         work = setup.step
-        read = load.steps * work.matrix_bytes + load.context * setup.kv_bytes_per_token
+        read = load.steps * work.matrix_bytes + load.context * work.kv_bytes
         floats = load.rows * work.float_products + load.attended * work.attention_products
         compute_s = load.rows * work.int8_products / self.int8_multiply_adds_per_s
         compute_s += floats / self.float_multiply_adds_per_s

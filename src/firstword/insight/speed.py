@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from firstword.ops.program import Program
 from firstword.scheduling.cost import Load
-from firstword.scheduling.sequence import blocks_for
 from firstword.service.model import OpenModel
-from firstword.step import BLOCK_TOKENS, MAX_STEP_ROWS, StepPlan
+from firstword.step import BLOCK_TOKENS, MAX_STEP_ROWS, StepPlan, blocks_for
 
 
 @dataclass(frozen=True)

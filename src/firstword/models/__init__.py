@@ -1,21 +1,70 @@
 """One file a family, named after its `model_type`."""
 
-from firstword.models import gpt2, llama
-from firstword.models.layers import Decoder
+from collections.abc import Mapping
+from typing import Any
+
+from firstword.models import (
+    gemma3,
+    gemma4,
+    gpt2,
+    granite,
+    llama,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    smollm3,
+)
+from firstword.models.decoder import Decoder
 from firstword.models.settings import Settings
 
-_FAMILIES = {"gpt2": gpt2.build, "llama": llama.build}
+_FAMILIES = {
+    "gemma3": gemma3.build,
+    "gemma4": gemma4.build,
+    "gemma4_unified": gemma4.build_unified,
+    "gpt2": gpt2.build,
+    "granite": granite.build,
+    "llama": llama.build,
+    "mistral": mistral.build,
+    "mixtral": mistral.build_mixtral,
+    "phi3": phi3.build,
+    "qwen2": qwen2.build,
+    "qwen3": qwen3.build,
+    "qwen3_moe": qwen3.build_moe,
+    "qwen3_5": qwen3_5.build,
+    "qwen3_5_moe": qwen3_5.build_moe,
+    "smollm3": smollm3.build,
+}
+_MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
+
+
+def text_settings(
+    values: Mapping[str, Any], origin: str, max_context: int | None = None
+) -> Settings:
+    """Of a multimodal model, those of its text model."""
+    config = Settings(values, origin, max_context)
+    if config.get("model_type") not in _MULTIMODAL or not config.get("text_config"):
+        return config
+    shared = ("eos_token_id", "tie_word_embeddings", "quantization_config", "quantization")
+    outer = {key: values[key] for key in shared if config.get(key) is not None}
+    return (
+        config.section("text_config")
+        .with_defaults(model_type=values["model_type"])
+        .with_values(**outer)
+    )
 
 
 def build_model(config: Settings) -> Decoder:
     family = str(config.get("model_type"))
-    if family not in _FAMILIES:
+    if family.removesuffix("_text") not in _FAMILIES:
         config.refuse(
             f"the architecture {family!r} is not supported. These are: {', '.join(_FAMILIES)}."
         )
-    if config.get("quantization_config"):
+    if config.get("quantization_config") or config.get("quantization"):
         method = config.section("quantization_config").get("quant_method", "an unknown method")
         config.refuse(
-            f"weights quantized with {method!r} cannot be read. Use the unquantized model."
+            f"weights quantized with {method!r} cannot be read. Use a GGUF file of this model, "
+            "or its unquantized original with --weights q8 or q4."
         )
-    return _FAMILIES[family](config)
+    return _FAMILIES[family.removesuffix("_text")](config)

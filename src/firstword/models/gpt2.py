@@ -1,11 +1,21 @@
 """GPT-2: LayerNorm, learned positions, biases and GELU. Its matrices are stored transposed."""
 
 import math
+from dataclasses import dataclass
 
-from firstword.models.layers import MAX_LAYERS, MLP, Attention, Block, Decoder, LayerNorm, Linear
+from firstword.models.decoder import MAX_LAYERS, Decoder
+from firstword.models.layers import MLP, Attention, Chain, LayerNorm, Linear, Residual
 from firstword.models.settings import Settings
-from firstword.ops.interface import Cache, Matrix
+from firstword.ops.interface import Cache, Matrix, Ops, T
 from firstword.ops.packed import MAX_HEAD_DIM
+
+
+@dataclass(frozen=True)
+class _AddPositions:
+    table: Matrix
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        return ops.add(x, ops.embed(self.table, by_position=True))
 
 
 def build(config: Settings) -> Decoder:
@@ -16,7 +26,7 @@ def build(config: Settings) -> Decoder:
     inner, context = config.size("n_inner", 4 * width), config.size("n_positions", 1024)
     epsilon = config.number("layer_norm_epsilon", 1e-5)
 
-    def block(layer: int) -> Block:
+    def block(layer: int) -> Chain:
         name = f"transformer.h.{layer}"
 
         def linear(part: str, inputs: int, outputs: int) -> Linear:
@@ -27,21 +37,18 @@ def build(config: Settings) -> Decoder:
             scale /= layer + 1
         query, key, value = linear("attn.c_attn", width, 3 * width).split([width] * 3)
         out = linear("attn.c_proj", width, width)
-        return Block(
-            LayerNorm(f"{name}.ln_1", width, epsilon),
-            Attention(query, key, value, out, Cache(layer, heads, head_dim), scale),
-            LayerNorm(f"{name}.ln_2", width, epsilon),
-            MLP(
-                linear("mlp.c_fc", width, inner),
-                linear("mlp.c_proj", inner, width),
-                config.activation("activation_function", "gelu_new"),
-            ),
+        attention = Attention(query, key, value, out, Cache(layer, heads, head_dim), scale)
+        activation = config.activation("activation_function", "gelu_new")
+        mlp = MLP(linear("mlp.c_fc", width, inner), linear("mlp.c_proj", inner, width), activation)
+        return Chain(
+            Residual(LayerNorm(f"{name}.ln_1", width, epsilon), attention),
+            Residual(LayerNorm(f"{name}.ln_2", width, epsilon), mlp),
         )
 
     return Decoder(
         embedding=Matrix("transformer.wte.weight", config.size("vocab_size"), columns=width),
-        position_embedding=Matrix(
-            "transformer.wpe.weight", context, columns=width, keep_floats=True
+        on_embedding=_AddPositions(
+            Matrix("transformer.wpe.weight", context, columns=width, keep_floats=True)
         ),
         blocks=[block(i) for i in range(config.size("n_layer", most=MAX_LAYERS))],
         final_norm=LayerNorm("transformer.ln_f", width, epsilon),

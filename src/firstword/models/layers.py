@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from firstword.checkpoint.matching import Naming
-from firstword.ops.interface import Activation, Cache, Matrix, Ops, Rope, T, Vector
-
-MAX_LAYERS = 1024
+from firstword.ops.interface import Activation, Cache, Matrix, Ops, Rope, Routing, T, Vector
 
 
 class Layer(Protocol):
@@ -36,12 +33,56 @@ class Linear:
 
 @dataclass(frozen=True)
 class RMSNorm:
-    name: str
-    width: int
+    weight: Vector | int  # or just the width, for a norm without weights
     epsilon: float
 
     def __call__(self, ops: Ops[T], x: T) -> T:
-        return ops.rms_norm(x, Vector(f"{self.name}.weight", self.width), self.epsilon)
+        return ops.rms_norm(x, self.weight, self.epsilon)
+
+
+@dataclass(frozen=True)
+class Scale:
+    gain: float | Vector
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        return ops.scale(x, self.gain)
+
+
+@dataclass(frozen=True)
+class Rotate:
+    rope: Rope
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        return ops.rope(x, self.rope)
+
+
+@dataclass(frozen=True, init=False)
+class Chain:
+    """One layer after another. None stands for a layer that this model lacks."""
+
+    layers: Sequence[Layer]
+
+    def __init__(self, *layers: Layer | None) -> None:
+        object.__setattr__(self, "layers", tuple(filter(None, layers)))
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        for layer in self.layers:
+            x = layer(ops, x)
+        return x
+
+
+class Residual(Chain):
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        return ops.add(x, super().__call__(ops, x))
+
+
+@dataclass(frozen=True)
+class Sum:
+    first: Layer
+    second: Layer
+
+    def __call__(self, ops: Ops[T], x: T) -> T:
+        return ops.add(self.first(ops, x), self.second(ops, x))
 
 
 @dataclass(frozen=True)
@@ -58,19 +99,24 @@ class LayerNorm:
 @dataclass(frozen=True)
 class Attention:
     query: Linear
-    key: Linear
-    value: Linear
+    key: Linear | None  # None if an earlier layer fills the cache
+    value: Linear | None  # None also if the keys' projection serves as values
     out: Linear
     cache: Cache
     scale: float
-    rope: Rope | None = None
+    on_query: Layer = Chain()  # norms and RoPE
+    on_key: Layer = Chain()
+    on_value: Layer = Chain()
 
     def __call__(self, ops: Ops[T], x: T) -> T:
-        q, k, v = self.query(ops, x), self.key(ops, x), self.value(ops, x)
-        if self.rope:
-            q, k = ops.rope(q, self.rope), ops.rope(k, self.rope)
-        ops.store_kv(k, v, self.cache)
-        return self.out(ops, ops.attend(q, self.cache, self.scale))
+        return self.out(ops, self.attend(ops, x, self.query(ops, x)))
+
+    def attend(self, ops: Ops[T], x: T, q: T) -> T:
+        if self.key:
+            k = self.key(ops, x)
+            v = self.value(ops, x) if self.value else k
+            ops.store_kv(self.on_key(ops, k), self.on_value(ops, v), self.cache)
+        return ops.attend(self.on_query(ops, q), self.cache, self.scale)
 
 
 @dataclass(frozen=True)
@@ -95,48 +141,20 @@ class GatedMLP:
 
 
 @dataclass(frozen=True)
-class Block:
-    attention_norm: Layer
-    attention: Layer
-    mlp_norm: Layer
-    mlp: Layer
+class Experts:
+    """A gated MLP for each expert. `on_input` is for them alone, and not for the router."""
+
+    router: Layer
+    routing: Routing
+    gates: Sequence[Matrix]
+    ups: Sequence[Matrix]
+    downs: Sequence[Matrix]
+    activation: Activation
+    on_input: Layer = Chain()
 
     def __call__(self, ops: Ops[T], x: T) -> T:
-        x = ops.add(x, self.attention(ops, self.attention_norm(ops, x)))
-        return ops.add(x, self.mlp(ops, self.mlp_norm(ops, x)))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Decoder:
-    """A whole model."""
-
-    embedding: Matrix
-    position_embedding: Matrix | None = None
-    blocks: Sequence[Layer]
-    final_norm: Layer
-    tied: bool
-    max_context: int
-    optional_prefix: str
-    unused_tensors: str
-
-    @property
-    def vocab_size(self) -> int:
-        return self.embedding.rows
-
-    @property
-    def head(self) -> Matrix:
-        own = Matrix("lm_head.weight", self.vocab_size, columns=self.embedding.columns)
-        return self.embedding if self.tied else own
-
-    @property
-    def naming(self) -> Naming:
-        aliases = {self.embedding.name: "lm_head.weight"} if self.tied else {}
-        return Naming(self.optional_prefix, aliases, self.unused_tensors)
-
-    def forward(self, ops: Ops[T]) -> T:
-        x = ops.embed(self.embedding)
-        if self.position_embedding:
-            x = ops.add(x, ops.embed(self.position_embedding, by_position=True))
-        for block in self.blocks:
-            x = block(ops, x)
-        return ops.linear(self.final_norm(ops, ops.logit_rows(x)), self.head)
+        routes = ops.route(self.router(ops, x), self.routing)
+        x = self.on_input(ops, x)
+        gate, up = (ops.expert_linear(x, weights, routes) for weights in (self.gates, self.ups))
+        hidden = ops.activate(self.activation, gate, up)  # [tokens * choices, inner width]
+        return ops.combine(ops.expert_linear(hidden, self.downs, routes), routes)

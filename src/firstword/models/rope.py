@@ -3,8 +3,10 @@
 Powers and logarithms go through `decimal`, whose results do not depend on the machine's libm.
 """
 
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from decimal import Context, Decimal
 
 from firstword.models.settings import Settings
@@ -66,13 +68,33 @@ def _yarn(frequencies: list[float], scaling: Settings, context: int, theta: floa
     )
 
 
+def _divided(frequencies: list[float], scaling: Settings, key: str) -> tuple[float, ...]:
+    divisors = scaling.get(key)
+    fitting = isinstance(divisors, list) and len(divisors) == len(frequencies)
+    if not fitting or not all(type(d) in (int, float) and 1e-9 < d < 1e40 for d in divisors):
+        scaling.refuse("its RoPE factors do not fit its heads.")
+    # GGUF stops a pair from turning with a divisor of 1e30, which would leave subnormal angles.
+    return tuple(f / d if d < 1e20 else 0 for f, d in zip(frequencies, divisors, strict=True))
+
+
 def _divisors(frequencies: list[float], scaling: Settings, context: int, theta: float) -> Rope:
     """A GGUF file gives one for each frequency."""
-    divisors = scaling.get("divisors")
-    fitting = isinstance(divisors, list) and len(divisors) == len(frequencies)
-    if not fitting or not all(isinstance(d, float) and d > 1e-9 for d in divisors):
-        scaling.refuse("its RoPE factors do not fit its heads.")
-    return Rope(tuple(f / d for f, d in zip(frequencies, divisors, strict=True)))
+    return Rope(_divided(frequencies, scaling, "divisors"))
+
+
+def _longrope(frequencies: list[float], scaling: Settings, context: int, theta: float) -> Rope:
+    """Transformers changes factors as a text grows, which would outdate every cached key."""
+    trained = max(2, scaling.size("original_max_position_embeddings"))
+    factor = max(1, scaling.number("factor", context / trained))
+    gain = scaling.number("attention_factor", math.sqrt(1 + _log(factor) / _log(trained)))
+    long = (scaling.max_context or context) > trained
+    return Rope(_divided(frequencies, scaling, "long_factor" if long else "short_factor"), gain)
+
+
+def _proportional(frequencies: list[float], scaling: Settings, context: int, theta: float) -> Rope:
+    turning = int(scaling.number("partial_rotary_factor", 1) * len(frequencies))
+    factor = scaling.number("factor", 1)
+    return Rope(tuple(f / factor if i < turning else 0 for i, f in enumerate(frequencies)))
 
 
 _SCALINGS: dict[str, Callable[[list[float], Settings, int, float], Rope]] = {
@@ -80,20 +102,40 @@ _SCALINGS: dict[str, Callable[[list[float], Settings, int, float], Rope]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
     "divisors": _divisors,
 }
 
 
-def read_rope(config: Settings, head_dim: int, context: int) -> Rope:
-    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+def rope_section(config: Settings) -> Settings:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def read_rope(
+    config: Settings,
+    head_dim: int,
+    context: int,
+    scaling: Settings | None = None,
+    partial: bool = False,
+) -> Rope:
+    """With `partial`, the family may leave the end of each head unturned."""
+    scaling = scaling or rope_section(config)
     kind = str(scaling.get("rope_type", scaling.get("type", "default")))
     if kind not in _SCALINGS:
         config.refuse(f"RoPE type {kind!r} is not supported. These are: {', '.join(_SCALINGS)}.")
-    if head_dim % 2 or any(s.get("partial_rotary_factor", 1) != 1 for s in (config, scaling)):
-        config.refuse("RoPE must turn whole heads of an even size (partial_rotary_factor 1).")
+    share = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
+    turned = head_dim if kind == "proportional" else int(head_dim * share)
+    if turned % 2 or not 0 < turned <= head_dim or (turned < head_dim and not partial):
+        config.refuse(f"RoPE cannot turn {turned} of a head's {head_dim} coordinates.")
     theta = scaling.number("rope_theta", config.number("rope_theta", 10000))
     if theta <= 1:
         config.refuse("rope_theta must be above 1.")
+    rope = _SCALINGS[kind](list(_frequencies(theta, turned)), scaling, context, theta)
+    return replace(rope, unturned=head_dim - turned)
+
+
+@functools.lru_cache(maxsize=16)
+def _frequencies(theta: float, turned: int) -> tuple[float, ...]:
     log_theta = _log(theta)
-    frequencies = [_exp(-log_theta * i / head_dim) for i in range(0, head_dim, 2)]
-    return _SCALINGS[kind](frequencies, scaling, context, theta)
+    return tuple(_exp(-log_theta * i / turned) for i in range(0, turned, 2))

@@ -1,6 +1,6 @@
 """Typed access to a config.json, which is as untrusted as any other input."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from firstword.errors import ModelError
@@ -21,8 +21,18 @@ _ACTIVATIONS: dict[str, Activation] = {
 class Settings:
     """A key that is absent or null takes the default; without one it is an error."""
 
-    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+    def __init__(
+        self, values: Mapping[str, Any], origin: str, max_context: int | None = None
+    ) -> None:
         self._values, self._origin = values, origin
+        self.max_context = max_context  # as the user asked
+
+    def with_defaults(self, **defaults: object) -> "Settings":
+        """For keys that are absent. One that is null stays so."""
+        return Settings({**defaults, **self._values}, self._origin, self.max_context)
+
+    def with_values(self, **values: object) -> "Settings":
+        return Settings({**self._values, **values}, self._origin, self.max_context)
 
     def get(self, key: str, default: object = None) -> Any:
         value = self._values.get(key)
@@ -42,6 +52,10 @@ class Settings:
             self._wrong(key, f"a whole number from 1 to {most}")
         return value
 
+    def count(self, key: str, default: int, most: int = _MAX_SIZE) -> int:
+        """A size that may be 0."""
+        return 0 if self.get(key, default) == 0 else self.size(key, default, most)
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 1e-30 < value < 1e30:
@@ -58,7 +72,16 @@ class Settings:
         value = self.get(key, {})
         if not isinstance(value, dict):
             self._wrong(key, "an object")
-        return Settings(value, self._origin)
+        return Settings(value, self._origin, self.max_context)
+
+    def listed(self, key: str, default: Sequence[object], allowed: Sequence[object]) -> list[Any]:
+        """As many values as `default` has."""
+        values = self.get(key, list(default))
+        if not isinstance(values, list) or len(values) < len(default):
+            self._wrong(key, f"a list of {len(default)} values")
+        if not all(value in allowed for value in values):
+            self._wrong(key, f"a list of {' and '.join(map(repr, allowed))}")
+        return values[: len(default)]
 
     def activation(self, key: str, default: str) -> Activation:
         name = str(self.get(key, default))

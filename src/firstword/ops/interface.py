@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 T = TypeVar("T")
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
-Activation = Literal["silu", "gelu_tanh", "gelu", "relu"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "sigmoid", "relu"]
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,21 @@ class Weight:
         return (self.stored_rows or self.rows,)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Vector(Weight):
-    pass
+    # What turns the stored numbers into those that operations take.
+    adjust: Literal["plus_one", "negative_exp"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter(Vector):
+    """For each channel, a weight on its last few inputs, oldest first."""
+
+    taps: int
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.rows, self.taps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,13 +70,37 @@ class Matrix(Weight):
 
 @dataclass(frozen=True)
 class Cache:
-    """The keys and values that one layer keeps for every position."""
+    """The keys and values of one layer. Later layers may read them too."""
 
     layer: int
     kv_heads: int
     head_dim: int
     key_format: str = "f16"
     value_format: str = "f16"
+    window: int = 0  # positions that a query sees, its own included; 0 for all
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """A Gated DeltaNet layer, which keeps a state of a fixed size for each sequence."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    tiled: bool  # value heads cycle through the key heads, instead of sharing with neighbours
+    filter: Filter
+    rates: Vector  # log(decay) = rate * softplus(forgetting + bias)
+    biases: Vector
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A token's experts are the likeliest under a softmax, which also gives their weights."""
+
+    choices: int
+    normalize: bool = True  # so that the chosen weights sum to 1
+    gains: Vector | None = None  # on each expert's weight
 
 
 @dataclass(frozen=True)
@@ -73,6 +109,11 @@ class Rope:
 
     frequencies: tuple[float, ...]
     gain: float = 1.0
+    unturned: int = 0  # coordinates at the end of each head
+
+    @property
+    def head_dim(self) -> int:
+        return 2 * len(self.frequencies) + self.unturned
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,15 +139,25 @@ class Ops(Protocol[T]):
 
     def add(self, a: T, b: T) -> T: ...
 
-    def rms_norm(self, x: T, weight: Vector, epsilon: float) -> T: ...
+    def scale(self, x: T, gain: float | Vector) -> T:
+        """A vector here has one number."""
+
+    def soft_cap(self, x: T, limit: float) -> T:
+        """limit * tanh(x / limit)"""
+
+    def columns(self, x: T, first: int, count: int, period: int) -> T:
+        """Of every `period` columns, `count` from `first` on."""
+
+    def rms_norm(self, x: T, weight: Vector | int, epsilon: float) -> T:
+        """Of each head by itself. A head is as wide as `weight`, which may be just a width."""
 
     def layer_norm(self, x: T, weight: Vector, bias: Vector, epsilon: float) -> T: ...
 
     def activate(self, function: Activation, x: T, factor: T | None = None) -> T:
-        """function(x), times `factor` if given."""
+        """function(x), times `factor` if given. A single column gates the whole row."""
 
     def rope(self, x: T, rope: Rope) -> T:
-        """Turns coordinates i and i + head_dim / 2 of each head by the row's position."""
+        """Turns coordinates i and i + len(frequencies) of each head by the row's position."""
 
     def mix_heads(self, x: T, mix: HeadMix) -> T: ...
 
@@ -114,6 +165,18 @@ class Ops(Protocol[T]):
 
     def attend(self, queries: T, cache: Cache, scale: float) -> T:
         """Causal attention of each row over its sequence's stored keys and values."""
+
+    def route(self, logits: T, routing: Routing) -> T:
+        """Each token's choices: its experts' numbers, likeliest first, and then their weights."""
+
+    def expert_linear(self, x: T, weights: Sequence[Matrix], routes: T) -> T:
+        """Has a row for each choice of each token. `x` has those rows too, or the tokens'."""
+
+    def combine(self, x: T, routes: T) -> T:
+        """The weighted sum over each token's choices."""
+
+    def delta_net(self, qkv: T, forgetting: T, writing: T, recurrence: Recurrence) -> T:
+        """A causal convolution of queries, keys and values, and then the gated delta rule."""
 
     def logit_rows(self, x: T) -> T:
         """Keeps only the rows that need logits."""

@@ -9,7 +9,8 @@ from firstword.ops.interface import Bytes, Floats, Matrix, Vector
 from firstword.ops.isa import Isa
 
 PANEL_ROWS = _native.LANES
-MAX_HEAD_DIM = _native.MAX_HEAD_DIM
+MAX_HEAD_DIM, MAX_EXPERTS = _native.MAX_HEAD_DIM, _native.MAX_EXPERTS
+MAX_STATE_DIM, MAX_TAPS = _native.MAX_STATE_DIM, _native.MAX_TAPS
 FLOAT_LAYOUTS = ("f32", "f16", "bf16")
 
 

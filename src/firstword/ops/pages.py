@@ -1,10 +1,14 @@
-"""The KV pool's memory. csrc/kernels/pages.h has the layout of a page."""
+"""The pools' memory. csrc/kernels/pages.h and delta_net.h have the layouts."""
 
 from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
 
 from firstword.hardware import reserve
 from firstword.ops import _native
-from firstword.ops.interface import Bytes, Cache
+from firstword.ops.interface import Bytes, Cache, Floats, Recurrence
+from firstword.step import Pools
 
 
 def _formats(cache: Cache) -> tuple[_native.KVFormat, _native.KVFormat]:
@@ -12,7 +16,7 @@ def _formats(cache: Cache) -> tuple[_native.KVFormat, _native.KVFormat]:
 
 
 def native_pages(cache: Cache, array: Bytes) -> _native.Pages:
-    return _native.Pages(array, cache.head_dim, *_formats(cache))
+    return _native.Pages(array, cache.head_dim, *_formats(cache), cache.window)
 
 
 def _layer_bytes(cache: Cache) -> int:
@@ -34,9 +38,48 @@ def allocate_pages(caches: Collection[Cache], blocks: int) -> dict[Cache, Bytes]
 
     A block's layers lie together, so the memory that gets touched is that of the blocks in use.
     """
+    if not caches:
+        return {}
     rest = reserve(blocks * block_stride(caches)).reshape(blocks, -1)
     pages = {}
     for cache in caches:
         size = _layer_bytes(cache)
         pages[cache], rest = rest[:, :size].reshape(blocks, cache.kv_heads, -1), rest[:, size:]
     return pages
+
+
+def _state_shape(layer: Recurrence) -> tuple[int, int]:
+    floats = _native.state_floats(layer.key_dim, layer.value_dim, layer.filter.taps)
+    return layer.value_heads, floats
+
+
+def slot_bytes(layers: Collection[Recurrence]) -> int:
+    return sum(4 * heads * floats for heads, floats in map(_state_shape, layers))
+
+
+def allocate_states(layers: Collection[Recurrence], slots: int) -> dict[Recurrence, Floats]:
+    """[slot, head, number] for each layer. A slot's layers lie together, as a block's do."""
+    if not layers:
+        return {}
+    rest = reserve(slots * slot_bytes(layers)).view(np.float32).reshape(slots, -1)
+    states = {}
+    for layer in layers:
+        own, rest = np.split(rest, [slot_bytes([layer]) // 4], axis=1)
+        states[layer] = own.reshape(slots, *_state_shape(layer))
+    return states
+
+
+class Memory(NamedTuple):
+    pages: dict[Cache, Bytes]
+    states: dict[Recurrence, Floats]
+
+
+def by_reach(caches: Collection[Cache]) -> tuple[list[Cache], list[Cache]]:
+    """Those that keep every position, and those that keep a window."""
+    return [c for c in caches if not c.window], [c for c in caches if c.window]
+
+
+def allocate(caches: Collection[Cache], layers: Collection[Recurrence], pools: Pools) -> Memory:
+    full, windowed = by_reach(caches)
+    pages = allocate_pages(full, pools.blocks) | allocate_pages(windowed, pools.window_blocks)
+    return Memory(pages, allocate_states(layers, pools.slots))

@@ -2,17 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from firstword.hardware import reserve
 from firstword.ops import _native
-from firstword.ops.interface import Bytes, Cache, Floats, Forward, Matrix, Vector
+from firstword.ops.interface import Bytes, Cache, Floats, Forward, Matrix, Recurrence, Vector
 from firstword.ops.isa import Isa
 from firstword.ops.packed import Weights
-from firstword.ops.pages import native_pages
+from firstword.ops.pages import Memory, native_pages
 from firstword.ops.tracer import Call, Trace, Value, trace
 from firstword.step import MAX_STEP_ROWS, StepPlan
 
@@ -28,9 +28,9 @@ def _stages(calls: list[Call]) -> list[list[Call]]:
         last = stages[-1] if stages else []
         kind = last[-1].kind if last else None
         independent = all(earlier.output not in call.inputs for earlier in last)
-        if (call.kind == "row" and kind in ("row", "select")) or (
-            call.kind == kind == "matmul" and independent
-        ):
+        chains = kind in ("row", "select", "combine") and last[-1].fanout == call.fanout
+        shares = call.kind == kind and kind in ("matmul", "experts") and independent
+        if (call.kind == "row" and chains) or shares:
             last.append(call)
         else:
             stages.append([call])
@@ -45,7 +45,7 @@ def row_bytes(value: Value) -> int:
 
 
 def _shape_in_bytes(value: Value) -> tuple[int, int]:
-    return MAX_LOGIT_ROWS if value.in_head else MAX_STEP_ROWS, row_bytes(value)
+    return MAX_LOGIT_ROWS if value.in_head else MAX_STEP_ROWS * value.fanout, row_bytes(value)
 
 
 def _place(stages: list[list[Call]]) -> tuple[dict[Value, int], int]:
@@ -82,6 +82,12 @@ def scratch_bytes(traced: Trace) -> int:
     return _place(_stages(traced.calls))[1]
 
 
+def run_step(program: _native.Program, plan: StepPlan) -> None:
+    rows = plan.tokens, plan.positions, plan.row_offsets
+    tables, first_logits = (plan.blocks, plan.block_offsets), plan.logit_rows[:MAX_LOGIT_ROWS]
+    program.run(*rows, *tables, first_logits, plan.window_table, plan.slot_pairs)
+
+
 class WeightBinder(ABC):
     """A Binder, but for where values and pages lie."""
 
@@ -89,7 +95,8 @@ class WeightBinder(ABC):
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._pages: Mapping[Cache, Bytes] = {}
+        self._pages: dict[Cache, Bytes] = {}
+        self._states: dict[Recurrence, Floats] = {}
 
     @abstractmethod
     def groups(self, value: Value) -> Bytes: ...
@@ -106,6 +113,9 @@ class WeightBinder(ABC):
     def pages(self, cache: Cache) -> _native.Pages:
         return native_pages(cache, self._pages[cache])
 
+    def states(self, recurrence: Recurrence) -> Floats:
+        return self._states[recurrence]
+
 
 class _ScratchBinder(WeightBinder):
     def __init__(
@@ -113,10 +123,10 @@ class _ScratchBinder(WeightBinder):
         program: _native.Program,
         stages: list[list[Call]],
         weights: Weights,
-        pages: Mapping[Cache, Bytes],
+        memory: Memory,
     ) -> None:
         super().__init__(weights)
-        self.program, self._pages = program, pages
+        self.program, (self._pages, self._states) = program, memory
         self._offsets, size = _place(stages)
         self._scratch = reserve(size)
 
@@ -138,27 +148,24 @@ class Program:
         self,
         forward: Forward[Value],
         weights: Weights,
-        pages: Mapping[Cache, Bytes],
+        memory: Memory,
         isa: Isa,
         threads: int,
     ) -> None:
         calls = trace(forward, weights.is_quantized).calls
         stages = _stages(calls)
         self._native = _native.Program(isa, threads, MAX_STEP_ROWS, MAX_LOGIT_ROWS)
-        binder = _ScratchBinder(self._native, stages, weights, pages)
+        binder = _ScratchBinder(self._native, stages, weights, memory)
         for stage in stages:
+            self._native.start_stage(stage[0].fanout)
             for call in stage:
                 call.emit(binder, call.output)
-            self._native.end_stage()
         self._names = [" + ".join(dict.fromkeys(call.name for call in stage)) for stage in stages]
         self._logits = list(binder.floats(calls[-1].output))
 
     def run(self, plan: StepPlan) -> Iterator[Floats]:
         """Runs the step now. Yields each logit row, valid only until the next is taken."""
-        first = plan.logit_rows[:MAX_LOGIT_ROWS]
-        self._native.run(
-            plan.tokens, plan.positions, plan.row_offsets, plan.blocks, plan.block_offsets, first
-        )
+        run_step(self._native, plan)
         return self._slices(plan.logit_rows)
 
     def _slices(self, rows: tuple[int, ...]) -> Iterator[Floats]:

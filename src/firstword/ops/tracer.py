@@ -1,6 +1,6 @@
 """Runs a forward pass once without data, to record its kernel calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -15,12 +15,16 @@ from firstword.ops.interface import (
     Forward,
     HeadMix,
     Matrix,
+    Recurrence,
     Rope,
+    Routing,
     Vector,
     Weight,
 )
 
-Kind = Literal["row", "matmul", "attention", "select"]
+Kind = Literal[
+    "row", "matmul", "attention", "select", "scatter", "experts", "combine", "recurrence"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,7 @@ class Value:
     width: int
     in_head: bool
     quantized: bool = False
+    fanout: int = 1  # rows for each token: among the experts, one for each choice
 
 
 class Binder(Protocol):
@@ -42,6 +47,7 @@ class Binder(Protocol):
     def matrix(self, matrix: Matrix) -> _native.Matrix: ...
     def vector(self, vector: Vector) -> Floats: ...
     def pages(self, cache: Cache) -> _native.Pages: ...
+    def states(self, recurrence: Recurrence) -> Floats: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +57,13 @@ class Call:
     inputs: tuple[Value, ...]
     output: Value
     emit: Callable[[Binder, Value], None]
-    matrix: Matrix | None = None  # of a product
+    matrices: Sequence[Matrix] = ()  # of a product: one, or one for each expert
     cache: Cache | None = None
+
+    @property
+    def fanout(self) -> int:
+        """That of the stage which runs it."""
+        return self.output.fanout if self.kind == "row" else 1
 
 
 @dataclass
@@ -62,6 +73,7 @@ class Trace:
     calls: list[Call] = field(default_factory=list)
     weights: dict[Weight, None] = field(default_factory=dict)
     caches: dict[Cache, None] = field(default_factory=dict)
+    recurrences: dict[Recurrence, None] = field(default_factory=dict)
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -80,12 +92,23 @@ def trace(
     return tracer.trace
 
 
+def _operand(to: Binder, x: Value) -> Floats | Bytes:
+    return to.groups(x) if x.quantized else to.floats(x)
+
+
+def _short_name(weight: Matrix) -> str:
+    return weight.name.removesuffix(".weight").rpartition(".")[2]
+
+
 class _Tracer:
     def __init__(self, is_quantized: Callable[[Matrix], bool]) -> None:
         self.trace = Trace()
         self._is_quantized = is_quantized
         self._quantized: dict[Value, Value] = {}
         self._angles: dict[Rope, Value] = {}
+        self._scattered: dict[tuple[Value, Value], Value] = {}
+        self._by_expert: set[Value] = set()  # values whose rows are sorted by expert
+        self._experts: dict[Value, int] = {}  # by routes
 
     def _record(
         self,
@@ -94,12 +117,16 @@ class _Tracer:
         width: int,
         emit: Callable[[Binder, Value], None],
         kind: Kind = "row",
-        matrix: Matrix | None = None,
+        matrices: Sequence[Matrix] = (),
         cache: Cache | None = None,
+        fanout: int | None = None,
     ) -> Value:
         in_head = kind == "select" or any(value.in_head for value in inputs)
-        output = Value(width, in_head, quantized=name == "quantize")
-        self.trace.calls.append(Call(name, kind, inputs, output, emit, matrix, cache))
+        quantized = name == "quantize" or (kind == "scatter" and inputs[0].quantized)
+        output = Value(width, in_head, quantized, fanout or (inputs[0].fanout if inputs else 1))
+        if kind == "experts" or (kind == "row" and self._by_expert.intersection(inputs)):
+            self._by_expert.add(output)
+        self.trace.calls.append(Call(name, kind, inputs, output, emit, matrices, cache))
         return output
 
     def _uses(self, *weights: Weight | None) -> None:
@@ -127,14 +154,11 @@ class _Tracer:
 
         def emit(to: Binder, out: Value) -> None:
             rest = to.matrix(weight), to.vector(bias) if bias else None, to.floats(out)
-            if source.quantized:
-                to.program.matmul_groups(to.groups(source), *rest)
-            else:
-                to.program.matmul_floats(to.floats(source), *rest)
+            to.program.matmul(_operand(to, source), *rest)
 
         self._uses(weight, bias)
-        name = "logits" if x.in_head else weight.name.removesuffix(".weight").rpartition(".")[2]
-        return self._record(name, (source,), weight.rows, emit, "matmul", weight)
+        name = "logits" if x.in_head else _short_name(weight)
+        return self._record(name, (source,), weight.rows, emit, "matmul", [weight])
 
     def add(self, a: Value, b: Value) -> Value:
         def emit(to: Binder, out: Value) -> None:
@@ -142,17 +166,39 @@ class _Tracer:
 
         return self._record("add", (a, b), a.width, emit)
 
-    def rms_norm(self, x: Value, weight: Vector, epsilon: float) -> Value:
+    def scale(self, x: Value, gain: float | Vector) -> Value:
         def emit(to: Binder, out: Value) -> None:
-            to.program.norm(to.floats(x), to.vector(weight), None, epsilon, False, to.floats(out))
+            number = to.vector(gain).item() if isinstance(gain, Vector) else gain
+            to.program.scale(to.floats(x), number, to.floats(out))
 
-        self._uses(weight)
+        self._uses(gain if isinstance(gain, Vector) else None)
+        return self._record("scale", (x,), x.width, emit)
+
+    def soft_cap(self, x: Value, limit: float) -> Value:
+        def emit(to: Binder, out: Value) -> None:
+            to.program.soft_cap(to.floats(x), limit, to.floats(out))
+
+        return self._record("soft_cap", (x,), x.width, emit)
+
+    def columns(self, x: Value, first: int, count: int, period: int) -> Value:
+        def emit(to: Binder, out: Value) -> None:
+            to.program.columns(to.floats(x), first, count, period, to.floats(out))
+
+        return self._record("columns", (x,), x.width // period * count, emit)
+
+    def rms_norm(self, x: Value, weight: Vector | int, epsilon: float) -> Value:
+        def emit(to: Binder, out: Value) -> None:
+            head_dim = weight if isinstance(weight, int) else weight.rows
+            gains = None if isinstance(weight, int) else to.vector(weight)
+            to.program.norm(to.floats(x), head_dim, gains, None, epsilon, False, to.floats(out))
+
+        self._uses(None if isinstance(weight, int) else weight)
         return self._record("norm", (x,), x.width, emit)
 
     def layer_norm(self, x: Value, weight: Vector, bias: Vector, epsilon: float) -> Value:
         def emit(to: Binder, out: Value) -> None:
             affine = to.vector(weight), to.vector(bias)
-            to.program.norm(to.floats(x), *affine, epsilon, True, to.floats(out))
+            to.program.norm(to.floats(x), x.width, *affine, epsilon, True, to.floats(out))
 
         self._uses(weight, bias)
         return self._record("norm", (x,), x.width, emit)
@@ -162,7 +208,7 @@ class _Tracer:
             times = to.floats(factor) if factor else None
             to.program.activate(_native.Activation[function], to.floats(x), times, to.floats(out))
 
-        return self._record(function, (x, factor) if factor else (x,), x.width, emit)
+        return self._record(function, (x, factor) if factor else (x,), (factor or x).width, emit)
 
     def _angles_of(self, rope: Rope) -> Value:
         """Once a step for all layers. A table for every position could take 100 MB."""
@@ -178,7 +224,7 @@ class _Tracer:
         angles = self._angles_of(rope)
 
         def emit(to: Binder, out: Value) -> None:
-            to.program.rotate(to.floats(x), to.floats(angles), to.floats(out))
+            to.program.rotate(to.floats(x), to.floats(angles), rope.head_dim, to.floats(out))
 
         return self._record("rope", (x, angles), x.width, emit)
 
@@ -204,6 +250,71 @@ class _Tracer:
             to.program.attend(to.floats(queries), to.pages(cache), scale, to.floats(out))
 
         return self._record("attention", (queries,), queries.width, emit, "attention", cache=cache)
+
+    def route(self, logits: Value, routing: Routing) -> Value:
+        def emit(to: Binder, out: Value) -> None:
+            gains = to.vector(routing.gains) if routing.gains else None
+            to.program.route(to.floats(logits), routing.normalize, gains, to.floats(out))
+
+        self._uses(routing.gains)
+        routes = self._record("route", (logits,), 2 * routing.choices, emit)
+        self._experts[routes] = logits.width
+        return routes
+
+    def _scatter(self, x: Value, routes: Value) -> Value:
+        """Copies a token's row to each of its experts, once for all the matrices that read it."""
+
+        def emit(to: Binder, out: Value) -> None:
+            experts = self._experts[routes]
+            to.program.scatter(to.groups(x), to.floats(routes), experts, to.groups(out))
+
+        if (x, routes) not in self._scattered:
+            self._scattered[x, routes] = self._record(
+                "scatter", (x, routes), x.width, emit, "scatter", fanout=routes.width // 2
+            )
+        return self._scattered[x, routes]
+
+    def expert_linear(self, x: Value, weights: Sequence[Matrix], routes: Value) -> Value:
+        source = self._quantize(x) if self._is_quantized(weights[0]) else x
+        if x not in self._by_expert:
+            source = self._scatter(source, routes)
+
+        def emit(to: Binder, out: Value) -> None:
+            matrices = [to.matrix(weight) for weight in weights]
+            to.program.experts(_operand(to, source), matrices, to.floats(routes), to.floats(out))
+
+        self._uses(*weights)
+        name = f"experts' {_short_name(weights[0])}"
+        return self._record(name, (source, routes), weights[0].rows, emit, "experts", weights)
+
+    def combine(self, x: Value, routes: Value) -> Value:
+        def emit(to: Binder, out: Value) -> None:
+            experts = self._experts[routes]
+            to.program.combine(to.floats(x), to.floats(routes), experts, to.floats(out))
+
+        return self._record("combine", (x, routes), x.width, emit, "combine", fanout=1)
+
+    def delta_net(
+        self, qkv: Value, forgetting: Value, writing: Value, recurrence: Recurrence
+    ) -> Value:
+        def emit(to: Binder, out: Value) -> None:
+            to.program.delta_net(
+                to.floats(qkv),
+                to.floats(forgetting),
+                to.floats(writing),
+                np.ascontiguousarray(to.vector(recurrence.filter).T),
+                to.vector(recurrence.rates),
+                to.vector(recurrence.biases),
+                recurrence.key_heads,
+                recurrence.tiled,
+                to.states(recurrence),
+                to.floats(out),
+            )
+
+        self._uses(recurrence.filter, recurrence.rates, recurrence.biases)
+        self.trace.recurrences[recurrence] = None
+        width = recurrence.value_heads * recurrence.value_dim
+        return self._record("delta_net", (qkv, forgetting, writing), width, emit, "recurrence")
 
     def logit_rows(self, x: Value) -> Value:
         def emit(to: Binder, out: Value) -> None:

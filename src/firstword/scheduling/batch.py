@@ -49,6 +49,8 @@ class Batch:
         positions: list[int] = []
         blocks: list[int] = []
         logit_rows: list[int] = []
+        window_blocks: list[int] = []
+        slots: list[int] = []
         row_offsets, block_offsets = [0], [0]
         for chunk in self.chunks:
             shift, stop = len(tokens) - chunk.start, chunk.end + len(chunk.guesses)
@@ -58,7 +60,11 @@ class Batch:
             tokens += chunk.guesses
             positions += range(chunk.start, stop)
             blocks += chunk.sequence.blocks
+            if held := chunk.sequence.window_blocks:
+                window_blocks += [0] * chunk.sequence.window_start + held
+                window_blocks += [0] * (len(blocks) - len(window_blocks))
+            slots += chunk.sequence.slots[:1] + chunk.sequence.slots[-1:]
             row_offsets.append(len(tokens))
             block_offsets.append(len(blocks))
         arrays = tokens, positions, row_offsets, blocks, block_offsets, logit_rows
-        return StepPlan(*map(tuple, arrays))
+        return StepPlan(*map(tuple, (*arrays, window_blocks, slots)))

@@ -1,4 +1,4 @@
-"""Reference-counted KV blocks, and the index that finds them again by their contents."""
+"""Reference-counted blocks of KV or state, and the index that finds them by their contents."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -36,11 +36,20 @@ class BlockPool:
             block = self._touched
             self._touched += 1
         else:
-            block, _ = self._cached.popitem(last=False)
-            del self._by_hash[self._hashes.pop(block)]
-            self.scores.pop(block, None)
+            block = next(iter(self._cached))
+            self._evict(block)
         self.references[block] = 1
         return block
+
+    def discard(self, digest: bytes) -> None:
+        """Frees a cached block, unless somebody is using it."""
+        if (block := self._by_hash.get(digest)) is not None and block in self._cached:
+            self._evict(block)
+            self._free.append(block)
+
+    def _evict(self, block: int) -> None:
+        del self._cached[block], self._by_hash[self._hashes.pop(block)]
+        self.scores.pop(block, None)
 
     def find(self, digest: bytes) -> int | None:
         return self._by_hash.get(digest)
@@ -49,13 +58,15 @@ class BlockPool:
         self._cached.pop(block, None)
         self.references[block] = self.references.get(block, 0) + 1
 
-    def release(self, block: int) -> None:
+    def release(self, block: int, cold: bool = False) -> None:
+        """A cold block is the first to be evicted."""
         self.references[block] -= 1
         if self.references[block]:
             return
         del self.references[block]
         if block in self._hashes:
             self._cached[block] = None
+            self._cached.move_to_end(block, last=not cold)
         else:
             self._free.append(block)
 

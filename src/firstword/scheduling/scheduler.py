@@ -9,8 +9,11 @@ from firstword.scheduling import prefix
 from firstword.scheduling.batch import Batch, Chunk
 from firstword.scheduling.blocks import BlockPool
 from firstword.scheduling.cost import CostModel, Load
-from firstword.scheduling.sequence import Sequence, blocks_for
-from firstword.step import BLOCK_TOKENS, MAX_STEP_ROWS
+from firstword.scheduling.sequence import Sequence
+from firstword.scheduling.side import Side
+from firstword.scheduling.snapshots import Snapshots
+from firstword.scheduling.windows import Windows
+from firstword.step import BLOCK_TOKENS, MAX_STEP_ROWS, Pools, blocks_for
 
 # Without a target, a step that also prefills may take this many times one that only decodes.
 _DEFAULT_SLOWDOWN = 4
@@ -26,9 +29,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, blocks: int, tpot_target_s: float | None = None, max_rows: int = MAX_STEP_ROWS
+        self, pools: Pools, tpot_target_s: float | None = None, max_rows: int = MAX_STEP_ROWS
     ) -> None:
-        self.pool = BlockPool(blocks)
+        self.pools, self.pool = pools, BlockPool(pools.blocks)
+        self.side = Snapshots(pools.slots) if pools.slots else Side()
+        if pools.window:
+            self.side = Windows(pools.window_blocks, pools.window, max_rows)
         self.cost = CostModel()
         self.waiting: list[Sequence] = []  # both by arrival
         self.running: list[Sequence] = []
@@ -47,6 +53,7 @@ class Scheduler:
         # Release the tail first: other prompts are likelier to share the head.
         for block in reversed(sequence.blocks):
             self.pool.release(block)
+        self.side.release(sequence)
         sequence.blocks = []
         sequence.num_computed_tokens = 0
 
@@ -66,85 +73,102 @@ class Scheduler:
     def record(self, chunk: Chunk, scores: Iterable[object] = ()) -> None:
         """The step has computed the chunk."""
         chunk.sequence.scores += scores
-        prefix.advance(self.pool, chunk.sequence, chunk.end)
+        self._advance(chunk.sequence, chunk.end)
+
+    def _advance(self, sequence: Sequence, end: int) -> None:
+        start = sequence.num_computed_tokens
+        prefix.advance(self.pool, sequence, end)
+        self.side.advance(sequence, start)
 
     def make_room(self, sequence: Sequence, guesses: int) -> int:
         """For how many guesses there are blocks. Nobody is preempted for a guess."""
-        while (
-            len(sequence.blocks) < blocks_for(len(sequence.tokens) + guesses)
-            and self.pool.available()
-        ):
-            sequence.blocks.append(self.pool.allocate())
-        return min(guesses, len(sequence.blocks) * BLOCK_TOKENS - len(sequence.tokens))
+        return self._grow(sequence, len(sequence.tokens) + guesses) - len(sequence.tokens)
 
     def settle_guesses(self, sequence: Sequence) -> None:
         """The right guesses have joined the tokens. Only now may their blocks be published."""
-        prefix.advance(
-            self.pool, sequence, max(sequence.num_computed_tokens, len(sequence.tokens) - 1)
-        )
+        self._advance(sequence, max(sequence.num_computed_tokens, len(sequence.tokens) - 1))
         while len(sequence.blocks) > blocks_for(sequence.num_computed_tokens):
             self.pool.release(sequence.blocks.pop())
+        self.side.trim(sequence)
+
+    def _grow(self, sequence: Sequence, tokens: int) -> int:
+        """Returns for how many of that many tokens there is room."""
+        while len(sequence.blocks) * BLOCK_TOKENS < tokens and self.pool.available():
+            sequence.blocks.append(self.pool.allocate())
+        return self.side.grow(sequence, min(tokens, len(sequence.blocks) * BLOCK_TOKENS))
 
     def _grow_running(self) -> None:
         """Gives every running sequence room for all its tokens, at the cost of the newest."""
         self.just_preempted = []
         for sequence in self.running:  # preemption shortens the list from its end
-            while sequence.blocks and len(sequence.blocks) * BLOCK_TOKENS < len(sequence.tokens):
-                if self.pool.available():
-                    sequence.blocks.append(self.pool.allocate())
-                else:
-                    newest = self.running[-1]
-                    self.remove(newest)
-                    bisect.insort(self.waiting, newest, key=_ARRIVAL)
-                    self.just_preempted.append(newest)
-                    self.num_preemptions += 1
+            length = len(sequence.tokens)
+            while sequence.blocks and self._grow(sequence, length) < length:
+                newest = self.running[-1]
+                self.remove(newest)
+                bisect.insort(self.waiting, newest, key=_ARRIVAL)
+                self.just_preempted.append(newest)
+                self.num_preemptions += 1
 
     def _fill_with_prefill(self, batch: Batch, prefilling: list[Sequence]) -> None:
         decoding = batch.load
         # Blocks that this step will publish, and the alternatives that their scores will list.
         coming: dict[bytes, int] = {}
 
-        def take(chunk: Chunk) -> bool:
-            batch.add(chunk)
-            sequence, top = chunk.sequence, chunk.sequence.score_top
-            for index in prefix.filled_blocks(sequence, chunk.start, chunk.end):
+        def take(sequence: Sequence) -> bool:
+            """Whether the step has room for more."""
+            start, top = sequence.num_computed_tokens, sequence.score_top
+            pause = self.side.pause(sequence, start)
+            end = start + self._rows_that_fit(batch, decoding, sequence, start, pause)
+            if self.pools.slots and start < end - end % BLOCK_TOKENS < end < pause:
+                end -= end % BLOCK_TOKENS  # only there can it leave a snapshot
+            if end > start:
+                batch.add(Chunk(sequence, start, end))
+            for index in prefix.filled_blocks(sequence, start, end):
                 coming[sequence.block_hash(index)] = -1 if top is None else top
-            return chunk.reaches_end
+            return end == pause
 
-        for sequence in prefilling:
-            chunk = self._largest_chunk(batch, decoding, sequence, sequence.num_computed_tokens)
-            if chunk is None or not take(chunk):
-                return
+        if not all(map(take, prefilling)):
+            return
         # A copy, bounded so that a step's cost does not grow with the queue.
         for sequence in self.waiting[: self._max_rows - len(self.running)]:
             hit = prefix.find_prefix(self.pool, sequence)
+            skipped, found = self.side.resume_point(sequence, len(hit.blocks))
+            awaited = [hit.next_hash]
+            if skipped < len(hit.blocks):
+                awaited.append(sequence.block_hash(len(hit.blocks) - 1))
             wanted = sequence.score_top if sequence.needs_scores else None
-            if hit.next_hash in coming and coming[hit.next_hash] >= (
-                -1 if wanted is None else wanted
+            if any(
+                coming.get(digest or b"", -2) >= (-1 if wanted is None else wanted)
+                for digest in awaited
             ):
                 continue  # it will be a hit at the next step
-            missing = blocks_for(len(sequence.tokens)) - len(hit.blocks)
-            if missing > self.pool.available(keeping=hit.blocks):
+            kept, length = hit.blocks[:skipped], len(sequence.tokens)
+            if not (
+                blocks_for(length) - skipped <= self.pool.available(keeping=kept)
+                and self.side.fits(sequence, skipped, found)
+                and self._rows_that_fit(batch, decoding, sequence, skipped * BLOCK_TOKENS, length)
+            ):
                 return
-            chunk = self._largest_chunk(batch, decoding, sequence, len(hit.blocks) * BLOCK_TOKENS)
-            if chunk is None:
-                return
-            self._admit(sequence, hit.blocks, missing)
-            if not take(chunk):
+            self._admit(sequence, kept, found)
+            self.side.expect(
+                sequence, len(hit.blocks), itertools.islice(self.waiting, self._max_rows)
+            )
+            if not take(sequence):
                 return
 
-    def _admit(self, sequence: Sequence, found: list[int], missing: int) -> None:
+    def _admit(self, sequence: Sequence, blocks: list[int], found_aside: list[int]) -> None:
         self.remove(sequence)
-        prefix.attach(self.pool, sequence, found)
-        sequence.blocks += [self.pool.allocate() for _ in range(missing)]
+        prefix.attach(self.pool, sequence, blocks)
+        self.side.attach(sequence, len(blocks), found_aside)
+        self._grow(sequence, len(sequence.tokens))
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
         bisect.insort(self.running, sequence, key=_ARRIVAL)
 
-    def _largest_chunk(
-        self, batch: Batch, decoding: Load, sequence: Sequence, start: int
-    ) -> Chunk | None:
-        rows = min(len(sequence.tokens) - start, self._max_rows - batch.load.rows)
+    def _rows_that_fit(
+        self, batch: Batch, decoding: Load, sequence: Sequence, start: int, end: int
+    ) -> int:
+        rows = min(end - start, self._max_rows - batch.load.rows)
         if decoding.rows:
             budget_s = self.tpot_target_s or _DEFAULT_SLOWDOWN * self.cost.predict_s(decoding)
 
@@ -156,4 +180,4 @@ class Scheduler:
             fitting = bisect.bisect_right(range(1, trusted + 1), budget_s, key=predict_s)
             owed = _LEAST_PREFILL_ROWS - (batch.load.rows - decoding.rows)
             rows = min(rows, max(fitting, owed))
-        return Chunk(sequence, start, start + rows) if rows > 0 else None
+        return max(rows, 0)

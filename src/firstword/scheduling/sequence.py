@@ -7,10 +7,6 @@ from dataclasses import dataclass, field
 from firstword.step import BLOCK_TOKENS
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
-
-
 @dataclass(eq=False, slots=True)
 class Sequence:
     """It has tokens known and tokens computed. Steps close the gap; there are no phases."""
@@ -24,6 +20,13 @@ class Sequence:
     num_computed_tokens: int = 0
     num_cached_tokens: int | None = None  # found at its first admission
     blocks: list[int] = field(default_factory=list)
+    # Sliding-window layers hold the blocks from `window_start` on.
+    window_blocks: list[int] = field(default_factory=list)
+    window_start: int = 0
+    # Recurrent state: the slot to write, and before it a snapshot if the next step starts from one.
+    slots: list[int] = field(default_factory=list)
+    marks: list[int] = field(default_factory=list)  # lengths at which to leave a lasting snapshot
+    trail: list[bytes] = field(default_factory=list)  # its latest other snapshots
     # One for each prompt token scored so far. Nothing predicts the first.
     scores: list[object] = field(default_factory=lambda: [None])
     _hashes: list[bytes] = field(default_factory=list)

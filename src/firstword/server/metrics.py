@@ -8,7 +8,6 @@ from prometheus_client.registry import Collector
 
 from firstword.request import Result
 from firstword.service.service import Service
-from firstword.step import BLOCK_TOKENS
 
 _BUCKETS_S = [0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2, 5, 10]
 _BUCKETS_S += [20, 40, 80, 160, 320, 640]
@@ -53,7 +52,13 @@ class _EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         loop = self._service.loop
         counted, scheduler = loop.engine.counters, loop.engine.scheduler
-        pool, block_bytes = scheduler.pool, self._service.setup.kv_bytes_per_token * BLOCK_TOKENS
+        pool, side, appetite = scheduler.pool, scheduler.side.pool, self._service.setup.appetite
+
+        def in_bytes(blocks: int, aside: int) -> int:
+            return blocks * appetite.block + aside * (appetite.window_block or appetite.slot)
+
+        used, capacity = in_bytes(pool.num_used, side.num_used), in_bytes(pool.size, side.size)
+        cached = in_bytes(pool.num_cached, side.num_cached)
         for name, about, count in (
             ("prompt_tokens", "Prompt tokens admitted, cached or not.", counted.prompt_tokens),
             ("prefix_hit_tokens", "Prompt tokens found in the cache.", counted.cached_tokens),
@@ -73,10 +78,9 @@ class _EngineCollector(Collector):
         for name, about, level in (
             ("requests_running", "Sequences that hold blocks.", len(scheduler.running)),
             ("requests_waiting", "Sequences in the queue.", loop.num_waiting),
-            ("kv_used_bytes", "KV held by running sequences.", pool.num_used * block_bytes),
-            ("kv_cached_bytes", "KV kept only for prefix hits.", pool.num_cached * block_bytes),
-            ("kv_capacity_bytes", "Size of the KV pool.", pool.size * block_bytes),
+            ("kv_used_bytes", "KV held by running sequences.", used),
+            ("kv_cached_bytes", "KV kept only for prefix hits.", cached),
+            ("kv_capacity_bytes", "Size of the KV pool.", capacity),
         ):
             yield GaugeMetricFamily(f"firstword_{name}", about, level)
-        usage = pool.num_used / pool.size
-        yield GaugeMetricFamily("firstword_kv_usage_ratio", "Used over capacity.", usage)
+        yield GaugeMetricFamily("firstword_kv_usage_ratio", "Used over capacity.", used / capacity)

@@ -1,23 +1,36 @@
 """Opens a model together with whatever drafts for it."""
 
+import logging
 from dataclasses import replace
 
 from firstword import hardware
 from firstword.config import EngineOptions, KVMemory
-from firstword.service.model import OpenModel, open_model
+from firstword.service.model import OpenModel, is_recurrent, open_model
 from firstword.speculation.drafter import Drafter
 from firstword.speculation.lookup import LookupDrafter
 from firstword.speculation.model import ModelDrafter
 
+log = logging.getLogger("firstword")
+
 _DRAFT_POOL_SHARE = 8  # one part in this many, of the memory or of --kv-memory
+_NO_GUESSES = "Speculation is off: %s has recurrent state, which cannot take back a wrong guess."
 
 
 def open_with_drafter(
     name: str, options: EngineOptions, refresh: bool = False
 ) -> tuple[OpenModel, Drafter | None]:
     if options.draft in ("off", "lookup"):
-        drafter = LookupDrafter() if options.draft == "lookup" else None
-        return open_model(name, options, refresh), drafter
+        model = open_model(name, options, refresh)
+        if options.draft == "off":
+            return model, None
+        if model.setup.pools.slots:
+            log.info(_NO_GUESSES, name)
+            return model, None
+        return model, LookupDrafter()
+    for each, settings in ((name, options), (options.draft, replace(options, revision="main"))):
+        if is_recurrent(each, settings, refresh):
+            log.warning(_NO_GUESSES, each)
+            return open_model(name, options, refresh), None
 
     pool = options.kv_memory or KVMemory(hardware.available_bytes(), in_tokens=False)
     if not pool.in_tokens:
@@ -34,4 +47,5 @@ def open_with_drafter(
     small = open_model(options.draft, own, refresh)
     target = open_model(name, options, refresh, draft=small)
     sizes = small.encoder.vocab_size, target.encoder.vocab_size
-    return target, ModelDrafter(small.worker, small.setup.blocks, small.setup.max_context, sizes)
+    blocks = small.setup.pools.plain_blocks
+    return target, ModelDrafter(small.worker, blocks, small.setup.max_context, sizes)

@@ -9,8 +9,9 @@ from firstword.config import EngineOptions
 from firstword.errors import OptionError
 from firstword.files import read_text
 from firstword.hardware import format_bytes
-from firstword.models import build_model
+from firstword.models import build_model, text_settings
 from firstword.models.settings import Settings
+from firstword.ops.tracer import trace
 from firstword.service.defaults import Defaults
 from firstword.text.prompts import PromptEncoder
 from firstword.text.template import ChatTemplate
@@ -30,6 +31,12 @@ class OpenModel:
     setup: Setup
 
 
+def is_recurrent(name: str, options: EngineOptions, refresh: bool) -> bool:
+    """From the config alone."""
+    config = text_settings(locate(name, options, refresh).config(), name)
+    return bool(trace(build_model(config).forward).recurrences)
+
+
 def open_model(
     name: str, options: EngineOptions, refresh: bool = False, draft: OpenModel | None = None
 ) -> OpenModel:
@@ -39,7 +46,7 @@ def open_model(
     def origin(filename: str) -> str:
         return name if checkpoint.is_gguf else f"{filename} of {name}"
 
-    config = Settings(checkpoint.config(), origin("config.json"))
+    config = text_settings(checkpoint.config(), origin("config.json"), options.max_context)
     decoder = build_model(config)
     vocabulary = checkpoint.vocabulary()
     tokenizer = Tokenizer(vocabulary.backend, vocabulary.named)

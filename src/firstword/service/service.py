@@ -49,7 +49,7 @@ class Service:
         self.encoder, self.defaults, self.setup = opened.encoder, opened.defaults, opened.setup
         self.tokenizer, self._isa = opened.encoder.tokenizer, opened.worker.isa
         target_ms = self.options.tpot_target
-        scheduler = Scheduler(self.setup.blocks, target_ms and target_ms / 1000)
+        scheduler = Scheduler(self.setup.pools, target_ms and target_ms / 1000)
         self.loop = EngineLoop(Engine(scheduler, opened.worker, drafter), after_step)
         # Also at exit: the interpreter must not end under a thread that is in native code.
         self.close = weakref.finalize(self, self.loop.close)

@@ -15,9 +15,9 @@ from firstword.scheduling import prefix
 from firstword.scheduling.batch import Batch, Chunk
 from firstword.scheduling.blocks import BlockPool
 from firstword.scheduling.cost import CostModel, Load
-from firstword.scheduling.sequence import Sequence, blocks_for
+from firstword.scheduling.sequence import Sequence
 from firstword.speculation.drafter import Acceptance, Budget, Draft
-from firstword.step import MAX_STEP_ROWS, StepPlan
+from firstword.step import MAX_STEP_ROWS, StepPlan, blocks_for
 from firstword.worker.worker import Worker
 
 # A guess's level of confidence is its probability under the draft model. One more level stands

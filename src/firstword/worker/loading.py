@@ -7,15 +7,15 @@ from typing import Any
 from firstword import hardware
 from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.config import EngineOptions
-from firstword.models.layers import Decoder
+from firstword.models.decoder import Decoder
 from firstword.ops.compression import compressed, needs_statistics
 from firstword.ops.interface import Forward
 from firstword.ops.packed import Weights
-from firstword.ops.pages import allocate_pages, block_bytes, block_stride
+from firstword.ops.pages import allocate, block_bytes, by_reach
 from firstword.ops.program import Program, scratch_bytes
 from firstword.ops.tracer import Trace, trace
-from firstword.step import BLOCK_TOKENS
-from firstword.worker.memory import require_room, size_pool
+from firstword.step import BLOCK_TOKENS, Pools
+from firstword.worker.memory import Appetite, require_room, size_pools
 from firstword.worker.weights import Encode, WeightLoader
 from firstword.worker.worker import Backend, ReferenceBackend, Worker
 
@@ -27,19 +27,25 @@ class StepWork:
     matrix_bytes: int  # read once a step
     int8_products: int  # multiply-adds a row, in the layers
     float_products: int
+    # These two leave out sliding windows, whose work stops growing.
     attention_products: int  # multiply-adds a row and position
+    kv_bytes: int  # read for each position
 
 
 def _step_work(traced: Trace, weights: Weights) -> StepWork:
-    used = {call.matrix: call.output.in_head for call in traced.calls if call.matrix}
+    """Of experts it counts as many as one token chooses."""
+    used = {m: c.output.in_head for c in traced.calls for m in c.matrices[: c.output.fanout]}
     products = {True: 0, False: 0}
     for matrix in (matrix for matrix, in_head in used.items() if not in_head):
         products[weights.is_quantized(matrix)] += matrix.rows * matrix.columns
+    full, _ = by_reach(traced.caches)
+    attention = (call for call in traced.calls if call.kind == "attention" and call.cache in full)
     return StepWork(
         sum(weights.matrices[matrix].panels.nbytes for matrix in used),
         products[True],
         products[False],
-        sum(2 * call.output.width for call in traced.calls if call.kind == "attention"),
+        sum(2 * call.output.width for call in attention),
+        block_bytes(full) // BLOCK_TOKENS,
     )
 
 
@@ -52,7 +58,8 @@ class Setup:
     parameters: int
     step: StepWork
     kv_bytes_per_token: int
-    blocks: int
+    pools: Pools
+    appetite: Appetite
     max_context: int
     threads: int
     fingerprint: str
@@ -73,9 +80,9 @@ def load_worker(
     # The first check comes before the download.
     require_room(checkpoint.name, loader.least_bytes(), left, options.weights)
     require_room(checkpoint.name, loader.packed_bytes, left, options.weights)
-    stride = block_stride(traced.caches)
-    pool = size_pool(
-        checkpoint.name, options, model.max_context, stride, left - loader.packed_bytes
+    appetite = Appetite.of(traced)
+    pools, max_context = size_pools(
+        checkpoint.name, options, model.max_context, appetite, left - loader.packed_bytes
     )
 
     weights = loader.load()
@@ -85,8 +92,8 @@ def load_worker(
     if options.backend == "reference":
         backend = ReferenceBackend(forward, weights)
     else:
-        pages = allocate_pages(traced.caches, pool.blocks)
-        backend = Program(forward, weights, pages, loader.isa, loader.threads)
+        memory = allocate(traced.caches, traced.recurrences, pools)
+        backend = Program(forward, weights, memory, loader.isa, loader.threads)
 
     fingerprint = f"fw-{loader.identity}-{loader.label}-{options.kv_cache}"
     if options.calibration:
@@ -97,10 +104,11 @@ def load_worker(
         parameters=parameters,
         step=_step_work(traced, weights),
         kv_bytes_per_token=block_bytes(traced.caches) // BLOCK_TOKENS,
-        blocks=pool.blocks,
-        max_context=pool.max_context,
+        pools=pools,
+        appetite=appetite,
+        max_context=max_context,
         threads=loader.threads,
         fingerprint=fingerprint,
-        promised_bytes=loader.packed_bytes + scratch_bytes(traced) + pool.blocks * stride,
+        promised_bytes=loader.packed_bytes + scratch_bytes(traced) + appetite.bytes_of(pools),
         kept_on_disk=loader.store.all_kept,
     )

@@ -19,7 +19,7 @@ from firstword.checkpoint.tensors import StoredTensor, identify
 from firstword.config import EngineOptions
 from firstword.errors import OptionError
 from firstword.files import read_text
-from firstword.models.layers import Decoder
+from firstword.models.decoder import Decoder
 from firstword.ops.calibration import MAX_TOKENS, Calibration
 from firstword.ops.compression import HeadStatistics
 from firstword.ops.interface import Bytes, Cache, Matrix, Weight
@@ -55,7 +55,7 @@ class WeightLoader:
 
     def _layouts_for(self, stored_type: Callable[[Matrix], str]) -> dict[Matrix, str]:
         calls = self._trace.calls
-        in_layers = {call.matrix for call in calls if not call.output.in_head}
+        in_layers = {m for call in calls if not call.output.in_head for m in call.matrices}
         return {
             matrix: packing.choose_layout(
                 matrix, stored_type(matrix), self._format, matrix in in_layers

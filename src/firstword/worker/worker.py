@@ -8,7 +8,7 @@ from typing import Protocol
 from firstword.ops.interface import Floats, Forward, Weight
 from firstword.ops.isa import Isa
 from firstword.ops.packed import Weights
-from firstword.ops.reference import ReferenceOps, ReferencePages
+from firstword.ops.reference import ReferenceMemory, ReferenceOps
 from firstword.request import Logprob
 from firstword.sampling.sampler import Sampler, score
 from firstword.step import StepPlan
@@ -25,10 +25,10 @@ class ReferenceBackend:
         self._floats: dict[Weight, Floats] = {}
         self._floats.update(weights.vectors.items())
         self._floats.update((m, packed.to_floats()) for m, packed in weights.matrices.items())
-        self._pages: ReferencePages = {}
+        self._memory = ReferenceMemory()
 
     def run(self, plan: StepPlan) -> Iterator[Floats]:
-        return iter(self._forward(ReferenceOps(self._floats, self._pages, plan)))
+        return iter(self._forward(ReferenceOps(self._floats, self._memory, plan)))
 
 
 @dataclass(slots=True)

@@ -1,84 +1,196 @@
-"""What each family's settings and tensors are called in GGUF."""
+"""Turns each architecture's GGUF settings into the config that transformers would have saved.
 
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+Values are passed on unchecked, for the model's own file to refuse.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from firstword.checkpoint.gguf.blocks import dequantize
+from firstword.checkpoint.gguf.names import GEMMA3, GEMMA4, GPT2, LLAMA, PHI3, QWEN35, Names
+from firstword.checkpoint.tensors import StoredTensor
+
+Config = dict[str, Any]
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+
+@dataclass(frozen=True)
+class File:
+    settings: Mapping[str, Any]  # without the architecture in front
+    tensors: Mapping[str, StoredTensor]
+
+    def renamed(self, **keys: str) -> Config:
+        """Those that it has."""
+        return {ours: self.settings[key] for ours, key in keys.items() if key in self.settings}
+
+    def numbers(self, name: str) -> list[float] | None:
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            return None
+        return list(dequantize(tensor.read(), tensor.type, tensor.where).ravel().tolist())
+
+
+def _gpt2(file: File) -> Config:
+    return file.renamed(
+        n_layer="block_count",
+        n_positions="context_length",
+        n_embd="embedding_length",
+        n_inner="feed_forward_length",
+        n_head="attention.head_count",
+        layer_norm_epsilon="attention.layer_norm_epsilon",
+    )
+
+
+def _rope_scaling(file: File) -> Config | None:
+    if divisors := file.numbers("rope_freqs.weight"):  # how Llama 3 and Gemma 4 store theirs
+        return {"rope_type": "divisors", "divisors": divisors}
+    scaling = file.renamed(factor="rope.scale_linear") | file.renamed(
+        factor="rope.scaling.factor",
+        original_max_position_embeddings="rope.scaling.original_context_length",
+        beta_fast="rope.scaling.yarn_beta_fast",
+        beta_slow="rope.scaling.yarn_beta_slow",
+        truncate="rope.scaling.yarn_truncate",
+        attention_factor="rope.scaling.yarn_attn_factor",
+    )
+    if long := file.numbers("rope_factors_long.weight"):
+        factors = {"long_factor": long, "short_factor": file.numbers("rope_factors_short.weight")}
+        gain = file.renamed(attention_factor="rope.scaling.attn_factor")
+        return scaling | factors | gain | {"rope_type": "longrope"}
+    kind = file.settings.get("rope.scaling.type") or ("linear" if scaling.get("factor") else "none")
+    return None if kind == "none" else scaling | {"rope_type": kind}
+
+
+def _standard(file: File) -> Config:
+    config = file.renamed(
+        num_hidden_layers="block_count",
+        max_position_embeddings="context_length",
+        hidden_size="embedding_length",
+        intermediate_size="feed_forward_length",
+        num_attention_heads="attention.head_count",
+        head_dim="attention.key_length",
+        rms_norm_eps="attention.layer_norm_rms_epsilon",
+        rope_theta="rope.freq_base",
+        num_experts="expert_count",
+        num_experts_per_tok="expert_used_count",
+        moe_intermediate_size="expert_feed_forward_length",
+        final_logit_softcapping="final_logit_softcapping",
+    )
+    if file.settings.get("attention.causal") is False:
+        config["model_type"] = "an embedding model"
+    return config | {
+        "num_key_value_heads": file.settings.get("attention.head_count_kv"),
+        "sliding_window": file.settings.get("attention.sliding_window"),
+        "attention_bias": "blk.0.attn_q.bias" in file.tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in file.tensors,
+        "rope_scaling": _rope_scaling(file),
+    }
+
+
+def _llama(file: File) -> Config:
+    """Mistral and Mixtral go under Llama's name too."""
+    return _standard(file) | (
+        {"model_type": "mixtral"} if file.settings.get("expert_count") else {}
+    )
+
+
+def _mistral3(file: File) -> Config:
+    tempered = file.settings.get("attention.temperature_scale")
+    return _standard(file) | ({"model_type": "ministral3"} if tempered else {})
+
+
+def _rotary_share(file: File, config: Config) -> Config:
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    # Half a coordinate more, so that rounding down gives the count back.
+    turned = file.settings.get("rope.dimension_count", head_dim)
+    return config | {"partial_rotary_factor": min(1, (turned + 0.5) / head_dim)}
+
+
+def _granite(file: File) -> Config:
+    return _standard(file) | file.renamed(
+        attention_multiplier="attention.scale",
+        embedding_multiplier="embedding_scale",
+        residual_multiplier="residual_scale",
+        logits_scaling="logit_scale",
+    )
+
+
+def _gemma3(file: File) -> Config:
+    config = _standard(file) | file.renamed(rope_local_base_freq="rope.freq_base_swa")
+    pattern = file.settings.get("attention.sliding_window_pattern", 6)
+    if isinstance(pattern, list):
+        config["layer_types"] = [_SLIDING if slides else _FULL for slides in pattern]
+    else:
+        config["sliding_window_pattern"] = pattern if config["sliding_window"] else 1
+    # The file lacks this. It is the head size, but for the 27B model, which has 62 layers.
+    by_width = config["hidden_size"] // config["num_attention_heads"]
+    largest = config["num_hidden_layers"] == 62
+    return config | {"query_pre_attn_scalar": by_width if largest else config["head_dim"]}
+
+
+def _gemma4(file: File) -> Config:
+    config = _gemma3(file) | file.renamed(
+        head_dim="attention.key_length_swa",
+        global_head_dim="attention.key_length",
+        num_kv_shared_layers="attention.shared_kv_layers",
+        hidden_size_per_layer_input="embedding_length_per_layer_input",
+        top_k_experts="expert_used_count",
+    )
+    kinds, inner = config["layer_types"], config["intermediate_size"]
+    if isinstance(inner, list):
+        config |= {"intermediate_size": inner[0], "use_double_wide_mlp": inner[-1] > inner[0]}
+    if isinstance(kv_heads := config["num_key_value_heads"], list):
+        config["num_key_value_heads"] = kv_heads[kinds.index(_SLIDING)]
+        config["num_global_key_value_heads"] = kv_heads[-1]
+    near = {"rope_theta": config.get("rope_local_base_freq", 10000)}
+    return config | {
+        "attention_k_eq_v": f"blk.{kinds.index(_FULL)}.attn_v.weight" not in file.tensors,
+        "enable_moe_block": "blk.0.ffn_gate_inp.weight" in file.tensors,
+        "rope_parameters": {_FULL: config["rope_scaling"], _SLIDING: near},
+    }
+
+
+def _qwen35(file: File) -> Config:
+    config = _rotary_share(file, _standard(file)) | file.renamed(
+        linear_conv_kernel_dim="ssm.conv_kernel",
+        linear_key_head_dim="ssm.state_size",
+        linear_num_key_heads="ssm.group_count",
+        linear_num_value_heads="ssm.time_step_rank",
+        full_attention_interval="full_attention_interval",
+        shared_expert_intermediate_size="expert_shared_feed_forward_length",
+    )
+    config["num_hidden_layers"] -= file.settings.get("nextn_predict_layers", 0)
+    if recurrent := file.settings.get("attention.recurrent_layers"):
+        config["layer_types"] = ["linear_attention" if each else _FULL for each in recurrent]
+    value_dim = file.settings["ssm.inner_size"] // config["linear_num_value_heads"]
+    return config | {"linear_value_head_dim": value_dim, "linear_value_heads_tiled": True}
 
 
 @dataclass(frozen=True)
 class Family:
-    settings: Mapping[str, str]  # key under the architecture: key in config.json
-    outer: Mapping[str, str]
-    layer_prefix: str
-    inner: Mapping[str, str]
-    # Tensors whose RoPE pairs the converter made neighbours, and the setting that counts heads.
-    interleaved: Mapping[str, str] = field(default_factory=dict)
-
-    def tensor_name(self, name: str) -> str:
-        """An unknown name stays as it is, to be refused as surplus."""
-        match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
-        if match and match[1] and match[2] in self.inner:
-            return f"{self.layer_prefix}.{match[1]}.{self.inner[match[2]]}.{match[3]}"
-        if match and not match[1] and match[2] in self.outer:
-            return f"{self.outer[match[2]]}.{match[3]}"
-        return name
+    model_type: str
+    configure: Callable[[File], Config] = _standard
+    names: Names = LLAMA
+    interleaved: bool = False  # the converter made RoPE's pairs of query and key rows neighbours
 
 
 FAMILIES = {
-    "gpt2": Family(
-        settings={
-            "block_count": "n_layer",
-            "context_length": "n_positions",
-            "embedding_length": "n_embd",
-            "feed_forward_length": "n_inner",
-            "attention.head_count": "n_head",
-            "attention.layer_norm_epsilon": "layer_norm_epsilon",
-        },
-        outer={
-            "token_embd": "transformer.wte",
-            "position_embd": "transformer.wpe",
-            "output_norm": "transformer.ln_f",
-            "output": "lm_head",
-        },
-        layer_prefix="transformer.h",
-        inner={
-            "attn_norm": "ln_1",
-            "attn_qkv": "attn.c_attn",
-            "attn_output": "attn.c_proj",
-            "ffn_norm": "ln_2",
-            "ffn_up": "mlp.c_fc",
-            "ffn_down": "mlp.c_proj",
-        },
-    ),
-    "llama": Family(
-        settings={
-            "block_count": "num_hidden_layers",
-            "context_length": "max_position_embeddings",
-            "embedding_length": "hidden_size",
-            "feed_forward_length": "intermediate_size",
-            "attention.head_count": "num_attention_heads",
-            "attention.head_count_kv": "num_key_value_heads",
-            "attention.key_length": "head_dim",
-            "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-            "rope.freq_base": "rope_theta",
-        },
-        outer={
-            "token_embd": "model.embed_tokens",
-            "output_norm": "model.norm",
-            "output": "lm_head",
-        },
-        layer_prefix="model.layers",
-        inner={
-            "attn_norm": "input_layernorm",
-            "attn_q": "self_attn.q_proj",
-            "attn_k": "self_attn.k_proj",
-            "attn_v": "self_attn.v_proj",
-            "attn_output": "self_attn.o_proj",
-            "ffn_norm": "post_attention_layernorm",
-            "ffn_gate": "mlp.gate_proj",
-            "ffn_up": "mlp.up_proj",
-            "ffn_down": "mlp.down_proj",
-        },
-        interleaved={"attn_q": "attention.head_count", "attn_k": "attention.head_count_kv"},
+    "gemma3": Family("gemma3", _gemma3, GEMMA3),
+    "gemma4": Family("gemma4", _gemma4, GEMMA4),
+    "gpt2": Family("gpt2", _gpt2, GPT2),
+    "granite": Family("granite", _granite, interleaved=True),
+    "llama": Family("llama", _llama, interleaved=True),
+    "mistral3": Family("mistral", _mistral3, interleaved=True),
+    "phi3": Family("phi3", lambda file: _rotary_share(file, _standard(file)), PHI3),
+    "qwen2": Family("qwen2"),
+    "qwen3": Family("qwen3"),
+    "qwen3moe": Family("qwen3_moe", lambda file: _standard(file) | {"norm_topk_prob": True}),
+    "qwen35": Family("qwen3_5", _qwen35, QWEN35),
+    "qwen35moe": Family("qwen3_5_moe", _qwen35, QWEN35),
+    "smollm3": Family(
+        "smollm3",
+        lambda file: _standard(file) | file.renamed(no_rope_layers="attention.rope_pattern"),
+        interleaved=True,
     ),
 }

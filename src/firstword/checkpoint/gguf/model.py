@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from firstword.checkpoint.checkpoint import Vocabulary
-from firstword.checkpoint.gguf.blocks import dequantize
-from firstword.checkpoint.gguf.families import FAMILIES
+from firstword.checkpoint.gguf.families import FAMILIES, ROPE_TENSORS, File
 from firstword.checkpoint.gguf.header import read_header
 from firstword.checkpoint.gguf.tokenizer import read_vocabulary
 from firstword.checkpoint.source import Source
@@ -14,14 +13,6 @@ from firstword.checkpoint.tensors import StoredTensor, by_name
 from firstword.errors import ModelError
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
-_ROPE_DIVISORS = "rope_freqs.weight"
-_ROPE_SCALING = {
-    "factor": "factor",
-    "original_context_length": "original_max_position_embeddings",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-    "yarn_attn_factor": "attention_factor",
-}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -30,7 +21,8 @@ _SAMPLING = {
     "penalty_repeat": "repetition_penalty",
 }
 # A file has one EOS id, where the original may have listed these too.
-_ENDS_OF_TURN = frozenset(["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"])
+_ENDS_OF_TURN = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>"}
+_ENDS_OF_TURN |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}
 
 
 class GGUFModel:
@@ -66,32 +58,23 @@ class GGUFModel:
         kind = self._metadata.get("general.file_type")
         return (isinstance(kind, int) and names.get(kind)) or "GGUF"
 
-    def _setting(self, key: str) -> Any:
-        return self._metadata.get(f"{self._architecture}.{key}")
-
     def config(self) -> dict[str, Any]:
-        if self._setting("expert_count"):
-            raise ModelError(f"{self.name} is a mixture of experts, which is not supported.")
         if "token_embd.weight" not in self._stored:
             raise ModelError(f"{self.name} lacks the tensor token_embd.weight. Give a whole model.")
-        config = {ours: self._setting(key) for key, ours in self._family.settings.items()}
-        return config | {
-            "model_type": self._architecture,
+        prefix = f"{self._architecture}."
+        settings = {key.removeprefix(prefix): value for key, value in self._metadata.items()}
+        try:
+            own = self._family.configure(File(settings, self._stored))
+        except (LookupError, TypeError, ValueError, ArithmeticError) as cause:
+            raise ModelError(
+                f"{self.name} has a missing or damaged setting ({cause}). Download it again."
+            ) from None
+        return {
+            "model_type": self._family.model_type,
             "vocab_size": self._stored["token_embd.weight"].shape[0],
             "tie_word_embeddings": "output.weight" not in self._stored,
-            "attention_bias": "blk.0.attn_q.bias" in self._stored,
-            "mlp_bias": "blk.0.ffn_up.bias" in self._stored,
-            "rope_scaling": self._rope_scaling(),
+            **own,
         }
-
-    def _rope_scaling(self) -> dict[str, Any] | None:
-        if tensor := self._stored.get(_ROPE_DIVISORS):  # how Llama 3's scaling is stored
-            divisors = dequantize(tensor.read(), tensor.type, tensor.where)
-            return {"rope_type": "divisors", "divisors": divisors.ravel().tolist()}
-        scaling = {ours: self._setting(f"rope.scaling.{k}") for k, ours in _ROPE_SCALING.items()}
-        scaling["factor"] = scaling["factor"] or self._setting("rope.scale_linear")
-        kind = self._setting("rope.scaling.type") or ("linear" if scaling["factor"] else "none")
-        return None if kind == "none" else scaling | {"rope_type": kind}
 
     def generation_config(self) -> dict[str, Any]:
         get = self._metadata.get
@@ -105,13 +88,36 @@ class GGUFModel:
         return read_vocabulary(self._metadata, self.name)
 
     def tensors(self) -> dict[str, StoredTensor]:
+        """Only for a file whose config has been accepted."""
+        config, tensors = self.config(), {}
+        heads = {}
+        if self._family.interleaved:
+            heads["attn_q"] = config["num_attention_heads"]
+            heads["attn_k"] = config["num_key_value_heads"] or heads["attn_q"]
+        # Blocks past the model's own predict further tokens.
+        blocks = self._metadata[f"{self._architecture}.block_count"]
+        extra = range(config.get("num_hidden_layers", blocks), blocks)
+        unused = tuple(f"blk.{block}." for block in extra[:16])
+        for name, tensor in self._unfused().items():
+            if name not in ROPE_TENSORS and not name.startswith(unused):
+                count = heads.get(["", *name.split(".")][-2], 0)
+                tensor = replace(tensor, converted=True, interleaved_heads=count)
+                tensors[self._family.names.translate(name)] = tensor
+        return tensors
+
+    def _unfused(self) -> dict[str, StoredTensor]:
+        """Some converters join two of DeltaNet's projections, and then two more."""
         tensors = {}
         for name, tensor in self._stored.items():
-            counted_by = self._family.interleaved.get(["", *name.split(".")][-2])
-            heads = counted_by and (
-                self._setting(counted_by) or self._setting("attention.head_count")
-            )
-            if name != _ROPE_DIVISORS:
-                ours = self._family.tensor_name(name)
-                tensors[ours] = replace(tensor, outputs_first=True, interleaved_heads=heads or 0)
+            match = re.fullmatch(r"(blk\.\d+)\.(attn_qkv_gate|ssm_beta_alpha)\.weight", name)
+            out = match and self._stored.get(f"{match[1]}.ssm_out.weight")
+            if not match or not out or len(tensor.shape) != 2:
+                tensors[name] = tensor
+                continue
+            rows = tensor.shape[0]
+            parts, cut = ("ssm_beta", "ssm_alpha"), rows // 2
+            if match[2] == "attn_qkv_gate":
+                parts, cut = ("attn_qkv", "attn_gate"), max(0, rows - out.shape[-1])
+            tensors[f"{match[1]}.{parts[0]}.weight"] = tensor.part(0, cut)
+            tensors[f"{match[1]}.{parts[1]}.weight"] = tensor.part(cut, rows - cut)
         return tensors

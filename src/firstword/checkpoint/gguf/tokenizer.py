@@ -10,6 +10,7 @@ from firstword.checkpoint.checkpoint import Vocabulary
 from firstword.errors import ModelError
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_PHI3_PLAIN = ("<unk>", "<s>", "<|endoftext|>")
 _SPACE = "\u2581"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
@@ -24,10 +25,11 @@ def _gpt4_like(digits: str, letters: str = r"\p{L}") -> str:
     return rf"(?i:{_SUFFIXES})|{word}|\p{{N}}{digits}|{symbols}|\s*[\r\n]+|{_SPACES}"
 
 
-def _tekken() -> str:
+def _by_case(digits: str, ending: str = "") -> str:
     lead, upper = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-    lower, rest = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+"
-    return f"{lead}{upper}*{lower}+|{lead}{upper}+{lower}*|{rest}|{_SPACES}"
+    lower, rest = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+"
+    words = f"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}"
+    return rf"{words}|\p{{N}}{digits}|{rest}|{_SPACES}"
 
 
 _LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "falcon3")
@@ -40,7 +42,8 @@ _PATTERNS = {
         ((*_LLAMA3, "smaug-bpe", "dbrx"), [_gpt4_like("{1,3}")]),
         (("qwen2", "deepseek-r1-qwen", "stablelm2"), [_gpt4_like("")]),
         (("qwen35",), [_gpt4_like("", r"\p{L}\p{M}")]),
-        (("tekken",), [_tekken()]),
+        (("tekken",), [_by_case("")]),
+        (("gpt-4o",), [_by_case("{1,3}", f"(?i:{_SUFFIXES})?")]),
         (("falcon",), [r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"]),
         (("deepseek-coder",), [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}"]),
     )
@@ -53,7 +56,7 @@ def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
     prefix = "tokenizer.ggml."
     values = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
     kind, cutting = values.get("model"), str(values.get("pre"))
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise ModelError(
             f"{origin} has the tokenizer {kind!r}. Only byte-level BPE and SentencePiece are read."
         )
@@ -66,9 +69,16 @@ def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
         tokens = values["tokens"]
         types = values.get("token_type") or [_NORMAL] * len(tokens)
         backend = _byte_level(values, cutting) if kind == "gpt2" else _sentencepiece(values, types)
+        # Phi-3's markers swallow the spaces after them, which its file does not record.
+        strips = kind == "llama" and metadata.get("general.architecture") == "phi3"
         backend.add_tokens(
             [
-                AddedToken(token, special=sort != _USER_DEFINED, normalized=False)
+                AddedToken(
+                    token,
+                    special=sort != _USER_DEFINED,
+                    normalized=False,
+                    rstrip=strips and token not in _PHI3_PLAIN,
+                )
                 for token, sort in zip(tokens, types, strict=True)
                 if sort in (_UNKNOWN, _CONTROL, _USER_DEFINED)
             ]
@@ -77,7 +87,7 @@ def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
         if kind == "llama" and ids["bos"] < 0:
             ids["bos"] = 1
         named = {f"{role}_token": tokens[i] for role, i in ids.items() if 0 <= i < len(tokens)}
-        adds_bos = values.get("add_bos_token", kind == "llama" or cutting in _WHOLE_WORDS_FIRST)
+        adds_bos = values.get("add_bos_token", kind != "gpt2" or cutting in _WHOLE_WORDS_FIRST)
         if adds_bos and "bos_token" in named:
             bos = {"id": "bos", "ids": [ids["bos"]], "tokens": [named["bos_token"]]}
             backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos])
@@ -91,8 +101,13 @@ def _ids(tokens: list[str]) -> dict[str, int]:
     return {token: index for index, token in enumerate(tokens)}
 
 
+def _listed_merges(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    cuts = ((merge, merge.index(" ", 1)) for merge in values["merges"])
+    return [(merge[:cut], merge[cut + 1 :]) for merge, cut in cuts]
+
+
 def _byte_level(values: Mapping[str, Any], cutting: str) -> Tokenizer:
-    merges = [tuple(merge.split(" ", 1)) for merge in values["merges"]]
+    merges = _listed_merges(values)
     whole_words = cutting in _WHOLE_WORDS_FIRST
     backend = Tokenizer(models.BPE(_ids(values["tokens"]), merges, ignore_merges=whole_words))
     cuts = [splitters.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[cutting]]
@@ -102,23 +117,32 @@ def _byte_level(values: Mapping[str, Any], cutting: str) -> Tokenizer:
     return backend
 
 
-def _sentencepiece(values: Mapping[str, Any], types: list[int]) -> Tokenizer:
+def _merges_by_score(values: Mapping[str, Any], types: list[int]) -> list[tuple[str, str]]:
     """SentencePiece merges the pair whose result scores best. As ranked merges, that is BPE."""
     tokens, scores = values["tokens"], values["scores"]
-    ids = _ids(tokens)
+    known = set(tokens)
     ranked = sorted(
         (-scores[index], index, -cut, token[:cut], token[cut:])
         for index, token in enumerate(tokens)
         if types[index] == _NORMAL
         for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
+        if token[:cut] in known and token[cut:] in known
+    )
+    return [entry[3:] for entry in ranked]
+
+
+def _sentencepiece(values: Mapping[str, Any], types: list[int]) -> Tokenizer:
+    """Gemma 4's kind lists its merges."""
+    tokens, listed = values["tokens"], values["model"] == "gemma4"
+    ids, merges = (
+        _ids(tokens),
+        _listed_merges(values) if listed else _merges_by_score(values, types),
     )
     unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
-    merges = [entry[3:] for entry in ranked]
     backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if values.get("add_space_prefix", True):
+    if values.get("add_space_prefix", not listed):
         encoding.append(normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", left=1))
     backend.normalizer = normalizers.Sequence(encoding)

@@ -1,0 +1,77 @@
+"""Other families beside llama.cpp, on random weights of their real shapes.
+
+The first run makes the files, for which LLAMA_CPP_SOURCE must name llama.cpp's source folder.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from converting import add_padded_tokenizer, convert, divergence
+from firstword.insight.limits import Probe
+from firstword.ops.isa import choose_isa
+from harness import THREADS, Setting, output_of, print_header, print_row, read_arguments
+from speed import DECODE, PREFILL, Row, measure, print_speed_header
+
+_KEYS = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
+_KEYS += "num_attention_heads", "num_key_value_heads", "head_dim"
+SHAPES = {
+    "Qwen3-0.6B": ("qwen3", (151936, 1024, 3072, 28, 16, 8, 128), {}),
+    "Gemma-3-1B": ("gemma3_text", (262144, 1152, 6912, 26, 4, 1, 256), {"sliding_window": 512}),
+    "Qwen3.5-0.8B": (
+        "qwen3_5_text",
+        (248320, 1024, 3584, 24, 8, 2, 256),
+        {"linear_num_value_heads": 16},
+    ),
+    # No published model is this small: 1.4B parameters, of which a token reads 0.4B.
+    "Qwen3-MoE-1.4B": (
+        "qwen3_moe",
+        (151936, 1024, 3072, 12, 16, 4, 128),
+        {
+            "num_experts": 64,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 512,
+            "norm_topk_prob": True,
+        },
+    ),
+}
+
+
+def make(setting: Setting, name: str) -> None:
+    family, sizes, more = SHAPES[name]
+    settings = dict(zip(_KEYS, sizes, strict=True)) | more
+    config = transformers.AutoConfig.for_model(family, tie_word_embeddings=True, **settings)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    with torch.no_grad():
+        for weight in (weight for weight in model.parameters() if weight.ndim == 1):
+            weight += 0.1 * torch.randn_like(weight)
+    folder, full = setting.ggufs / name, Path(setting.gguf(name, "bf16"))
+    model.save_pretrained(folder)
+    add_padded_tokenizer(folder, config.vocab_size)
+    convert(Path(os.environ["LLAMA_CPP_SOURCE"]), folder, full, "bf16")
+    output_of([setting.llama_cpp / "llama-quantize", full, setting.gguf(name, "Q4_0"), "Q4_0"])
+
+
+def main() -> None:
+    setting = read_arguments(__doc__)
+    for name in SHAPES:
+        if not Path(setting.gguf(name, "Q4_0")).exists():
+            make(setting, name)
+    print_header("bf16 GGUF against safetensors", "KL", "Target")
+    for name in (name for name in SHAPES if setting.wants(f"{name} KL")):
+        with tempfile.TemporaryDirectory() as cache:
+            files = Path(setting.gguf(name, "bf16")), setting.ggufs / name
+            print_row(name, f"{divergence(*files, 600, Path(cache)):.1e}", "1e-4")
+    probe = Probe(choose_isa(), THREADS)
+    print_speed_header()
+    for row in (Row(name, "Q4_0", work, 1.2) for name in SHAPES for work in (PREFILL, DECODE)):
+        if setting.wants(row.name):
+            measure(setting, row, probe)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""Checks that every family's tiny checkpoint reads the same after llama.cpp's converter.
+
+python benchmarks/gguf_families.py LLAMA_CPP_SOURCE
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from converting import add_padded_tokenizer, convert, divergence
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from support.checkpoints import FAMILIES, save_tiny
+
+
+def check(source: Path, family: str) -> bool:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name, "model")
+        if family.startswith("gemma4"):  # its converter wants byte fallback
+            save_tiny(family, folder, vocab_size=290, vocab_size_per_layer_input=290)
+        else:
+            add_padded_tokenizer(save_tiny(family, folder, vocab_size=49152), 49152)
+        path = convert(source, folder, Path(name, "model.gguf"), "f32")
+        found = divergence(path, folder, 200, Path(name))
+    print(f"{family}: KL {found:.1e}", flush=True)
+    return found < 1e-6
+
+
+if __name__ == "__main__":
+    results = [check(Path(sys.argv[1]), family) for family in sys.argv[2:] or FAMILIES]
+    sys.exit(not all(results))

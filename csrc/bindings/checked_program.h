@@ -1,0 +1,342 @@
+// A Program that checks what it is given and keeps those arrays alive.
+#pragma once
+
+#include <climits>
+#include <optional>
+
+#include "bindings/arrays.h"
+#include "runtime/program.h"
+
+namespace firstword {
+
+class CheckedProgram {
+ public:
+  CheckedProgram(const Isa& isa, int threads, int max_rows, int max_logit_rows)
+      : max_rows_(max_rows),
+        max_logit_rows_(max_logit_rows),
+        program_(*isa.kernels, thread_count(threads)) {
+    require(
+        max_rows > 0 && max_rows <= kMaxRows && max_logit_rows > 0 && max_logit_rows <= kMaxRows,
+        "the row limits are out of range");
+  }
+
+  void embed(const PackedMatrix& table, bool by_position, Buffer out) {
+    require_body();
+    size_t& limit = by_position ? position_limit_ : token_limit_;
+    limit = std::min<size_t>(limit, table.matrix.rows);
+    program_.add_row_op(&Kernels::embed,
+                        {matrix(table), by_position, rows(out, table.matrix.columns)});
+  }
+
+  void add(Buffer a, Buffer b, Buffer out) {
+    program_.add_row_op(&Kernels::add, {rows(a), rows(b, a.shape(1)), rows(out, a.shape(1))});
+  }
+
+  void scale(Buffer x, float gain, Buffer out) {
+    program_.add_row_op(&Kernels::scale, {rows(x), gain, rows(out, x.shape(1))});
+  }
+
+  void soft_cap(Buffer x, float limit, Buffer out) {
+    program_.add_row_op(&Kernels::soft_cap, {rows(x), limit, rows(out, x.shape(1))});
+  }
+
+  void columns(Buffer x, int first, int count, int period, Buffer out) {
+    require(first >= 0 && count > 0 && count <= period && first <= period - count &&
+                x.shape(1) % period == 0,
+            "the columns are out of range");
+    program_.add_row_op(&Kernels::columns,
+                        {rows(x), first, count, period, rows(out, x.shape(1) / period * count)});
+  }
+
+  void norm(Buffer x, size_t head_dim, std::optional<Vector> weight, std::optional<Vector> bias,
+            float epsilon, bool centre, Buffer out) {
+    require(x.shape(1) % dimension(head_dim) == 0, "the heads do not fill a row");
+    program_.add_row_op(&Kernels::norm,
+                        {rows(x), dimension(head_dim), floats(weight, head_dim),
+                         floats(bias, head_dim), epsilon, centre, rows(out, x.shape(1))});
+  }
+
+  void activate(Activation function, Buffer x, std::optional<Buffer> factor, Buffer out) {
+    const size_t width = out.shape(1);
+    program_.add_row_op(&Kernels::activate, {function, rows(x, x.shape(1) == 1 ? 1 : width),
+                                             factor ? rows(*factor, width) : Rows{}, rows(out)});
+  }
+
+  void angles(Vector frequencies, float gain, Buffer out) {
+    require_body();
+    const size_t pairs = frequencies.shape(0);
+    program_.add_row_op(&Kernels::angles, {floats(frequencies, pairs), gain, rows(out, 2 * pairs)});
+  }
+
+  void rotate(Buffer x, Buffer angles, size_t head_dim, Buffer out) {
+    require(angles.shape(1) % 2 == 0 && angles.shape(1) <= head_dim &&
+                x.shape(1) % dimension(head_dim) == 0,
+            "the angles do not fit a head");
+    program_.add_row_op(&Kernels::rotate,
+                        {rows(x), rows(angles), dimension(head_dim), rows(out, x.shape(1))});
+  }
+
+  void mix_heads(Buffer x, Vector centres, Vector gains, Dense<const float, 2> by, Buffer out) {
+    const size_t width = x.shape(1);
+    const int from = dimension(by.shape(0)), heads = dimension(width / from);
+    const int to = dimension(out.shape(1) / heads);
+    require(from <= kMaxHeadDim && dimension(by.shape(1)) == (to + kGroup - 1) / kGroup * kGroup,
+            "the matrix does not fit a head");
+    program_.add_row_op(&Kernels::mix_heads,
+                        {rows(x, heads * from), from, to, floats(centres, width),
+                         floats(gains, width), keep(by), rows(out, heads * to)});
+  }
+
+  void quantize(Buffer x, GroupBuffer out) {
+    program_.add_row_op(&Kernels::quantize, {rows(x), groups(out, x.shape(1))});
+  }
+
+  void store_kv(Buffer keys, Buffer values, const LayerCache& cache) {
+    const Pages to = pages(cache);
+    const size_t width = static_cast<size_t>(to.kv_heads) * to.head_dim;
+    program_.add_row_op(&Kernels::store_kv, {rows(keys, width), rows(values, width), to});
+  }
+
+  void attend(Buffer queries, const LayerCache& cache, float scale, Buffer out) {
+    const Pages from = pages(cache);
+    const size_t width = queries.shape(1),
+                 kv_width = static_cast<size_t>(from.kv_heads) * from.head_dim;
+    require(width % kv_width == 0 && width / kv_width <= 1024, "the heads do not share evenly");
+    program_.add_attention({rows(queries), from, scale, rows(out, width)});
+  }
+
+  // X is a Buffer or a GroupBuffer, here and below.
+  template <class X>
+  void matmul(X x, const PackedMatrix& by, std::optional<Vector> bias, Buffer out) {
+    require(program_.fanout() == 1, "a product takes a row for each token");
+    program_.add_matmul(product(x, by, floats(bias, by.matrix.rows), out));
+  }
+
+  void route(Buffer logits, bool normalize, std::optional<Vector> gains, Buffer out) {
+    const size_t experts = logits.shape(1);
+    routing(out, experts);
+    program_.add_row_op(&Kernels::route,
+                        {rows(logits), normalize, floats(gains, experts), rows(out)});
+  }
+
+  void scatter(GroupBuffer x, Buffer routes, size_t experts, GroupBuffer out) {
+    const size_t bytes = x.shape(1);
+    require(out.shape(1) == bytes, "a buffer has the wrong width");
+    require_height(x.shape(0));
+    require_fanned_out(out, routes);
+    const int32_t* places = program_.start_routed_stage(routing(routes, experts));
+    program_.add_row_op(&Kernels::scatter,
+                        {keep(x), bytes, places, dimension(routes.shape(1) / 2), keep(out)});
+  }
+
+  template <class X>
+  void experts(X x, const std::vector<const PackedMatrix*>& by, Buffer routes, Buffer out) {
+    Routing sorted = routing(routes, by.size());
+    require_fanned_out(x, routes);
+    require_fanned_out(out, routes);
+    std::vector<Matmul> products;
+    for (const PackedMatrix* expert : by) {
+      require(expert, "an expert is missing");
+      products.push_back(product(x, *expert, nullptr, out));
+    }
+    program_.add_experts(std::move(products), std::move(sorted));
+  }
+
+  void combine(Buffer x, Buffer routes, size_t experts, Buffer out) {
+    require_fanned_out(x, routes);
+    Combine op{rows(x), rows(routes), nullptr, rows(out, x.shape(1))};
+    op.places = program_.start_routed_stage(routing(routes, experts));
+    program_.add_row_op(&Kernels::combine, op);
+  }
+
+  void delta_net(Buffer qkv, Buffer forgetting, Buffer writing, Dense<const float, 2> filter,
+                 Vector rates, Vector biases, size_t key_heads, bool tiled, StateArray states,
+                 Buffer out) {
+    require_body();
+    const int heads = dimension(states.shape(1)), value_dim = dimension(out.shape(1) / heads);
+    const int key_dim = dimension((qkv.shape(1) - out.shape(1)) / 2 / dimension(key_heads));
+    const int taps = dimension(filter.shape(0));
+    const size_t head_floats = state_floats(key_dim, value_dim, taps);
+    const size_t values = static_cast<size_t>(heads) * value_dim;
+    require(heads % key_heads == 0, "the heads do not share evenly");
+    require(filter.shape(1) == qkv.shape(1), "the filter has the wrong width");
+    require(states.shape(2) == head_floats && states.stride(2) == 1 &&
+                (heads == 1 || states.stride(1) == static_cast<int64_t>(head_floats)) &&
+                states.stride(0) >= static_cast<int64_t>(heads * head_floats),
+            "the states have the wrong shape");
+    slot_limit_ = std::min(slot_limit_, states.shape(0));
+    program_.add_delta_net({rows(qkv, 2 * key_heads * key_dim + values), rows(forgetting, heads),
+                            rows(writing, heads), keep(filter), floats(rates, heads),
+                            floats(biases, heads), dimension(key_heads), heads, key_dim, value_dim,
+                            taps, tiled, keep(states), head_floats,
+                            static_cast<size_t>(states.stride(0)), rows(out, values)});
+  }
+
+  void select(Buffer x, Buffer out) {
+    require_body();
+    const Rows from = rows(x);
+    program_.start_head();
+    program_.add_row_op(&Kernels::select, {from, rows(out, from.width)});
+  }
+
+  void start_stage(int fanout) {
+    require(!sealed_, "the program has already run");
+    require(fanout > 0 && fanout <= kMaxExperts, "the fanout is out of range");
+    program_.start_stage(fanout);
+  }
+
+  void run(Ints tokens, Ints positions, Ints row_offsets, Ints blocks, Ints block_offsets,
+           Ints logit_rows, Ints window_blocks, Ints slots) {
+    StepArrays step{std::move(tokens),        std::move(positions),     std::move(row_offsets),
+                    std::move(blocks),        std::move(block_offsets), std::move(logit_rows),
+                    std::move(window_blocks), std::move(slots)};
+    check(step);
+    sealed_ = true;
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(running_);
+    program_.run(std::move(step));
+  }
+
+  void run_head(Ints logit_rows) {
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(running_);
+    check_logit_rows(logit_rows, program_.rows_of_last_step());
+    program_.run_head(std::move(logit_rows));
+  }
+
+  std::vector<int> stage_tiles() {
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(running_);
+    return program_.stage_tiles();
+  }
+
+  std::vector<double> stage_seconds() {
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(running_);
+    return program_.stage_seconds();
+  }
+
+ private:
+  static bool is_float(const PackedMatrix& packed) { return packed.matrix.layout <= Layout::bf16; }
+
+  void require_body() const {
+    require(!program_.in_head() && program_.fanout() == 1, "this takes a row for each token");
+  }
+
+  Matmul product(const Buffer& x, const PackedMatrix& by, const float* bias, const Buffer& out) {
+    require(is_float(by), "a quantized matrix needs quantized activations");
+    return {matrix(by), rows(x, by.matrix.columns), {}, bias, rows(out, by.matrix.rows)};
+  }
+
+  Matmul product(const GroupBuffer& x, const PackedMatrix& by, const float* bias,
+                 const Buffer& out) {
+    require(!is_float(by), "a float matrix needs float activations");
+    return {matrix(by), {}, groups(x, by.matrix.columns), bias, rows(out, by.matrix.rows)};
+  }
+
+  Routing routing(const Buffer& routes, size_t experts) {
+    require_body();
+    require(experts <= kMaxExperts && routes.shape(1) % 2 == 0 && routes.shape(1) / 2 <= experts,
+            "the routes do not fit the experts");
+    return {rows(routes), dimension(experts), static_cast<int>(max_rows_)};
+  }
+
+  template <class Array>
+  void require_fanned_out(const Array& array, const Buffer& routes) const {
+    require(array.shape(0) >= max_rows_ * (routes.shape(1) / 2), "a buffer lacks rows");
+  }
+
+  template <class Array>
+  typename Array::Scalar* keep(const Array& array) {
+    require(!sealed_, "the program has already run");
+    require_aligned(array.data());
+    arrays_.emplace_back(array);
+    return array.data();
+  }
+
+  void require_height(size_t height) const {
+    const size_t tokens = program_.in_head() ? max_logit_rows_ : max_rows_;
+    require(height >= tokens * program_.fanout(), "a buffer lacks rows");
+  }
+
+  Rows rows(const Buffer& buffer) { return rows(buffer, buffer.shape(1)); }
+  Rows rows(const Buffer& buffer, size_t width) {
+    require_height(buffer.shape(0));
+    require(buffer.shape(1) == width, "a buffer has the wrong width");
+    require((buffer.stride(1) == 1 || width == 1) && buffer.stride(0) >= dimension(width),
+            "a buffer's rows are not contiguous");
+    return {keep(buffer), dimension(width), static_cast<size_t>(buffer.stride(0))};
+  }
+
+  GroupRows groups(const GroupBuffer& buffer, size_t width) {
+    const int count = (dimension(width) + kGroup - 1) / kGroup;
+    require_height(buffer.shape(0));
+    require(buffer.shape(1) == count * sizeof(Group), "a buffer has the wrong number of groups");
+    return {reinterpret_cast<Group*>(keep(buffer)), count};
+  }
+
+  const float* floats(const std::optional<Vector>& vector, size_t width) {
+    if (!vector) return nullptr;
+    require(vector->shape(0) == width, "a vector has the wrong length");
+    return keep(*vector);
+  }
+
+  const Matrix& matrix(const PackedMatrix& packed) {
+    keep(packed.owner);
+    return packed.matrix;
+  }
+
+  const Pages& pages(const LayerCache& cache) {
+    require_body();
+    keep(cache.owner);
+    size_t& limit = cache.pages.window ? window_limit_ : block_limit_;
+    limit = std::min(limit, cache.owner.shape(0));
+    return cache.pages;
+  }
+
+  void check_logit_rows(const Ints& logit_rows, size_t rows) const {
+    require(logit_rows.size() <= max_logit_rows_, "too many rows need logits");
+    require(all_below(logit_rows, rows), "a logit row is out of range");
+  }
+
+  void check(const StepArrays& step) const {
+    const size_t rows = step.tokens.size();
+    require(rows > 0 && rows <= max_rows_, "the step has no rows or too many");
+    require(step.positions.size() == rows, "each token needs a position");
+    require(all_below(step.tokens, token_limit_), "a token is out of range");
+    require(all_below(step.positions, position_limit_), "a position is out of range");
+    require(all_below(step.blocks, block_limit_), "a block is out of range");
+    require(step.window_blocks.size() == step.blocks.size() &&
+                all_below(step.window_blocks, window_limit_),
+            "a window's block is missing or out of range");
+    require(
+        step.slots.size() + 2 == 2 * step.row_offsets.size() && all_below(step.slots, slot_limit_),
+        "a slot is missing or out of range");
+    check_logit_rows(step.logit_rows, rows);
+
+    const Ints &starts = step.row_offsets, &tables = step.block_offsets;
+    require(starts.size() > 1 && starts.size() == tables.size() && all_below(starts, rows + 1) &&
+                all_below(tables, step.blocks.size() + 1) && starts.front() == 0 &&
+                static_cast<size_t>(starts.back()) == rows,
+            "the offsets do not cover the step");
+    for (size_t i = 0; i + 1 < starts.size(); ++i) {
+      require(starts[i] < starts[i + 1], "a sequence has no rows");
+      for (int row = starts[i] + 1; row < starts[i + 1]; ++row) {
+        require(step.positions[row] == step.positions[row - 1] + 1,
+                "positions are not consecutive");
+      }
+      require(step.positions[starts[i + 1] - 1] / kLanes < tables[i + 1] - tables[i],
+              "a block table is too short");
+    }
+  }
+
+  const size_t max_rows_, max_logit_rows_;
+  size_t token_limit_ = kMaxDimension, position_limit_ = kMaxDimension;
+  size_t block_limit_ = INT_MAX, window_limit_ = INT_MAX, slot_limit_ = INT_MAX;
+  bool sealed_ = false;
+  std::vector<nb::ndarray<nb::ro>> arrays_;
+  std::mutex running_;
+  Program program_;
+};
+
+}  // namespace firstword

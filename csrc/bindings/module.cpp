@@ -1,0 +1,190 @@
+// The Python module.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/arrays.h"
+#include "bindings/checked_program.h"
+#include "runtime/probe.h"
+#include "runtime/sampler.h"
+#include "runtime/self_check.h"
+
+using namespace nanobind::literals;
+
+namespace firstword {
+namespace {
+
+bool pack(const Isa& isa, Dense<const uint8_t, 2> rows, Layout type, Layout layout,
+          std::optional<Vector> importance, Dense<uint8_t, 2> panels) {
+  require(type == Layout::f32 || type == Layout::f16 || type == Layout::bf16,
+          "rows must be floats");
+  require(layout == type || layout == Layout::q8 || (layout == Layout::q4_offset && importance),
+          "floats pack as their own type, as q8, or with importances as q4_offset");
+  const size_t item_bytes = type == Layout::f32 ? 4 : 2;
+  require(rows.shape(1) % item_bytes == 0, "a row ends inside a number");
+  require(reinterpret_cast<uintptr_t>(rows.data()) % item_bytes == 0, "the rows are not aligned");
+  const int count = dimension(rows.shape(0)), columns = dimension(rows.shape(1) / item_bytes);
+  require(panels.shape(0) == panels_in(count) && panels.shape(1) == panel_bytes(layout, columns),
+          "the panels do not have the rows' shape");
+  require(!importance || dimension(importance->shape(0)) == columns,
+          "each column needs an importance");
+  require_aligned(panels.data());
+  const nb::gil_scoped_release unlocked;
+  const IeeeMode mode;
+  for (int row = 0; row < count; row += kLanes) {
+    const FloatRows some{rows.data() + row * rows.shape(1), type, std::min(kLanes, count - row),
+                         columns, importance ? importance->data() : nullptr};
+    if (!isa.kernels->pack_panel(some, layout, panels.data() + row / kLanes * panels.shape(1))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::span<const float> logits_of(const Vector& logits) {
+  return {logits.data(), static_cast<size_t>(dimension(logits.shape(0)))};
+}
+
+int32_t sample_token(const Isa& isa, Vector logits, float temperature, int top_k, double top_p,
+                     float min_p, uint64_t key) {
+  require(temperature >= 0 && temperature <= 1e30f && top_k >= 0 && top_p >= 0 && top_p <= 1 &&
+              min_p >= 0 && min_p <= 1,
+          "a sampling setting is out of range");
+  const IeeeMode mode;
+  return sample(*isa.kernels, logits_of(logits), {temperature, top_k, top_p, min_p}, key);
+}
+
+using Logprobs = std::pair<float, std::vector<std::pair<int32_t, float>>>;
+
+Logprobs logprobs(const Isa& isa, Vector array, int token, int count) {
+  const auto logits = logits_of(array);
+  require(token >= 0 && static_cast<size_t>(token) < logits.size(), "the token is out of range");
+  require(count >= 0, "the count is negative");
+  const IeeeMode mode;
+  const double total = log_total(*isa.kernels, logits);
+  auto ranked = first_ranked(*isa.kernels, logits, count);
+  std::sort(ranked.begin(), ranked.end(), ranks_before);
+  Logprobs out{static_cast<float>(logits[token] - total), {}};
+  for (const Ranked& entry : ranked) {
+    out.second.emplace_back(entry.id, static_cast<float>(entry.logit - total));
+  }
+  return out;
+}
+
+double timed_read(const Isa& isa, Dense<const uint8_t, 1> data, int streams, int threads) {
+  require(streams == 1 || streams == 2 || streams == 4, "streams must be 1, 2 or 4");
+  const nb::gil_scoped_release unlocked;
+  return read_seconds(*isa.kernels, {data.data(), data.size()}, streams, thread_count(threads));
+}
+
+double multiply_add_rate(const Isa& isa, bool int8, int threads) {
+  const nb::gil_scoped_release unlocked;
+  return multiply_adds_per_second(*isa.kernels, int8, thread_count(threads));
+}
+
+// Without this, an array of the wrong type would be copied and the kernel would write the copy.
+auto exact(const char* name) { return nb::arg(name).noconvert(); }
+
+}  // namespace
+}  // namespace firstword
+
+NB_MODULE(_native, m) {
+  using namespace firstword;
+
+  m.attr("LANES") = kLanes;
+  m.attr("GROUP") = kGroup;
+  m.attr("GROUP_BYTES") = sizeof(Group);
+  m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.attr("MAX_EXPERTS") = kMaxExperts;
+  m.attr("MAX_STATE_DIM") = kMaxStateDim;
+  m.attr("MAX_TAPS") = kMaxTaps;
+
+  nb::enum_<Layout>(m, "Layout")
+      .value("f32", Layout::f32)
+      .value("f16", Layout::f16)
+      .value("bf16", Layout::bf16)
+      .value("q8", Layout::q8)
+      .value("q6k", Layout::q6k)
+      .value("q5", Layout::q5)
+      .value("q4", Layout::q4)
+      .value("q4_offset", Layout::q4_offset)
+      .value("q4k", Layout::q4k);
+  nb::enum_<KVFormat>(m, "KVFormat")
+      .value("f16", KVFormat::f16)
+      .value("q8", KVFormat::q8)
+      .value("turbo4", KVFormat::turbo4)
+      .value("turbo3", KVFormat::turbo3);
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("gelu", Activation::gelu)
+      .value("sigmoid", Activation::sigmoid)
+      .value("relu", Activation::relu);
+
+  m.def("panel_bytes", panel_bytes);
+  m.def("page_bytes", page_bytes);
+  m.def("state_floats", state_floats);
+  m.def("runnable_isas", [] {
+    std::vector<Isa> found;
+    for (const Kernels* kernels : runnable_kernels()) found.push_back({kernels});
+    return found;
+  });
+
+  nb::class_<Isa>(m, "Isa")
+      .def_prop_ro("name", [](const Isa& isa) { return isa.kernels->name; })
+      .def("digest", [](const Isa& isa) { return exercise(*isa.kernels, false); })
+      .def("read_seconds", timed_read, exact("data"), "streams"_a, "threads"_a)
+      .def("multiply_adds_per_second", multiply_add_rate, "int8"_a, "threads"_a)
+      .def("pack", pack, exact("rows"), "type"_a, "layout"_a, exact("importance").none(),
+           exact("panels"))
+      .def("sample", sample_token, exact("logits"), "temperature"_a, "top_k"_a, "top_p"_a,
+           "min_p"_a, "key"_a)
+      .def("logprobs", logprobs, exact("logits"), "token"_a, "count"_a);
+
+  nb::class_<PackedMatrix>(m, "Matrix")
+      .def(nb::init<Layout, size_t, size_t, Dense<const uint8_t, 2>>(), "layout"_a, "rows"_a,
+           "columns"_a, exact("panels"));
+
+  nb::class_<LayerCache>(m, "Pages")
+      .def(nb::init<PageArray, int, KVFormat, KVFormat, int>(), exact("array"), "head_dim"_a,
+           "keys"_a, "values"_a, "window"_a);
+
+  using P = CheckedProgram;
+  nb::class_<P>(m, "Program")
+      .def(nb::init<const Isa&, int, int, int>(), "isa"_a, "threads"_a, "max_rows"_a,
+           "max_logit_rows"_a)
+      .def("embed", &P::embed, "table"_a, "by_position"_a, exact("out"))
+      .def("add", &P::add, exact("a"), exact("b"), exact("out"))
+      .def("scale", &P::scale, exact("x"), "gain"_a, exact("out"))
+      .def("soft_cap", &P::soft_cap, exact("x"), "limit"_a, exact("out"))
+      .def("columns", &P::columns, exact("x"), "first"_a, "count"_a, "period"_a, exact("out"))
+      .def("norm", &P::norm, exact("x"), "head_dim"_a, exact("weight").none(), exact("bias").none(),
+           "epsilon"_a, "centre"_a, exact("out"))
+      .def("activate", &P::activate, "function"_a, exact("x"), exact("factor").none(), exact("out"))
+      .def("angles", &P::angles, exact("frequencies"), "gain"_a, exact("out"))
+      .def("rotate", &P::rotate, exact("x"), exact("angles"), "head_dim"_a, exact("out"))
+      .def("mix_heads", &P::mix_heads, exact("x"), exact("centres"), exact("gains"),
+           exact("matrix"), exact("out"))
+      .def("quantize", &P::quantize, exact("x"), exact("out"))
+      .def("store_kv", &P::store_kv, exact("keys"), exact("values"), "cache"_a)
+      .def("attend", &P::attend, exact("queries"), "cache"_a, "scale"_a, exact("out"))
+      .def("matmul", &P::matmul<Buffer>, exact("x"), "matrix"_a, exact("bias").none(), exact("out"))
+      .def("matmul", &P::matmul<GroupBuffer>, exact("x"), "matrix"_a, exact("bias").none(),
+           exact("out"))
+      .def("select", &P::select, exact("x"), exact("out"))
+      .def("route", &P::route, exact("logits"), "normalize"_a, exact("gains").none(), exact("out"))
+      .def("scatter", &P::scatter, exact("x"), exact("routes"), "experts"_a, exact("out"))
+      .def("experts", &P::experts<Buffer>, exact("x"), "matrices"_a, exact("routes"), exact("out"))
+      .def("experts", &P::experts<GroupBuffer>, exact("x"), "matrices"_a, exact("routes"),
+           exact("out"))
+      .def("combine", &P::combine, exact("x"), exact("routes"), "experts"_a, exact("out"))
+      .def("delta_net", &P::delta_net, exact("qkv"), exact("forgetting"), exact("writing"),
+           exact("filter"), exact("rates"), exact("biases"), "key_heads"_a, "tiled"_a,
+           exact("states"), exact("out"))
+      .def("start_stage", &P::start_stage)
+      .def("run", &P::run)
+      .def("run_head", &P::run_head)
+      .def("stage_seconds", &P::stage_seconds)
+      .def("stage_tiles", &P::stage_tiles);
+}

@@ -1,0 +1,147 @@
+// Gated DeltaNet, a token at a time in prefill too: the chunked form would give other bits.
+//
+// A value head's state is a matrix as [strip][key dimension][kStrip value dimensions], then the
+// convolution's last inputs as [tap][query, key, value]. Heads that share a query and a key each
+// keep their own copy of those inputs, so that no two threads write the same memory.
+#pragma once
+
+#include "kernels/math.h"
+#include "kernels/matmul.h"
+
+namespace firstword::FW_ISA {
+
+// A strip of the matrix stays in L1 while a run of tokens goes through it.
+constexpr int kStrip = 2 * kLanes;
+constexpr int kRunTokens = 8;
+
+struct DeltaToken {
+  alignas(64) float query[kMaxStateDim], key[kMaxStateDim], value[kMaxStateDim];
+  float decay, strength, overlap;  // the last is query . key
+};
+
+// The channels that a head has of the queries, the keys or the values.
+struct Channels {
+  int first, count;
+  float* history;  // of the oldest tap
+  int history_stride;
+
+  // The input of a row, also of the few before the task's first.
+  FW_INLINE const float* input(const DeltaNet& op, Range rows, int row) const {
+    if (row >= rows.begin) return row_of(op.qkv, row) + first;
+    return history + (row - rows.begin + op.taps - 1) * history_stride;
+  }
+
+  void convolve(const DeltaNet& op, Range rows, int row, float* out) const {
+    const float* inputs[kMaxTaps];
+    for (int tap = 0; tap < op.taps; ++tap) inputs[tap] = input(op, rows, row + 1 - op.taps + tap);
+    for_lanes(count, [&](int i, int some) FW_LAMBDA {
+      F32 sum = splat(0.0f);
+      for (int tap = 0; tap < op.taps; ++tap) {
+        const float* filter = op.filter + tap * op.qkv.width + first;
+        sum = fma(load(inputs[tap] + i, some), load(filter + i, some), sum);
+      }
+      store(out + i, times_sigmoid(sum, sum));
+    });
+  }
+
+  void remember(const DeltaNet& op, Range rows) const {
+    for (int tap = 0; tap + 1 < op.taps; ++tap) {
+      const float* from = input(op, rows, rows.end + 1 - op.taps + tap);
+      std::memcpy(history + tap * history_stride, from, count * sizeof(float));
+    }
+  }
+};
+
+// Both are padded with zeros to whole vectors.
+FW_INLINE float dot(const float* a, const float* b, int count) {
+  F32 sum = splat(0.0f);
+  for (int i = 0; i < count; i += kLanes) sum = fma(load(a + i), load(b + i), sum);
+  return sum_of(sum);
+}
+
+FW_INLINE void set_length(float* x, int count, float length) {
+  const float gain = length / __builtin_sqrtf(dot(x, x, count) + 1e-6f);
+  for (int i = 0; i < count; i += kLanes) store(x + i, load(x + i) * gain);
+}
+
+inline void set_gates(const DeltaNet& op, int head, int row, DeltaToken& token) {
+  const float x = row_of(op.forgetting, row)[head] + op.biases[head];
+  const float softplus = x < 20 ? static_cast<float>(log(1.0 + max_of(exp(splat(x))))) : x;
+  token.decay = max_of(exp(splat(op.rates[head] * softplus)));
+  token.strength = max_of(times_sigmoid(splat(1.0f), splat(row_of(op.writing, row)[head])));
+}
+
+// One pass reads the old state with both key and query; the output then needs no second.
+FW_INLINE void advance_strip(float* state, int key_dim, const DeltaToken& token, int first,
+                             float* out, int count) {
+  F32 recalled[2] = {}, answered[2] = {}, changes[2];
+  for (int i = 0; i < key_dim; ++i) {
+    FW_UNROLL for (int v = 0; v < 2; ++v) {
+      const F32 old = load(state + i * kStrip + v * kLanes);
+      recalled[v] = fma(old, splat(token.key[i]), recalled[v]);
+      answered[v] = fma(old, splat(token.query[i]), answered[v]);
+    }
+  }
+  const F32 decay = splat(token.decay);
+  FW_UNROLL for (int v = 0; v < 2; ++v) {
+    const int at = first + v * kLanes, left = count - at;
+    changes[v] = (load(token.value + at, left) - recalled[v] * decay) * token.strength;
+    if (left > 0) store(out + at, fma(answered[v], decay, changes[v] * token.overlap), left);
+  }
+  for (int i = 0; i < key_dim; ++i) {
+    prefetch(reinterpret_cast<const uint8_t*>(state), (key_dim + i) * kStrip * sizeof(float));
+    prefetch(reinterpret_cast<const uint8_t*>(state), (key_dim + i) * kStrip * sizeof(float) + 64);
+    FW_UNROLL for (int v = 0; v < 2; ++v) {
+      float* at = state + i * kStrip + v * kLanes;
+      store(at, fma(load(at), decay, changes[v] * splat(token.key[i])));
+    }
+  }
+}
+
+inline void delta_net(const DeltaNet& op, const Step& step, const StateTask& task) {
+  const int key_dim = op.key_dim, value_dim = op.value_dim;
+  const auto state_in = [&](int slot) {
+    return op.states + slot * op.slot_stride + task.head * op.head_stride;
+  };
+  float* state = state_in(task.target);
+  if (step.positions[task.rows.begin] == 0) {
+    std::memset(state, 0, op.head_stride * sizeof(float));
+  } else if (task.source != task.target) {
+    std::memcpy(state, state_in(task.source), op.head_stride * sizeof(float));
+  }
+
+  const int key_head =
+      op.tiled ? task.head % op.key_heads : task.head / (op.value_heads / op.key_heads);
+  const int keys_at = op.key_heads * key_dim, stride = 2 * key_dim + value_dim;
+  float* history = state + (value_dim + kStrip - 1) / kStrip * kStrip * key_dim;
+  const Channels queries{key_head * key_dim, key_dim, history, stride};
+  const Channels keys{keys_at + key_head * key_dim, key_dim, history + key_dim, stride};
+  const Channels values{2 * keys_at + task.head * value_dim, value_dim, history + 2 * key_dim,
+                        stride};
+
+  DeltaToken tokens[kRunTokens];
+  for (int begin = task.rows.begin; begin < task.rows.end; begin += kRunTokens) {
+    const int count = lesser(kRunTokens, task.rows.end - begin);
+    for (int t = 0; t < count; ++t) {
+      DeltaToken& token = tokens[t];
+      queries.convolve(op, task.rows, begin + t, token.query);
+      keys.convolve(op, task.rows, begin + t, token.key);
+      values.convolve(op, task.rows, begin + t, token.value);
+      set_length(token.query, key_dim, 1 / __builtin_sqrtf(static_cast<float>(key_dim)));
+      set_length(token.key, key_dim, 1);
+      token.overlap = dot(token.query, token.key, key_dim);
+      set_gates(op, task.head, begin + t, token);
+    }
+    for (int first = 0; first < value_dim; first += kStrip) {
+      for (int t = 0; t < count; ++t) {
+        float* out = row_of(op.out, begin + t) + task.head * value_dim;
+        advance_strip(state + first * key_dim, key_dim, tokens[t], first, out, value_dim);
+      }
+    }
+  }
+  queries.remember(op, task.rows);
+  keys.remember(op, task.rows);
+  values.remember(op, task.rows);
+}
+
+}  // namespace firstword::FW_ISA

@@ -1,0 +1,100 @@
+"""What tensors are called in GGUF, and in transformers."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Names:
+    """A key without .weight or .bias stands for both."""
+
+    outer: Mapping[str, str]
+    layer_prefix: str
+    inner: Mapping[str, str]
+
+    def but(self, **inner: str) -> "Names":
+        return replace(self, inner={**self.inner, **inner})
+
+    def translate(self, name: str) -> str:
+        """An unknown name stays as it is, to be refused as surplus."""
+        layer = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
+        prefix, table = (
+            (f"{self.layer_prefix}.{layer[1]}.", self.inner) if layer else ("", self.outer)
+        )
+        key = layer[2] if layer else name
+        stem, _, kind = key.partition(".")
+        if key in table:
+            return prefix + table[key]
+        return f"{prefix}{table[stem]}.{kind}" if stem in table else name
+
+
+GPT2 = Names(
+    {
+        "token_embd": "transformer.wte",
+        "position_embd": "transformer.wpe",
+        "output_norm": "transformer.ln_f",
+        "output": "lm_head",
+    },
+    "transformer.h",
+    {
+        "attn_norm": "ln_1",
+        "attn_qkv": "attn.c_attn",
+        "attn_output": "attn.c_proj",
+        "ffn_norm": "ln_2",
+        "ffn_up": "mlp.c_fc",
+        "ffn_down": "mlp.c_proj",
+    },
+)
+LLAMA = Names(
+    {
+        "token_embd": "model.embed_tokens",
+        "output_norm": "model.norm",
+        "output": "lm_head",
+        "per_layer_token_embd": "model.embed_tokens_per_layer",
+        "per_layer_model_proj": "model.per_layer_model_projection",
+        "per_layer_proj_norm": "model.per_layer_projection_norm",
+    },
+    "model.layers",
+    {
+        "attn_norm": "input_layernorm",
+        **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
+        **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
+        "attn_output": "self_attn.o_proj",
+        "ffn_norm": "post_attention_layernorm",
+        "post_attention_norm": "post_attention_layernorm",
+        **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
+        "ffn_gate_inp": "mlp.gate",
+        **{f"ffn_{x}_exps": f"mlp.experts.{x}_proj" for x in ("gate", "up", "gate_up", "down")},
+    },
+)
+PHI3 = LLAMA.but(attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj")
+GEMMA3 = LLAMA.but(ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm")
+GEMMA4 = GEMMA3.but(
+    inp_gate="per_layer_input_gate",
+    proj="per_layer_projection",
+    post_norm="post_per_layer_input_norm",
+    ffn_gate_inp="router.proj",
+    pre_ffw_norm_2="pre_feedforward_layernorm_2",
+    post_ffw_norm_1="post_feedforward_layernorm_1",
+    post_ffw_norm_2="post_feedforward_layernorm_2",
+    **{f"ffn_{x}_exps": f"experts.{x}_proj" for x in ("gate", "up", "gate_up", "down")},
+    **{
+        "layer_output_scale.weight": "layer_scalar",
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+    },
+)
+QWEN35 = LLAMA.but(
+    attn_qkv="linear_attn.in_proj_qkv",
+    attn_gate="linear_attn.in_proj_z",
+    ssm_alpha="linear_attn.in_proj_a",
+    ssm_beta="linear_attn.in_proj_b",
+    ssm_a="linear_attn.A_log",
+    ssm_conv1d="linear_attn.conv1d",
+    ssm_norm="linear_attn.norm",
+    ssm_out="linear_attn.out_proj",
+    ffn_gate_inp_shexp="mlp.shared_expert_gate",
+    **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
+    **{"ssm_dt.bias": "linear_attn.dt_bias"},
+)

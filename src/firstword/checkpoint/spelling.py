@@ -1,0 +1,51 @@
+"""Brings the many ways in which one text model's tensors are named and stacked into one."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from firstword.checkpoint.tensors import StoredTensor
+from firstword.errors import ModelError
+
+# Vision and audio towers, and heads that predict further tokens.
+_NOT_TEXT = re.compile(
+    r"(model\.)?(vision_\w+|visual|audio_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
+)
+_RENAMED = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"^language_model\.(?=model\.|lm_head\.)", ""),
+        (r"^model\.(language_model\.)+", "model."),
+        (r"\.block_sparse_moe\.", ".mlp."),
+        (r"\.w1\.weight$", ".gate_proj.weight"),
+        (r"\.w2\.weight$", ".down_proj.weight"),
+        (r"\.w3\.weight$", ".up_proj.weight"),
+    )
+]
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj(\.weight)?")
+_MAX_PARTS = 1 << 18
+
+
+def text_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Under the names of a text-only checkpoint with a tensor for each expert."""
+    tensors: dict[str, StoredTensor] = {}
+    for name, tensor in stored.items():
+        if _NOT_TEXT.match(name):
+            continue
+        for pattern, replacement in _RENAMED:
+            name = pattern.sub(replacement, name)
+        for key, part in _unstacked(name, tensor):
+            if tensors.setdefault(key, part) is not part or len(tensors) > _MAX_PARTS:
+                raise ModelError(f"{tensor.where} is one tensor too many. The file is damaged.")
+    return tensors
+
+
+def _unstacked(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    match = _STACKED.fullmatch(name)
+    kinds = match[2].split("_") if match else []
+    if not match or len(tensor.shape) != 3 or 0 in tensor.shape or tensor.shape[1] % len(kinds):
+        yield name, tensor
+        return
+    experts, rows = tensor.shape[0], tensor.shape[1] // len(kinds)
+    for index in range(experts * len(kinds)):
+        expert, kind = divmod(index, len(kinds))
+        yield f"{match[1]}.{expert}.{kinds[kind]}_proj.weight", tensor.part(index * rows, rows)

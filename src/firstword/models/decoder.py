@@ -1,0 +1,44 @@
+"""A whole model: embeddings, blocks and the output layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from firstword.checkpoint.matching import Naming
+from firstword.models.layers import Chain, Layer
+from firstword.ops.interface import Matrix, Ops, T
+
+MAX_LAYERS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder:
+    embedding: Matrix
+    on_embedding: Layer = Chain()
+    blocks: Sequence[Layer]
+    final_norm: Layer
+    tied: bool
+    soft_cap: float | None = None  # on the logits
+    max_context: int
+    optional_prefix: str = "model."
+    unused_tensors: str = r".*\.rotary_emb\.inv_freq"
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.rows
+
+    @property
+    def head(self) -> Matrix:
+        own = Matrix("lm_head.weight", self.vocab_size, columns=self.embedding.columns)
+        return self.embedding if self.tied else own
+
+    @property
+    def naming(self) -> Naming:
+        aliases = {self.embedding.name: "lm_head.weight"} if self.tied else {}
+        return Naming(self.optional_prefix, aliases, self.unused_tensors)
+
+    def forward(self, ops: Ops[T]) -> T:
+        x = self.on_embedding(ops, ops.embed(self.embedding))
+        for block in self.blocks:
+            x = block(ops, x)
+        logits = ops.linear(self.final_norm(ops, ops.logit_rows(x)), self.head)
+        return ops.soft_cap(logits, self.soft_cap) if self.soft_cap else logits

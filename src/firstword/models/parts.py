@@ -1,0 +1,132 @@
+"""Makes layers under the config keys and tensor names that Llama gave to most later families."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from firstword.models.decoder import MAX_LAYERS, Decoder
+from firstword.models.layers import (
+    Attention,
+    Chain,
+    Experts,
+    GatedMLP,
+    Layer,
+    Linear,
+    Residual,
+    RMSNorm,
+    Rotate,
+)
+from firstword.models.settings import Settings
+from firstword.ops.interface import Cache, Matrix, Rope, Routing, Vector
+from firstword.ops.packed import MAX_EXPERTS, MAX_HEAD_DIM
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+_MAX_EXPERTS_IN_ALL = 1 << 16
+
+
+class Parts:
+    """With `plus_one`, a norm's stored weights are its gains minus one."""
+
+    def __init__(self, config: Settings, plus_one: bool = False) -> None:
+        self.config, self._plus_one = config, plus_one
+        self.width = config.size("hidden_size")
+        self.layers = range(config.size("num_hidden_layers", most=MAX_LAYERS))
+        self.heads = config.size("num_attention_heads", most=1024)
+        self.kv_heads = config.size("num_key_value_heads", self.heads)
+        if self.heads % self.kv_heads:
+            config.refuse("num_attention_heads must be a multiple of num_key_value_heads.")
+        self.head_dim = config.size("head_dim", self.width // self.heads, most=MAX_HEAD_DIM)
+        self.context = config.size("max_position_embeddings", 2048)
+        self.epsilon = config.number("rms_norm_eps", 1e-6)
+        self.activation = config.activation("hidden_act", "silu")
+
+    def window(self) -> int:
+        """0 if there is none, or if no text can outgrow it."""
+        window = self.config.size("sliding_window") if self.config.get("sliding_window") else 0
+        return window if window < self.context else 0
+
+    def windows(self, slides: Callable[[int], bool]) -> list[int]:
+        """For each layer, by `layer_types` or else by `slides`."""
+        usual = [SLIDING if slides(layer) else FULL for layer in self.layers]
+        kinds = self.config.listed("layer_types", usual, (FULL, SLIDING))
+        return [self.window() if kind == SLIDING else 0 for kind in kinds]
+
+    def norm(self, name: str, width: int | None = None) -> RMSNorm:
+        weight = Vector(
+            f"{name}.weight", width or self.width, adjust="plus_one" if self._plus_one else None
+        )
+        return RMSNorm(weight, self.epsilon)
+
+    def attention(
+        self, layer: int, rope: Rope | None, window: int = 0, normed: bool = False
+    ) -> Attention:
+        name, bias = f"model.layers.{layer}.self_attn", self.config.flag("attention_bias", False)
+        on_query, on_key = (
+            Chain(
+                self.norm(f"{name}.{norm}", self.head_dim) if normed else None,
+                Rotate(rope) if rope else None,
+            )
+            for norm in ("q_norm", "k_norm")
+        )
+        return Attention(
+            query=Linear.named(f"{name}.q_proj", self.width, self.heads * self.head_dim, bias),
+            key=Linear.named(f"{name}.k_proj", self.width, self.kv_heads * self.head_dim, bias),
+            value=Linear.named(f"{name}.v_proj", self.width, self.kv_heads * self.head_dim, bias),
+            out=Linear.named(f"{name}.o_proj", self.heads * self.head_dim, self.width, bias),
+            cache=Cache(layer, self.kv_heads, self.head_dim, window=window),
+            scale=1 / math.sqrt(self.head_dim),
+            on_query=on_query,
+            on_key=on_key,
+        )
+
+    def mlp(self, layer: int, part: str = "mlp", inner: int | None = None) -> GatedMLP:
+        name, bias = f"model.layers.{layer}.{part}", self.config.flag("mlp_bias", False)
+        inner = inner or self.config.size("intermediate_size")
+        return GatedMLP(
+            gate=Linear.named(f"{name}.gate_proj", self.width, inner, bias),
+            up=Linear.named(f"{name}.up_proj", self.width, inner, bias),
+            down=Linear.named(f"{name}.down_proj", inner, self.width, bias),
+            activation=self.activation,
+        )
+
+    def gauge(self, name: str, outputs: int) -> Linear:
+        """A small projection that steers larger ones, and so is not quantized."""
+        return Linear(Matrix(f"{name}.weight", outputs, columns=self.width, keep_floats=True))
+
+    def expert_count(self) -> int:
+        key = "num_local_experts" if self.config.get("num_local_experts") else "num_experts"
+        return self.config.size(key, most=min(MAX_EXPERTS, _MAX_EXPERTS_IN_ALL // len(self.layers)))
+
+    def experts(self, name: str, inner: int, normalize: bool = True) -> Experts:
+        count = self.expert_count()
+
+        def each(part: str, inputs: int, outputs: int) -> list[Matrix]:
+            return [
+                Matrix(f"{name}.experts.{i}.{part}.weight", outputs, columns=inputs)
+                for i in range(count)
+            ]
+
+        return Experts(
+            router=self.gauge(f"{name}.gate", count),
+            routing=Routing(self.config.size("num_experts_per_tok", most=count), normalize),
+            gates=each("gate_proj", self.width, inner),
+            ups=each("up_proj", self.width, inner),
+            downs=each("down_proj", inner, self.width),
+            activation=self.activation,
+        )
+
+    def block(self, layer: int, attention: Layer, mlp: Layer) -> Chain:
+        name = f"model.layers.{layer}"
+        return Chain(
+            Residual(self.norm(f"{name}.input_layernorm"), attention),
+            Residual(self.norm(f"{name}.post_attention_layernorm"), mlp),
+        )
+
+    def decoder(self, blocks: Sequence[Layer]) -> Decoder:
+        vocab_size = self.config.size("vocab_size")
+        return Decoder(
+            embedding=Matrix("model.embed_tokens.weight", vocab_size, columns=self.width),
+            blocks=blocks,
+            final_norm=self.norm("model.norm"),
+            tied=self.config.flag("tie_word_embeddings", False),
+            max_context=self.context,
+        )
