@@ -15,7 +15,7 @@ run: $(VENV)/.installed
 
 test: lint
 	$(BIN)/python tests/fetch_models.py
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.test-tools $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from firstword import LLM, SamplingParams
 from firstword.ops.isa import runnable_isas
 from support.checkpoints import FAMILIES, SMOL
 from support.logits import (
+    FOREIGN_TEXT,
     assert_same_bits,
     drawn_logits,
     engine_of,
@@ -100,11 +101,13 @@ def test_any_thread_count(tiny, formats, tmp_path):
 
 def test_any_instruction_set(tiny, formats, monkeypatch, tmp_path):
     """Each packs and calibrates for itself."""
-    logits = {}
+    logits, text = {}, tmp_path / "calibration"
+    text.write_text(FOREIGN_TEXT[:200])  # the scalar path is slow
+    options = formats | {"calibration": text}
     for name in runnable_isas():
         monkeypatch.setenv("FIRSTWORD_ISA", name)
         logits[name] = our_logits(
-            tiny, TOKENS, (130, 1, 2, 3, 4, 5), cache_dir=tmp_path / name, **formats
+            tiny, TOKENS[:300], (130, 1, 2, 3, 4, 5), cache_dir=tmp_path / name, **options
         )
     for name in logits:
         assert_same_bits(logits[name], logits["scalar"])
