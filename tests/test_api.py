@@ -222,7 +222,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"messages": [{"role": "king", "content": ""}]}, "messages[0].role"),
         ({"messages": HI, "top_logprobs": 2}, "top_logprobs"),
         ({"messages": HI, "max_completion_tokens": -1}, "max_completion_tokens"),
-        ({"messages": HI, "response_format": {"type": "json_object"}}, "response_format"),
+        ({"messages": HI, "response_format": {"type": "yaml"}}, "response_format"),
         ({"messages": HI, "tools": [{"type": "function"}]}, "tools"),
     ],
     ids=lambda value: ascii(value)[:40],

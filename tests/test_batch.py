@@ -85,9 +85,9 @@ def test_other_settings_or_a_foreign_file_are_refused_and_nothing_is_lost(run):
 
 def test_a_row_that_now_fails_loses_its_old_answer(run):
     run([{"id": 1, "prompt": "the"}])
-    run([{"id": 1, "prompt": "the", "response_format": {"type": "json_object"}}])
+    run([{"id": 1, "prompt": "the", "suffix": "end"}])
     [row] = run.results()
-    assert "response_format" in row["error"]
+    assert "suffix" in row["error"]
 
 
 def test_rows_are_grouped_by_prefix(tiny_llama, tmp_path):

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from firstword.errors import EngineError, FirstwordError, ModelError, OptionError, RequestError
-from firstword.request import Logprob, Piece, Result, SamplingParams, Timings
+from firstword.request import Logprob, Piece, Result, SamplingParams, Timings, ToolCall
 
 if TYPE_CHECKING:
     from firstword.async_llm import AsyncLLM
@@ -24,6 +24,7 @@ __all__ = [
     "Result",
     "SamplingParams",
     "Timings",
+    "ToolCall",
 ]
 _HEAVY = {"LLM": "firstword.llm", "AsyncLLM": "firstword.async_llm"}
 

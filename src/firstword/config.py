@@ -126,6 +126,12 @@ class EngineOptions:
     chat_template: Path | None = _option(
         None, _path, "FILE", "A Jinja chat template to use instead of the model's."
     )
+    reasoning_effort: str | None = _option(
+        None,
+        _one_of("none", "low", "medium", "high"),
+        "LEVEL",
+        "none turns thinking off; low, medium and high turn it on. Default: the template's choice.",
+    )
     revision: str = _option("main", str, "NAME", "Branch, tag or commit of a hub model.")
     cache_dir: Path | None = _option(
         None, _path, "FOLDER", "Where packed weights are kept. Default: ~/.cache/firstword."

@@ -12,7 +12,9 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+CONSTRAINTS = ("schema", "regex", "choice", "grammar")
 
 # name: (whole numbers only, least, most)
 _RANGES: dict[str, tuple[bool, float, float]] = {
@@ -71,6 +73,17 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
 
+    schema: Mapping[str, Any] | str | type | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
             value, default = getattr(self, name), getattr(SamplingParams, name)
@@ -79,13 +92,41 @@ class SamplingParams:
             self._set(name, default if value is None else (int if limits[0] else float)(value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens must not exceed max_tokens.", "min_tokens")
-        if self.ignore_eos not in (True, False, None):
-            raise RequestError("ignore_eos must be true or false.", "ignore_eos")
-        if not isinstance(self.cache_salt, str | None):
-            raise RequestError("cache_salt must be a string.", "cache_salt")
+        for name in ("ignore_eos", "tools", "tool_choice", "parallel_tool_calls"):
+            if getattr(self, name) is None:
+                self._set(name, getattr(SamplingParams, name))
+        for name in ("ignore_eos", "parallel_tool_calls"):
+            if getattr(self, name) not in (True, False):
+                raise RequestError(f"{name} must be true or false.", name)
+        for name in ("cache_salt", "regex", "grammar"):
+            if not isinstance(getattr(self, name), str | None):
+                raise RequestError(f"{name} must be a string.", name)
         check_text(self.cache_salt or "", "cache_salt")
+        self._check_shape()
         self._set("stop", _checked_stops(self.stop))
         self._set("logit_bias", _checked_bias(self.logit_bias))
+
+    def _check_shape(self) -> None:
+        """Schemas and tools are checked with the prompt, since that can take a while."""
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise RequestError(f"{' and '.join(given)} exclude each other. Give one.", given[1])
+        choice = [""] if self.choice is None else self.choice
+        if not (isinstance(choice, list | tuple) and choice) or not all(
+            isinstance(each, str) for each in choice
+        ):
+            raise RequestError("choice must be a list of at least one string.", "choice")
+        if self.reasoning_effort not in (None, *REASONING_EFFORTS):
+            raise RequestError(
+                f"reasoning_effort must be one of {', '.join(REASONING_EFFORTS)}.",
+                "reasoning_effort",
+            )
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
+
+    @property
+    def _constraint(self) -> str | None:
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -138,6 +179,16 @@ class Timings:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """`arguments` is JSON text. In a Piece it is the next part of that text."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
 class Result:
     """A finished answer. `token_ids` includes the token that ended it; `text` does not."""
 
@@ -150,6 +201,9 @@ class Result:
     cached_tokens: int
     logprobs: list[Logprob] | None
     prompt_logprobs: list[Logprob | None] | None
+    reasoning: str
+    reasoning_tokens: int
+    tool_calls: list[ToolCall]
 
 
 class Piece(str):
@@ -160,6 +214,8 @@ class Piece(str):
 
     choice: int
     token_ids: list[int]
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
     logprobs: list[Logprob] | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[Logprob | None] | None = None
@@ -184,6 +240,10 @@ def result_fields(result: Result) -> dict[str, Any]:
         "finish_reason": result.finish_reason,
         "timings": asdict(result.timings),
     }
+    if result.reasoning:
+        record["reasoning"] = result.reasoning
+    if result.tool_calls:
+        record["tool_calls"] = list(map(asdict, result.tool_calls))
     for name in ("logprobs", "prompt_logprobs"):
         if (entries := getattr(result, name)) is not None:
             record[name] = [entry and asdict(entry) for entry in entries]

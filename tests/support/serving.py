@@ -60,7 +60,8 @@ def serving(model, settings=None, may_load=None, **options):
         endpoint = Endpoint(server.url)
         if may_load is None:
             wait_until(lambda: server.state.service or server.should_exit)
-            endpoint.engine = server.state.service.loop.engine
+            endpoint.service = server.state.service
+            endpoint.engine = endpoint.service.loop.engine
         yield endpoint
     finally:
         server.should_exit = True

@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from firstword.errors import RequestError
-from firstword.request import SamplingParams
-from firstword.service.fields import refuse_unsupported
+from firstword.request import CONSTRAINTS, SamplingParams
+from firstword.service.fields import read_constraint, refuse_unsupported
 from firstword.text.prompts import Chat, as_chat
 
 
@@ -36,14 +36,14 @@ class Row:
             return prompt
         if system is not None and as_chat(messages) and messages[0].get("role") == "user":
             messages = [{"role": "system", "content": system}, *messages]
-        variables = self.values.get("chat_template_kwargs") or {}
-        if not isinstance(variables, dict):
-            raise RequestError("chat_template_kwargs must be an object.")
-        return Chat(messages, variables)
+        return Chat(messages)
 
     def params(self, shared: SamplingParams) -> SamplingParams:
         values = {key: value for key, value in self.values.items() if value is not None}
         refuse_unsupported(values)
+        values |= read_constraint(values)[0]
+        if values.keys() & CONSTRAINTS:  # a row's own replaces --schema
+            values = dict.fromkeys(CONSTRAINTS) | values
         if "max_completion_tokens" in values:
             values["max_tokens"] = values["max_completion_tokens"]
         if isinstance(values.get("logprobs"), bool):

@@ -35,6 +35,7 @@ class Batch:
             service.defaults.sampling,
             changed,
             system,
+            *filter(None, [service.options.reasoning_effort]),
         ]
         self.results = ResultsFile(output, digest(settings))
 

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from firstword.cli.options import AsJson, Model, with_engine_options
-from firstword.cli.terminal import has_piped_input, notice, write_text
+from firstword.cli.terminal import has_piped_input, notice, write_aside, write_text
 from firstword.errors import RequestError
-from firstword.files import decode_text
+from firstword.files import decode_text, read_text
 from firstword.request import Result, SamplingParams, result_fields
+from firstword.text.schema import read_schema
 
 if TYPE_CHECKING:
     from firstword.llm import LLM
@@ -38,6 +39,9 @@ def run(
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="End here. May be repeated.")
     ] = None,
+    schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Answer in JSON that fits this schema.")
+    ] = None,
     as_json: AsJson = False,
     input: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Answer each row of a JSONL file.")
@@ -56,6 +60,7 @@ def run(
         min_p=min_p,
         seed=seed,
         stop=stop or (),
+        schema=read_schema(read_text(schema, RequestError), str(schema)) if schema else None,
     )
     if raw and system is not None:
         raise RequestError("--system needs the chat template. Drop it or --raw.")
@@ -100,11 +105,17 @@ class _Talk:
     def answer(self, text: str) -> None:
         turn = {"role": "user", "content": text}
         pieces = self.llm.stream(text if self.raw else [*self.history, turn], self.params)
-        said = ""
+        said, thinking = "", False
         try:
             for piece in pieces:
                 said += piece
                 if not self.as_json:
+                    thinking, goes_on = (
+                        thinking or bool(piece.reasoning),
+                        not (piece or piece.result),
+                    )
+                    write_aside(piece.reasoning + ("\n\n" if thinking and not goes_on else ""))
+                    thinking &= goes_on
                     write_text(piece)
                 if piece.result:
                     self._report(piece.result)

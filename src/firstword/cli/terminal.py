@@ -24,6 +24,13 @@ def write_text(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
+def write_aside(text: str) -> None:
+    """A model's reasoning goes to stderr, dimmed on a terminal."""
+    if text:
+        shown = f"\x1b[2m{printable(text)}\x1b[0m" if sys.stderr.isatty() else printable(text)
+        print(shown, end="", file=sys.stderr, flush=True)
+
+
 def has_piped_input() -> bool:
     """Without reading it: it may be meant for the script that runs us."""
     try:

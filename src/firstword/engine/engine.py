@@ -92,12 +92,17 @@ class Engine:
         tokens = job.sequence.tokens
         if len(tokens) == job.max_length:  # only the prompt's scores were wanted
             return "length"
+        complete_at = len(tokens) + len(outcome.tokens) if job.sampler.finished else None
         for (token, logprob), guess in zip(outcome.tokens, (*chunk.guesses, None), strict=False):
             tokens.append(token)
             job.accepted_tokens += token == guess
             self.counters.accepted_tokens += token == guess
             self.counters.generated_tokens += 1
-            if job.listener.take(token, logprob) or token in job.eos_ids:
+            if (
+                job.listener.take(token, logprob)
+                or token in job.eos_ids
+                or len(tokens) == complete_at
+            ):
                 return "stop"
             if len(tokens) == job.max_length:
                 return "length"

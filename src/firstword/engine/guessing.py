@@ -30,7 +30,10 @@ def with_guesses(
         Draft(job.sequence, job.sampler, min(MAX_GUESSES, job.max_length - chunk.end - 1))
         for job, chunk in zip(jobs, batch.chunks, strict=True)
     ]
-    drafter.propose(drafts, budget)
+    drafter.propose([draft for draft in drafts if not _take_forced(draft, budget)], budget)
+    for draft in drafts:
+        if guide := draft.sampler.guide:
+            del draft.guesses[guide.count_possible(draft.guesses) :]
     if not any(draft.guesses for draft in drafts):
         return batch
     longer = Batch()
@@ -38,3 +41,14 @@ def with_guesses(
         chunk.guesses = draft.guesses[: scheduler.make_room(chunk.sequence, len(draft.guesses))]
         longer.add(chunk)
     return longer
+
+
+def _take_forced(draft: Draft, budget: Budget) -> bool:
+    """Tokens that a grammar forces are the surest guesses, but are checked like any other."""
+    guide = draft.sampler.guide
+    for token in guide.forced()[: draft.room] if guide else ():
+        if not budget.is_worth(1):
+            break
+        budget.take(1)
+        draft.guesses.append(token)
+    return bool(draft.guesses)

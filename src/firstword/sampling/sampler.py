@@ -13,6 +13,7 @@ from firstword.errors import EngineError
 from firstword.ops.interface import Floats
 from firstword.ops.isa import Isa
 from firstword.request import Logprob, SamplingParams
+from firstword.sampling.guide import Guide
 
 _NOT_FINITE = "The model's logits are not finite. Its weights may be damaged, or may overflow."
 
@@ -34,10 +35,11 @@ class Sampler:
         prompt: Sequence[int],
         choice: int,
         eos_ids: Collection[int],
+        guide: Guide | None = None,
     ) -> None:
         assert params.temperature is not None and params.top_p is not None
         assert params.seed is not None
-        self._isa, self._params = isa, params
+        self._isa, self._params, self.guide = isa, params, guide
         top_k = min(max(params.top_k or 0, 0), 2**31 - 1)
         self._filters = params.temperature, top_k, params.top_p, params.min_p or 0.0
         self._stream = struct.pack("<QI", params.seed % 2**64, choice)
@@ -60,7 +62,13 @@ class Sampler:
         """A copy with the same noise ahead of it, for a drafter."""
         twin = copy.copy(self)
         twin._seen, twin._counts, twin._slots = self._seen[:], self._counts[:], dict(self._slots)
+        twin.guide = self.guide and self.guide.fork()
         return twin
+
+    @property
+    def finished(self) -> bool:
+        """The answer's grammar is complete."""
+        return self.guide is not None and self.guide.finished
 
     def draw(self, logits: Floats) -> tuple[int, Logprob | None]:
         token, top = self.choose(logits), self._params.logprobs
@@ -75,6 +83,8 @@ class Sampler:
         self._position += 1
         if self._penalized:
             self._count(token)
+        if self.guide:
+            self.guide.advance(token)
         return token
 
     def _count(self, token: int) -> None:
@@ -86,7 +96,7 @@ class Sampler:
 
     def _adjusted(self, raw: Floats) -> Floats:
         too_early = self._position < self._may_end_at
-        if not (self._seen or self._params.logit_bias or too_early):
+        if not (self._seen or self._params.logit_bias or too_early or self.guide):
             return raw
         logits = raw.copy()
         logits[self._bias_ids] += self._biases
@@ -96,6 +106,10 @@ class Sampler:
             seen = np.where(seen > 0, seen / self._repetition, seen * self._repetition)
             seen -= counts * self._params.frequency_penalty
             logits[ids] = seen - np.sign(counts) * self._params.presence_penalty
+        if self.guide:
+            self.guide.restrict(logits)
         if too_early:
-            logits[self._eos_ids] = -np.inf
+            ends, logits[self._eos_ids] = logits[self._eos_ids], -np.inf
+            if self.guide and logits.max() == -np.inf:  # the grammar allows nothing else
+                logits[self._eos_ids] = ends
         return logits

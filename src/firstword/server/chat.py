@@ -1,14 +1,25 @@
 """The shapes of /v1/chat/completions."""
 
-from firstword.request import Piece
-from firstword.server.replies import Json, Reply
+from firstword.request import Piece, ToolCall
+from firstword.server.replies import ChoicesReply, Json
+from firstword.server.schemas import ChatBody
+from firstword.service.service import Service
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, service: Service, body: ChatBody) -> None:
+        super().__init__(service, body)
+        self._begun: set[str] = set()  # the ids of calls
+
     def _choice(self, piece: Piece) -> Json:
-        message = {"role": "assistant", "content": piece.text, "refusal": None}
+        content = piece.text or (None if piece.tool_calls else "")
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if piece.reasoning:
+            message["reasoning_content"] = piece.reasoning
+        if piece.tool_calls:
+            message["tool_calls"] = list(map(_whole_call, piece.tool_calls))
         reason = piece.result and piece.result.finish_reason
         return self._tokens(piece) | {"message": message, "finish_reason": reason}
 
@@ -17,11 +28,22 @@ class ChatReply(Reply):
         deltas = []
         if piece.prompt_token_ids:
             deltas.append(blank | {"delta": {"role": "assistant", "content": ""}})
-        if piece or piece.logprobs or self._wants_ids:
-            deltas.append(blank | self._tokens(piece) | {"delta": {"content": piece.text}})
+        delta: Json = {"content": piece.text} if piece else {}
+        if piece.reasoning:
+            delta["reasoning_content"] = piece.reasoning
+        if piece.tool_calls:
+            delta["tool_calls"] = list(map(self._call_delta, piece.tool_calls))
+        if delta or piece.logprobs or self._wants_ids:
+            deltas.append(blank | self._tokens(piece) | {"delta": delta or {"content": ""}})
         if piece.result:
             deltas.append(blank | {"finish_reason": piece.result.finish_reason})
         return deltas
+
+    def _call_delta(self, call: ToolCall) -> Json:
+        if call.id in self._begun:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        self._begun.add(call.id)
+        return {"index": call.index, **_whole_call(call)}
 
     def _prompt_fields(self, piece: Piece) -> Json:
         return {"prompt_token_ids": piece.prompt_token_ids} if self._wants_ids else {}
@@ -29,16 +51,12 @@ class ChatReply(Reply):
     def _tokens(self, piece: Piece) -> Json:
         fields: Json = {"index": piece.choice, "logprobs": None}
         if piece.logprobs is not None:
-            content = [
-                self._entry(entry.token_id, entry.logprob)
-                | {"top_logprobs": [self._entry(*other) for other in entry.top]}
-                for entry in piece.logprobs
-            ]
-            fields["logprobs"] = {"content": content, "refusal": None}
+            fields["logprobs"] = {"content": self._scores(piece.logprobs), "refusal": None}
         if self._wants_ids:
             fields["token_ids"] = piece.token_ids
         return fields
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = list(self._tokenizer.token_bytes(token))
-        return {"token": self._spelling(token), "logprob": logprob, "bytes": data}
+
+def _whole_call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from firstword.request import Logprob, Piece
-from firstword.server.replies import Json, Reply
+from firstword.server.replies import ChoicesReply, Json
 from firstword.server.schemas import CompletionBody
 from firstword.service.service import Service
 from firstword.text.detokenizer import Detokenizer
@@ -18,7 +18,7 @@ class _Cursor:
     offset: int = 0
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody) -> None:

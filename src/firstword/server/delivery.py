@@ -7,8 +7,8 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from firstword.server.failures import describe, error_response, to_json
-from firstword.server.replies import Json, Reply
+from firstword.server.failures import describe, error_response
+from firstword.server.replies import Json, Reply, to_json
 from firstword.service.asynchronous import Pieces
 
 KEEP_ALIVE_S = 5.0
@@ -17,10 +17,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-
-def _events(chunks: list[Json]) -> str:
-    return "".join(f"data: {to_json(chunk)}\n\n" for chunk in chunks)
 
 
 class Delivery(Response):
@@ -64,7 +60,10 @@ class Delivery(Response):
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        quiet = True
+        quiet, reply = True, self._reply
+
+        def events(chunks: list[Json]) -> str:
+            return "".join(map(reply.frame, chunks))
 
         async def write(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
@@ -80,13 +79,15 @@ class Delivery(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         pulse = asyncio.create_task(keep_alive())
         try:
+            if chunks := reply.first_chunks():
+                await write(events(chunks))
             async for piece in self._pieces:
-                if chunks := self._reply.chunks(piece):
+                if chunks := reply.chunks(piece):
                     quiet = False
-                    await write(_events(chunks))
-            last, self._ending = self._reply.last_chunks(), ""
+                    await write(events(chunks))
+            last, self._ending = reply.last_chunks(), ""
         except Exception as error:
-            last, self._ending = [describe(error)[1]], "failed"
+            last, self._ending = reply.failure_chunks(describe(error)[1]), "failed"
         finally:
             pulse.cancel()
-        await write(_events(last) + "data: [DONE]\n\n", more=False)
+        await write(events(last) + reply.stream_end, more=False)

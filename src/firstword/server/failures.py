@@ -1,21 +1,15 @@
 """Errors in OpenAI's shape."""
 
-import json
 import logging
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from firstword.errors import EngineError, QueueFullError, RequestError, UnavailableError
-from firstword.server.replies import Json
+from firstword.server.replies import Json, to_json
 
 log = logging.getLogger("firstword")
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
-
-
-def to_json(value: Json) -> str:
-    """In ASCII: some clients would split a stream's lines at U+2028."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
 def describe(error: Exception) -> tuple[int, Json]:

@@ -65,6 +65,8 @@ class Server(uvicorn.Server):
     def _load_service(self) -> None:
         try:
             service = self._load()
+            if service.defaults.eos_ids:
+                service.guidance()  # later, making it would stall the streams
         except Exception as error:
             self._failure, self.should_exit = error, True
             return

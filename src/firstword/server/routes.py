@@ -11,12 +11,15 @@ from starlette.middleware.cors import CORSMiddleware
 
 from firstword import __version__
 from firstword.errors import RequestError
+from firstword.request import CONSTRAINTS
 from firstword.server.chat import ChatReply
 from firstword.server.completions import CompletionReply
 from firstword.server.delivery import Delivery
 from firstword.server.failures import error_response
 from firstword.server.gate import NOTE, Gate
 from firstword.server.replies import Json, Reply
+from firstword.server.responses import ResponsesReply
+from firstword.server.responses_request import ResponsesBody
 from firstword.server.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from firstword.server.state import State
 from firstword.text.prompts import Chat, as_chat, as_list
@@ -25,6 +28,7 @@ MAX_BODY_BYTES = 16 << 20
 MAX_ANSWERS = 2048
 _STARTED = int(time.time())
 B = TypeVar("B", bound=Body)
+Asking = ChatBody | CompletionBody | ResponsesBody
 
 router = APIRouter()
 
@@ -74,8 +78,18 @@ async def _read(request: Request, kind: type[B]) -> B:
 
 
 async def _generate(
-    request: Request, body: ChatBody | CompletionBody, prompts: list[object], reply: Reply
+    request: Request, body: Asking, prompts: list[object], reply: Reply
 ) -> Response:
+    try:
+        return await _start(request, body, prompts, reply)
+    except RequestError as error:  # the client knows the field by another name
+        if error.param in CONSTRAINTS:
+            name = body.constraint()[1]
+            raise RequestError(f"{name}: {error}", name) from None
+        raise
+
+
+async def _start(request: Request, body: Asking, prompts: list[object], reply: Reply) -> Response:
     state, params, streamed = _state(request), body.params(), bool(body.stream)
     if not 0 < len(prompts) * params.n <= MAX_ANSWERS:
         raise RequestError(f"prompt times n must ask for 1 to {MAX_ANSWERS} answers.", "prompt")
@@ -97,8 +111,15 @@ async def _generate(
 @router.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
 async def chat_completions(request: Request) -> Response:
     body = await _read(request, ChatBody)
-    chat = Chat(body.messages, body.chat_template_kwargs or {})
-    return await _generate(request, body, [chat], ChatReply(_state(request).ready(), body))
+    reply = ChatReply(_state(request).ready(), body)
+    return await _generate(request, body, [Chat(body.messages)], reply)
+
+
+@router.post("/v1/responses", openapi_extra=_takes(ResponsesBody))
+async def responses(request: Request) -> Response:
+    body = await _read(request, ResponsesBody)
+    reply = ResponsesReply(_state(request).ready(), body)
+    return await _generate(request, body, [Chat(body.messages())], reply)
 
 
 @router.post("/v1/completions", openapi_extra=_takes(CompletionBody))

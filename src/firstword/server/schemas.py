@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationErr
 
 from firstword.errors import RequestError
 from firstword.request import MAX_TOP_LOGPROBS, SamplingParams, check_number
-from firstword.service.fields import refuse, refuse_unsupported
+from firstword.service.fields import read_constraint, refuse, refuse_unsupported
 
 
 class Body(BaseModel):
@@ -49,8 +49,13 @@ class Generation(Body):
     stop: str | list[str] | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
 
-    def _params(self, logprobs: int | None, prompt_logprobs: int | None) -> SamplingParams:
+    def constraint(self) -> tuple[dict[str, Any], str | None]:
+        return read_constraint(dict(self))
+
+    def _params(self, **own: Any) -> SamplingParams:
         extra = self.model_extra or {}
         refuse_unsupported(extra | {"n": self.n})
         if extra.get("prompt_logprobs") is not None:
@@ -60,7 +65,7 @@ class Generation(Body):
         if self.max_completion_tokens is not None:
             check_number(self.max_completion_tokens, "max_completion_tokens", True, 0, 2**63 - 1)
             given["max_tokens"] = self.max_completion_tokens
-        return SamplingParams(**given, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+        return SamplingParams(**given | self.constraint()[0] | own)
 
 
 class CompletionBody(Generation):
@@ -70,21 +75,36 @@ class CompletionBody(Generation):
 
     def params(self) -> SamplingParams:
         top = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
-        return self._params(top, top if self.echo else None)
+        tools = (self.model_extra or {}).get("tools")
+        return self._params(logprobs=top, prompt_logprobs=top if self.echo else None, tools=tools)
 
 
-class ChatBody(Generation):
-    messages: SkipValidation[list[dict[str, Any]]]
-    logprobs: bool | None = None
+class Talk(Generation):
+    """What chat and the Responses API share."""
+
     top_logprobs: int | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
+    def _talk_params(self, with_logprobs: bool, **own: Any) -> SamplingParams:
+        count = self.top_logprobs or 0
+        check_number(count, "top_logprobs", True, 0, MAX_TOP_LOGPROBS)
+        names = Talk.model_fields.keys() - Generation.model_fields.keys() - {"top_logprobs"}
+        given = {name: getattr(self, name) for name in names}
+        return self._params(**given | own, logprobs=count if with_logprobs else None)
+
+
+class ChatBody(Talk):
+    messages: SkipValidation[list[dict[str, Any]]]
+    logprobs: bool | None = None
+
     def params(self) -> SamplingParams:
-        top = self.top_logprobs or 0
-        check_number(top, "top_logprobs", True, 0, MAX_TOP_LOGPROBS)
-        if top and not self.logprobs:
+        if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        return self._params(top if self.logprobs else None, None)
+        return self._talk_params(bool(self.logprobs))
 
 
 class TokenizeBody(Body):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from firstword.engine.job import Job
 from firstword.request import FinishReason, Logprob, Piece, Result, SamplingParams
 from firstword.text.detokenizer import Detokenizer, StopMatcher
+from firstword.text.parser import Layout, Parser, whole_calls
 from firstword.text.tokenizer import Tokenizer
 
 Event = Piece | Exception
@@ -22,6 +23,7 @@ class Answer:
         self,
         choice: int,
         params: SamplingParams,
+        layout: Layout,
         tokenizer: Tokenizer,
         eos_ids: Collection[int],
         sink: Sink,
@@ -30,40 +32,59 @@ class Answer:
         self._choice, self._params, self._eos_ids = choice, params, eos_ids
         self._sink, self._streamed = sink, streamed
         self._detokenizer = Detokenizer(tokenizer)
-        self._control = tokenizer.control
-        self._stops = StopMatcher(params.stop)
+        self._control, self._markers = tokenizer.control, layout.markers
+        self._parser, self._stops = Parser(layout), StopMatcher(params.stop)
         self._tokens: list[int] = []
-        self._texts: list[str] = []  # one for each token
+        self._texts: list[str] = []
         self._logprobs: list[Logprob] = []
-        self._sent = 0
+        self._reasoning_tokens = 0
+        self._sent = 0, 0, 0, 0  # of the tokens, texts, reasoning and calls
 
     def take(self, token: int, logprob: Logprob | None) -> bool:
         self._tokens.append(token)
         if logprob:
             self._logprobs.append(logprob)
-        text = "" if token in self._eos_ids else self._detokenizer.feed(token)
+        control, parser = self._control.get(token), self._parser
+        was_thinking = parser.is_thinking
+        if token not in self._eos_ids:
+            is_marker = control in self._markers
+            parser.feed(str(control) if is_marker else self._detokenizer.feed(token))
+        if was_thinking or parser.is_thinking:
+            self._reasoning_tokens = len(self._tokens)
         may_stop = len(self._tokens) >= self._params.min_tokens
-        self._texts.append(self._stops.feed(text, may_stop) if self._params.stop else text)
+        self._take_content(may_stop)
         # A control token never reaches the text, so a stop that spells it is matched here.
-        return self._stops.stopped or (may_stop and self._control.get(token) in self._params.stop)
+        return self._stops.stopped or parser.finished or (may_stop and control in self._params.stop)
+
+    def _take_content(self, may_stop: bool) -> None:
+        text = "".join(self._parser.content)
+        self._parser.content.clear()
+        self._texts.append(self._stops.feed(text, may_stop) if self._params.stop else text)
 
     def flush(self, job: Job) -> None:
         if self._streamed:
             self._sink(self._next_piece(job))
 
     def finish(self, job: Job, reason: FinishReason) -> None:
+        if not self._stops.stopped:
+            self._parser.end()
+            self._take_content(may_stop=len(self._tokens) >= self._params.min_tokens)
         self._texts.append(self._stops.release())
         piece, sequence = self._next_piece(job), job.sequence
+        calls = whole_calls(self._parser.calls)
         piece.result = Result(
             text="".join(self._texts),
             token_ids=self._tokens,
             prompt_token_ids=sequence.tokens[: sequence.prompt_length],
-            finish_reason=reason,
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
             timings=job.timings(),
             choice=self._choice,
             cached_tokens=sequence.num_cached_tokens or 0,
             logprobs=None if self._params.logprobs is None else self._logprobs,
             prompt_logprobs=piece.prompt_logprobs or job.prompt_logprobs(),
+            reasoning="".join(self._parser.reasoning),
+            reasoning_tokens=self._reasoning_tokens,
+            tool_calls=calls,
         )
         self._sink(piece)
 
@@ -71,11 +92,15 @@ class Answer:
         self._sink(error)
 
     def _next_piece(self, job: Job) -> Piece:
-        sent, self._sent = self._sent, len(self._tokens)
-        piece = Piece("".join(self._texts[sent:]), self._choice, self._tokens[sent:])
+        parser, (tokens, texts, reasoning, calls) = self._parser, self._sent
+        self._sent = len(self._tokens), len(self._texts), len(parser.reasoning), len(parser.calls)
+        piece = Piece("".join(self._texts[texts:]), self._choice, self._tokens[tokens:])
+        if self._markers:
+            piece.reasoning = "".join(parser.reasoning[reasoning:])
+            piece.tool_calls = whole_calls(parser.calls[calls:])
         if self._params.logprobs is not None:
-            piece.logprobs = self._logprobs[sent:]
-        if sent == 0:
+            piece.logprobs = self._logprobs[tokens:]
+        if tokens == 0:
             piece.prompt_token_ids = job.sequence.tokens[: job.sequence.prompt_length]
             piece.prompt_logprobs = job.prompt_logprobs()
         return piece

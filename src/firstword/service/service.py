@@ -1,9 +1,11 @@
 """A loaded model behind a running engine: what `LLM` and `AsyncLLM` share."""
 
 import secrets
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from firstword.config import EngineOptions
 from firstword.engine.engine import Engine
@@ -11,12 +13,17 @@ from firstword.engine.job import Job
 from firstword.engine.loop import EngineLoop
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
+from firstword.sampling.guide import Guide
 from firstword.sampling.sampler import Sampler
 from firstword.scheduling import sequence
 from firstword.scheduling.scheduler import Scheduler
 from firstword.service.answer import Answer, Sink
 from firstword.service.drafting import open_with_drafter
+from firstword.text.parser import Layout
 from firstword.text.prompts import Chat, as_chat, as_list
+
+if TYPE_CHECKING:
+    from firstword.service.guidance import Guidance
 
 _COMPLETION_TOKENS = 16
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -29,6 +36,8 @@ class Request:
     tokens: list[int]
     params: SamplingParams
     max_length: int
+    layout: Layout
+    guide: Guide | None  # at the answer's start
 
 
 def one_chat(messages: object, params: SamplingParams | None) -> Chat:
@@ -48,11 +57,23 @@ class Service:
         opened, drafter = open_with_drafter(model, self.options)
         self.encoder, self.defaults, self.setup = opened.encoder, opened.defaults, opened.setup
         self.tokenizer, self._isa = opened.encoder.tokenizer, opened.worker.isa
+        self._guidance: Guidance | None = None
+        self._making_guidance = threading.Lock()
         target_ms = self.options.tpot_target
         scheduler = Scheduler(self.setup.pools, target_ms and target_ms / 1000)
         self.loop = EngineLoop(Engine(scheduler, opened.worker, drafter), after_step)
         # Also at exit: the interpreter must not end under a thread that is in native code.
         self.close = weakref.finalize(self, self.loop.close)
+
+    def guidance(self) -> "Guidance":
+        """Made at its first use, since it reads the whole vocabulary."""
+        from firstword.service.guidance import Guidance
+
+        with self._making_guidance:
+            self._guidance = self._guidance or Guidance(
+                self.tokenizer, self.encoder.vocab_size, self.defaults.eos_ids
+            )
+            return self._guidance
 
     def prepare(self, prompts: object, params: Params) -> list[Request]:
         """Checks every prompt before any is run. Safe on any thread."""
@@ -66,13 +87,18 @@ class Service:
 
     def _prepare(self, prompt: object, params: SamplingParams) -> Request:
         self.encoder.checked_ids(list(params.logit_bias), "logit_bias")
-        tokens, is_chat = self.encoder.encode(prompt), as_chat(prompt) is not None
-        context, wanted = self.setup.max_context, params.max_tokens
+        effort = params.reasoning_effort or self.options.reasoning_effort
+        params = replace(self.defaults.fill(params), reasoning_effort=effort)
+        tokens, layout = self.encoder.encode(prompt, params)
+        context, wanted, is_chat = self.setup.max_context, params.max_tokens, as_chat(prompt)
         if wanted is None:
-            wanted = context if is_chat else max(_COMPLETION_TOKENS, params.min_tokens)
+            unlimited = is_chat or layout.constrained
+            wanted = context if unlimited else max(_COMPLETION_TOKENS, params.min_tokens)
         if len(tokens) + min(wanted, 1) > context:
             raise self.encoder.too_long(str(len(tokens)), "messages" if is_chat else "prompt")
-        return Request(tokens, self.defaults.fill(params), min(len(tokens) + wanted, context))
+        guided = layout.constrained or layout.tools
+        guide = self.guidance().guide(params, layout) if guided else None
+        return Request(tokens, params, min(len(tokens) + wanted, context), layout, guide)
 
     def make_jobs(self, requests: Sequence[Request], sink: Sink, streamed: bool) -> list[Job]:
         """One for each choice. Choices are numbered through all the requests."""
@@ -81,12 +107,13 @@ class Service:
             params, salt = request.params, self._salt(request.params)
             eos_ids = frozenset() if params.ignore_eos else self.defaults.eos_ids
             for index in range(params.n):
+                guide, layout = request.guide and request.guide.fork(), request.layout
                 job = Job(
                     sequence.Sequence(list(request.tokens), salt, params.prompt_logprobs),
-                    Sampler(self._isa, params, request.tokens, index, eos_ids),
+                    Sampler(self._isa, params, request.tokens, index, eos_ids, guide),
                     request.max_length,
                     eos_ids,
-                    Answer(len(jobs), params, self.tokenizer, eos_ids, sink, streamed),
+                    Answer(len(jobs), params, layout, self.tokenizer, eos_ids, sink, streamed),
                 )
                 jobs.append(job)
         return jobs

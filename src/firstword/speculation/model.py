@@ -176,7 +176,7 @@ class ModelDrafter:
             if budget.is_worth(run.chance):
                 budget.take(run.chance)
                 run.draft.guesses.append(token)
-                going.append(run)
+                going += [] if run.sampler.finished else [run]
         spent_s = time.perf_counter() - began
         self._cost.observe(batch.load, spent_s)
         self._idle_steps = 0

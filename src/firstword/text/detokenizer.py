@@ -41,7 +41,7 @@ class StopMatcher:
         if matches:
             self.stopped, self._held = True, ""
             return text[: min(matches)[1]]
-        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -51,7 +51,7 @@ class StopMatcher:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -25,6 +25,8 @@ def _message(given: object, where: str) -> dict[str, Any]:
     if "content" not in message and message["role"] != "assistant":
         raise RequestError(f"{where} has no content.", f"{where}.content")
     message["content"] = _content(message.get("content", ""), f"{where}.content")
+    if isinstance(message.get("reasoning"), str):  # vLLM's name for it
+        message.setdefault("reasoning_content", message["reasoning"])
     calls = message.pop("tool_calls", [])
     if not isinstance(calls, list):
         raise RequestError(f"{where}.tool_calls must be a list.", f"{where}.tool_calls")

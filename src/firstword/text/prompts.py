@@ -2,13 +2,17 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 from firstword.errors import RequestError
-from firstword.request import check_text
+from firstword.request import SamplingParams, check_text
+from firstword.text.conversation import Conversation
 from firstword.text.messages import Message, map_strings, normalize
+from firstword.text.parser import Layout
 from firstword.text.template import ChatTemplate
 from firstword.text.tokenizer import Tokenizer
+from firstword.text.tools import ToolUse, read_tools
 
 _HUGE_CHARS = 100_000
 
@@ -16,7 +20,6 @@ _HUGE_CHARS = 100_000
 @dataclass(frozen=True)
 class Chat:
     messages: object
-    variables: Mapping[str, object] = field(default_factory=dict)  # for the template
 
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -42,11 +45,15 @@ class PromptEncoder:
     vocab_size: int
     max_context: int
 
-    def encode(self, prompt: object) -> list[int]:
-        chat = as_chat(prompt)
+    def encode(self, prompt: object, params: SamplingParams) -> tuple[list[int], Layout]:
+        """Also gives what the answer may consist of."""
+        chat, tools = as_chat(prompt), read_tools(params)
         param = "messages" if chat else "prompt"
+        layout = Layout(constrained=params._constraint is not None)
         if chat:
-            ids = self._encode_chat(chat)
+            ids, layout = self._encode_chat(chat, params, tools)
+        elif tools:
+            raise RequestError("tools need chat messages, not a plain prompt.", "tools")
         elif isinstance(prompt, str):
             self._check(prompt, param)
             ids = self.tokenizer.encode(prompt)
@@ -56,7 +63,7 @@ class PromptEncoder:
             raise RequestError("A prompt is text, a list of token ids or of messages.", param)
         if not ids:
             raise RequestError(f"The {param} must give at least one token; this gives none.", param)
-        return self.checked_ids(ids, param)
+        return self.checked_ids(ids, param), layout
 
     def too_long(self, size: str, param: str) -> RequestError:
         return RequestError(
@@ -89,22 +96,36 @@ class PromptEncoder:
             checked.append(int(token))  # type: ignore[call-overload]
         return checked
 
-    def _encode_chat(self, chat: Chat) -> list[int]:
-        template = self.template
-        if template is None:
+    @cached_property
+    def _conversation(self) -> Conversation | None:
+        return Conversation(self.template, self.tokenizer.named) if self.template else None
+
+    def _encode_chat(
+        self, chat: Chat, params: SamplingParams, tools: ToolUse | None
+    ) -> tuple[list[int], Layout]:
+        template, conversation = self.template, self._conversation
+        if template is None or conversation is None:
             raise RequestError(
                 "This model has no chat template. Send a plain prompt, or give --chat-template.",
                 "messages",
             )
-        messages = normalize(chat.messages)
+        text = ""
 
         def render(escape: Callable[[str], str]) -> str:
-            variables = {**self.tokenizer.named, **map_strings(chat.variables, escape)}
-            text = template.render(map_strings(messages, escape), variables)
+            nonlocal text
+            named = {**self.tokenizer.named, **map_strings(variables, escape)}
+            text = template.render(map_strings(messages, escape), named)
+            thinking = conversation.opened_by(text)
+            if thinking and variables.get("enable_thinking") is False:  # it always thinks
+                text += f"\n{thinking.closer}\n\n"
             self._check(text, "messages")
             return text
 
         try:
-            return self.tokenizer.encode_rendered(render)
+            effort = params.reasoning_effort
+            messages, variables = conversation.compose(normalize(chat.messages), tools, effort)
+            variables |= params.chat_template_kwargs or {}
+            ids = self.tokenizer.encode_rendered(render)
         except RecursionError:
             raise RequestError("The messages are nested too deeply.", "messages") from None
+        return ids, conversation.layout(text, tools, params._constraint is not None)

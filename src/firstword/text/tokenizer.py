@@ -90,6 +90,10 @@ class Tokenizer:
         # The mark stands in for the token before, since a text's very start may gain a space.
         return _encode(self._literal_backend, self._mark * follows + text, False)[follows:]
 
+    def encode_literally(self, text: str) -> list[int]:
+        """Text from the middle of an answer, in which nothing is a control token."""
+        return self._encode_literally(text, follows=True)
+
     def has_the_tokens_of(self, other: "Tokenizer") -> bool:
         """Added tokens may differ, as they do between a family's base and chat models."""
         return bool(self._backend.get_vocab(False) == other._backend.get_vocab(False))
@@ -103,6 +107,9 @@ class Tokenizer:
         if token not in self._bytes:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
+
+    def all_token_bytes(self, vocab_size: int) -> list[bytes]:
+        return list(map(self._spell, range(vocab_size)))
 
     def _spell(self, token: int) -> bytes:
         piece: str = self._backend.id_to_token(token) or ""

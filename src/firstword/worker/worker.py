@@ -70,7 +70,7 @@ class Worker:
             if reading.sampler:
                 for guess in (*reading.guesses, None):
                     outcome.tokens.append(reading.sampler.draw(next(rows)))
-                    if outcome.tokens[-1][0] != guess:
+                    if outcome.tokens[-1][0] != guess or reading.sampler.finished:
                         break
         except Exception as error:  # it costs this request alone
             outcome.error = error

@@ -1,0 +1,111 @@
+"""Compiles grammars with llguidance, on threads of their own and within limits."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import llguidance
+
+from firstword.errors import RequestError
+
+_CACHED_GRAMMARS = 64
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote the whole grammar
+_NICENESS = 10
+
+
+class Vocabulary:
+    """As llguidance's TokenizerWrapper reads it. `encode` parses no control token."""
+
+    bos_token_id = None
+
+    def __init__(
+        self,
+        tokens: Sequence[bytes],
+        control: Collection[int],
+        eos_ids: Collection[int],
+        encode: Callable[[str], list[int]],
+    ) -> None:
+        self.tokens, self._encode = tokens, encode
+        self.hidden = frozenset([*control, *eos_ids])
+        self.special_token_ids = sorted(token for token in self.hidden if token < len(tokens))
+        self.eos_ids = sorted(eos_ids)
+        self.eos_token_id = self.eos_ids[0]
+        self._of_byte = {t: i for i, t in enumerate(tokens) if len(t) == 1 and i not in self.hidden}
+        self._overshooting: dict[bytes, dict[bytes, list[int]]] = {}
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Forced text is spelled as the tokenizer would, unless that would change it."""
+        ids = self._encode(data.decode())
+        usable = all(token < len(self.tokens) and token not in self.hidden for token in ids)
+        if usable and b"".join(self.tokens[token] for token in ids) == data:
+            return ids
+        singles = (data[i : i + 1] for i in range(len(data)))
+        return [self._of_byte[byte] for byte in singles if byte in self._of_byte]
+
+    def overshooting(self, marker: bytes) -> dict[bytes, list[int]]:
+        """For each start of the marker, the tokens that would complete it and go on."""
+        if marker not in self._overshooting:
+            found: dict[bytes, list[int]] = {}
+            for token, data in enumerate(self.tokens):
+                if marker[-1] in data[:-1]:
+                    for start in (marker[:length] for length in range(len(marker))):
+                        if marker in (start + data)[:-1]:
+                            found.setdefault(start, []).append(token)
+            self._overshooting[marker] = found
+        return self._overshooting[marker]
+
+
+class Compiler:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        tokenizer = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(vocabulary),
+            n_vocab=len(vocabulary.tokens),
+            eos_token=vocabulary.eos_ids,
+        )
+        threads = ThreadPoolExecutor(2, "firstword-grammar", _give_way)
+        self._cached = functools.lru_cache(_CACHED_GRAMMARS)(
+            lambda lark, own: threads.submit(_compile, tokenizer, lark, own)
+        )
+
+    def compile(self, lark: str, own: str | None, param: str) -> llguidance.LLMatcher:
+        """`lark` may refer to `own`, a client's grammar in Lark or GBNF, as @own."""
+        result = self._cached(lark, own).result()
+        if not isinstance(result, llguidance.LLMatcher):
+            raise RequestError(f"{param} cannot be enforced: {result}", param)
+        return result
+
+
+def regex_rule(pattern: str) -> str:
+    return f"/{llguidance.regex_to_lark(pattern, '')}/"
+
+
+def _give_way() -> None:
+    """To the kernels' threads. Only Linux has a priority for each thread."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            own = threading.get_native_id()
+            os.setpriority(os.PRIO_PROCESS, own, os.getpriority(os.PRIO_PROCESS, own) + _NICENESS)
+
+
+def _compile(
+    tokenizer: llguidance.LLTokenizer, lark: str, own: str | None
+) -> llguidance.LLMatcher | str:
+    """Or what is wrong with it, which is as worth keeping."""
+    grammars = [{"lark_grammar": lark}]
+    if own is not None:
+        from llguidance.gbnf_to_lark import any_to_lark
+
+        try:
+            grammars.append({"name": "own", "lark_grammar": any_to_lark(own)})
+        except Exception as cause:  # its parser raises nothing more specific
+            return f"it is neither Lark with a `start` rule nor GBNF ({cause!s:.200})."
+    source = json.dumps({"grammars": grammars})
+    matcher = llguidance.LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
+    trial = matcher.deep_copy()
+    trial.compute_bitmask()  # some faults show only now
+    return trial.get_error().partition("\n")[0][:300] if trial.is_error() else matcher

@@ -1,0 +1,100 @@
+"""Translates a request to /v1/responses into a chat."""
+
+from typing import Any
+
+from firstword.errors import RequestError
+from firstword.request import SamplingParams, check_number
+from firstword.server.schemas import Talk
+from firstword.service.fields import read_constraint, refuse
+
+_STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
+_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
+
+
+class ResponsesBody(Talk):
+    input: str | list[dict[str, Any]]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    text: dict[str, Any] | None = None
+    reasoning: dict[str, Any] | None = None
+    include: list[str] | None = None
+    metadata: dict[str, str] | None = None
+
+    def constraint(self) -> tuple[dict[str, Any], str | None]:
+        if not (given := (self.text or {}).get("format")):
+            return super().constraint()
+        try:
+            return read_constraint(dict(self) | {"response_format": given})[0], "text.format"
+        except RequestError as error:
+            message = str(error).replace("response_format", "text.format")
+            raise RequestError(message, "text.format") from None
+
+    def params(self) -> SamplingParams:
+        for name in filter((self.model_extra or {}).get, _STATEFUL):
+            refuse(name, "Nothing is stored: send the whole conversation as input.")
+        own: dict[str, Any] = {"n": 1}
+        if self.max_output_tokens is not None:
+            check_number(self.max_output_tokens, "max_output_tokens", True, 0, 2**63 - 1)
+            own["max_tokens"] = self.max_output_tokens
+        if effort := (self.reasoning or {}).get("effort"):
+            own["reasoning_effort"] = effort
+        scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
+        return self._talk_params(bool(scored), **own)
+
+    def messages(self) -> list[dict[str, Any]]:
+        items = self.input
+        if isinstance(items, str):
+            items = [{"role": "user", "content": items}]
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for index, item in enumerate(items):
+            _add(messages, _as_message(item, f"input[{index}]"))
+        if not messages:
+            raise RequestError("input must hold at least one message.", "input")
+        return messages
+
+
+def _as_message(item: dict[str, Any], where: str) -> dict[str, Any]:
+    kind, role = item.get("type", "message"), item.get("role")
+    if kind == "message" and role in ("system", "developer", "user", "assistant"):
+        content = _text(item.get("content"), f"{where}.content")
+        return {"role": "system" if role == "developer" else role, "content": content}
+    if kind == "reasoning":
+        parts = item.get("content") or item.get("summary") or ""
+        return {"role": "assistant", "reasoning_content": _text(parts, f"{where}.content")}
+    if kind == "function_call":
+        function = {"name": item.get("name"), "arguments": item.get("arguments")}
+        call = {"id": item.get("call_id"), "type": "function", "function": function}
+        return {"role": "assistant", "tool_calls": [call]}
+    if kind == "function_call_output":
+        content = _text(item.get("output"), f"{where}.output")
+        return {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
+    raise RequestError(
+        f"{where} has the type {kind!r:.40} and the role {role!r:.40}. Only messages, reasoning, "
+        "function calls and their outputs are supported.",
+        where,
+    )
+
+
+def _text(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content if isinstance(content, list) else [None]:
+        known = isinstance(part, dict) and part.get("type") in _TEXT_PARTS
+        text = part.get("text", part.get("refusal")) if part and known else None
+        if not isinstance(text, str):
+            raise RequestError(f"{where} must be text, or parts that are text.", where)
+        texts.append(text)
+    return "".join(texts)
+
+
+def _add(messages: list[dict[str, Any]], message: dict[str, Any]) -> None:
+    """An assistant's turn comes as several items. Many templates take only one system message."""
+    last = messages[-1] if messages else {}
+    if last.get("role") != message["role"] or message["role"] not in ("assistant", "system"):
+        messages.append(message)
+        return
+    for key, value in message.items():
+        if key != "role":
+            between = [] if key == "tool_calls" else "\n\n"
+            last[key] = last[key] + between + value if last.get(key) else value

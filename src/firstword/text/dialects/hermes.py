@@ -1,0 +1,30 @@
+"""Hermes, Qwen2.5, Qwen3 and Granite 4: JSON in tags. Models without a dialect are taught it.
+
+<tool_call>
+{"name": "weather", "arguments": {"city": "Oslo"}}
+</tool_call>
+"""
+
+from collections.abc import Sequence
+
+from firstword.text.dialects.dialect import Calls, Dialect, json_call, read_json_call, repeated
+from firstword.text.lark import Lark
+from firstword.text.reader import Reader, Wait
+from firstword.text.tools import Tool
+
+
+class Hermes(Dialect):
+    opener = "<tool_call>"
+    markers = (opener, "</tool_call>")
+
+    @staticmethod
+    def is_spoken_by(template: str) -> bool:
+        return "<tool_call>" in template and "<arg_key>" not in template
+
+    def read(self, reader: Reader, calls: Calls) -> Wait[None]:
+        yield from read_json_call(reader, calls)
+        yield from reader.accept("</tool_call>")
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
+        parts = lark.text("\n"), json_call(lark, tools), lark.markup("}\n</tool_call>")
+        return repeated(lark.rule(" ".join(parts)), lark.markup("\n<tool_call>"), many)

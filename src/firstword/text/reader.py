@@ -1,0 +1,126 @@
+"""Reads text that is still arriving.
+
+Each method is a generator that waits until it can decide. A parser made of them therefore gives
+the same result wherever its input was cut.
+"""
+
+import json
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+from firstword.text.detokenizer import start_of_partial
+
+T = TypeVar("T")
+Wait = Generator[None, None, T]
+Emit = Callable[[str], object]
+SPACE = " \t\r\n"
+_JSON_SIGNS = re.compile(r'\\.?|["{}\[\]]', re.DOTALL)
+
+
+class MalformedError(Exception):
+    """The text is not what was expected, or ended too soon."""
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.text, self.at, self.ended = "", 0, False
+
+    def peek(self) -> Wait[str]:
+        """The next character, or nothing at the end."""
+        while self.at == len(self.text) and not self.ended:
+            yield
+        return self.text[self.at : self.at + 1]
+
+    def skip(self, characters: str = SPACE) -> Wait[None]:
+        while (found := (yield from self.peek())) and found in characters:
+            self.at += 1
+
+    def accept(self, *options: str, after: str = SPACE) -> Wait[str | None]:
+        """Reads one of the options, with any of `after` before it; or reads nothing at all."""
+        start = self.at
+        yield from self.skip(after)
+        for option in options:
+            while not self.ended and _is_start(self.text[self.at :], option):
+                yield
+            if self.text.startswith(option, self.at):
+                self.at += len(option)
+                return option
+        self.at = start
+        return None
+
+    def expect(self, *options: str) -> Wait[str]:
+        if (found := (yield from self.accept(*options))) is None:
+            raise MalformedError
+        return found
+
+    def until(self, markers: Sequence[str], emit: Emit, trim: str = "") -> Wait[str | None]:
+        """Passes text on up to the first marker, without any of `trim` just before that."""
+        while True:
+            rest = self.text[self.at :]
+            found = [(start, marker) for marker in markers if (start := rest.find(marker)) >= 0]
+            end, marker = min(found, default=(len(rest), ""))
+            if not self.ended:
+                unsure = min((start_of_partial(rest, m) for m in markers), default=end)
+                end, marker = (unsure, "") if unsure <= end else (end, marker)
+            text = rest[:end] if self.ended and not marker else rest[:end].rstrip(trim)
+            if text:
+                emit(text)
+            if marker or self.ended:
+                self.at += end + len(marker)
+                return marker or None
+            self.at += len(text)
+            yield
+
+    def word(self, *ends: str) -> Wait[tuple[str, str]]:
+        """The text up to one of `ends`, and which it was."""
+        parts: list[str] = []
+        if (end := (yield from self.until(ends, parts.append))) is None:
+            raise MalformedError
+        return "".join(parts), end
+
+    def scalar(self) -> Wait[str]:
+        start = self.at
+        while (found := (yield from self.peek())) and found not in SPACE + ",]}":
+            self.at += 1
+        return self.text[start : self.at]
+
+    def json_value(self, emit: Emit) -> Wait[None]:
+        """Passes one value on as it is written. Only its brackets and quotes are checked."""
+        yield from self.skip()
+        if (yield from self.peek()) not in '"{[':
+            emit((yield from self.scalar()))
+            return
+        depth, quoted = 0, False
+        while True:
+            end, closed = len(self.text), False
+            for sign in _JSON_SIGNS.finditer(self.text, self.at):
+                if sign[0] == "\\" and not self.ended:  # what it escapes has not come yet
+                    end = sign.start()
+                quoted ^= sign[0] == '"'
+                depth += 0 if quoted else (sign[0] in "{[") - (sign[0] in "}]")
+                if closed := not (depth or quoted):
+                    end = sign.end()
+                    break
+            emit(self.text[self.at : end])
+            self.at = end
+            if closed:
+                return
+            if self.ended:
+                raise MalformedError
+            yield
+
+    def json_string(self) -> Wait[str]:
+        parts: list[str] = []
+        yield from self.json_value(parts.append)
+        try:
+            value = json.loads("".join(parts))
+        except (ValueError, RecursionError):
+            raise MalformedError from None
+        if not isinstance(value, str):
+            raise MalformedError
+        return value.encode(errors="replace").decode()  # an escape can spell a lone surrogate
+
+
+def _is_start(text: str, of: str) -> bool:
+    return len(text) < len(of) and of.startswith(text)

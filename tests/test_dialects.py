@@ -1,0 +1,251 @@
+"""Tool calls and reasoning in each family's way of writing them."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from firstword import LLM, SamplingParams
+from firstword.text import dialects
+from firstword.text.parser import Layout, Parser, Thinking, whole_calls
+from firstword.text.tools import read_tools
+from support.acting import ARGUMENTS, MARKERS, TOOLS, save_actor, saying
+from support.checkpoints import TEMPLATE
+
+JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
+XML = "".join(
+    f"<parameter={key}>\n{json.dumps(value) if key == 'stops' else value}\n</parameter>\n"
+    for key, value in ARGUMENTS.items()
+)
+GEMMA = (
+    'city:~Tromsø "N"\n{a}\\~,days:3,note:~12~,pets:true,stops:[{km:1.5,name:~a,b]~},{}],unit:~7~'
+)
+# What gives a dialect away in a template; a call with arguments; and how a second one follows.
+SPOKEN = {
+    "hermes": (
+        "<tool_call>",
+        f'<tool_call>\n{{"name": "trip", "arguments": {JSON}}}\n</tool_call>',
+        '\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>',
+    ),
+    "qwen xml": (
+        "<tool_call><parameter=",
+        f"<tool_call>\n<function=trip>\n{XML}</function>\n</tool_call>",
+        "\n<tool_call>\n<function=now>\n</function>\n</tool_call>",
+    ),
+    "llama": ('<|start_header_id|>"parameters": ', f'{{"name": "trip", "parameters": {JSON}}}', ""),
+    "llama with tag": (
+        '<|start_header_id|>"parameters": ',
+        f'<|python_tag|>{{"name": "trip", "parameters": {JSON}}}',
+        "",
+    ),
+    "mistral list": (
+        "[TOOL_CALLS]",
+        f'[TOOL_CALLS][{{"name": "trip", "arguments": {JSON}, "id": "a1b2c3d4e"}}',
+        ', {"name": "now", "arguments": {}}]',
+    ),
+    "mistral with ids": (
+        "[TOOL_CALLS][CALL_ID][ARGS]",
+        f"[TOOL_CALLS]trip[CALL_ID]a1b2c3d4e[ARGS]{JSON}",
+        "[TOOL_CALLS]now[CALL_ID]a1b2c3d4f[ARGS]{}",
+    ),
+    "mistral": ("[TOOL_CALLS][ARGS]", f"[TOOL_CALLS]trip[ARGS]{JSON}", "[TOOL_CALLS]now[ARGS]{}"),
+    "gemma": (
+        "<|tool_call>",
+        f"<|tool_call>call:trip{{{GEMMA}}}<tool_call|>".replace("~", '<|"|>'),
+        "<|tool_call>call:now{}<tool_call|>",
+    ),
+}
+THINK = Thinking("<think>", "</think>")
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def parse(name, pieces):
+    tools = read_tools(SamplingParams(tools=TOOLS))
+    parser = Parser(Layout(THINK, False, dialects.detect(SPOKEN[name][0]), tools))
+    for piece in pieces:
+        parser.feed(piece)
+    parser.end()
+    calls = [(call.index, call.name, call.arguments) for call in whole_calls(parser.calls)]
+    return "".join(parser.reasoning), "".join(parser.content), calls
+
+
+def expected_calls(name):
+    return [(0, "trip", JSON), (1, "now", "{}")][: 2 if SPOKEN[name][2] else 1]
+
+
+@pytest.mark.parametrize("name", SPOKEN)
+def test_a_parser_gives_the_same_however_its_input_is_cut(name):
+    content = "" if name == "llama" else "I will <look>."
+    text = f"<think>\nHm. <b>\n</think>\n\n{content}\n{''.join(SPOKEN[name][1:])}\n"
+    for pieces in [list(text), *((text[:cut], text[cut:]) for cut in range(len(text)))]:
+        assert parse(name, pieces) == ("Hm. <b>", content, expected_calls(name))
+
+
+@pytest.mark.parametrize("name", SPOKEN)
+@given(data=st.data())
+def test_damaged_calls_are_also_read_the_same_and_leak_no_marker(name, data):
+    text = "<think>a</think>b " + "".join(SPOKEN[name][1:])
+    for _ in range(data.draw(st.integers(0, 3))):
+        at, length = data.draw(st.integers(0, len(text))), data.draw(st.sampled_from([0, 1, 300]))
+        junk = data.draw(st.sampled_from([*MARKERS, *'"\\{}[], \n', ""]))
+        text = text[:at] + junk + text[at + length :]
+    whole = parse(name, [text])
+    assert parse(name, text) == whole
+    assert not any(marker in whole[1] for marker in dialects.detect(SPOKEN[name][0]).markers)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content", "calls"),
+    [
+        ("hermes", '<tool_call>{"name":"now"}</tool_call>', "", [(0, "now", "{}")]),
+        ("hermes", '<tool_call>{"arguments":{"a":1},"name":"now"}', "", [(0, "now", '{"a":1}')]),
+        ("hermes", '<tool_call>{"name":"now","arguments":"{}"}', "", [(0, "now", "{}")]),
+        ("hermes", '<tool_call>{"name":"other"}</tool_call>', '{"name":"other"}', []),
+        ("hermes", "a < b <tool\n", "a < b <tool\n", []),
+        ("llama", '{"name": "Ada", "parameters": 1}', '{"name": "Ada", "parameters": 1}', []),
+        ("llama", ' {"city": "Oslo"}', ' {"city": "Oslo"}', []),
+    ],
+)
+def test_looser_calls_and_text_that_only_looks_like_one(name, text, content, calls):
+    assert parse(name, text) == ("", content, calls)
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["control tokens", "plain text"])
+def actor(request, tmp_path_factory):
+    return save_actor(tmp_path_factory.mktemp("actor"), request.param)
+
+
+@pytest.fixture
+def open_with(actor, tmp_path):
+    def open_llm(signs, ending=""):
+        path = tmp_path / "template.jinja"
+        shown = "{{ (tools or [])|map(attribute='function.name')|list }}"
+        path.write_text(f"{{# {signs} #}}{shown}{TEMPLATE}{ending}")
+        return LLM(actor, chat_template=path)
+
+    return open_llm
+
+
+def act(llm, text, **settings):
+    with saying(llm._service.tokenizer, text):
+        pieces = list(llm.stream(HI, SamplingParams(**{"max_tokens": 600, "seed": 0} | settings)))
+    result = pieces[-1].result
+    assert "".join(pieces) == result.text
+    assert "".join(piece.reasoning for piece in pieces) == result.reasoning
+    assert whole_calls([call for piece in pieces for call in piece.tool_calls]) == result.tool_calls
+    return result
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("name", SPOKEN)
+def test_the_grammar_accepts_the_dialect(open_with, name, choice):
+    with open_with(SPOKEN[name][0] + "<think>") as llm:
+        text = "<think>Hm</think>\n\n" + "".join(SPOKEN[name][1:])
+        result = act(llm, text, tools=TOOLS, tool_choice=choice)
+    assert [(c.index, c.name, c.arguments) for c in result.tool_calls] == expected_calls(name)
+    assert (result.reasoning, result.text, result.finish_reason) == ("Hm", "", "tool_calls")
+
+
+@pytest.mark.parametrize("name", SPOKEN)
+def test_a_random_model_is_made_to_call(open_with, name):
+    rng = random.Random(0)
+    schema = {
+        "type": "object",
+        "properties": {
+            "a": {"type": "integer", "minimum": 0, "maximum": 99},
+            "b": {"anyOf": [{"enum": ["é", "x y"]}, {"type": "null"}]},
+            "c": {"type": "array", "items": {"$ref": "#/$defs/c"}, "maxItems": 2},
+        },
+        "required": ["b"],
+        "$defs": {"c": {"type": "object", "properties": {"d": {"type": "boolean"}}}},
+    }
+    tools = [*TOOLS, {"name": "pick", "parameters": schema, "strict": True}]
+    params = [
+        SamplingParams(tools=tools, tool_choice="pick", seed=rng.getrandbits(32), temperature=5)
+        for _ in range(20)
+    ]
+    with open_with(SPOKEN[name][0]) as llm:
+        results = llm.generate([HI] * 20, params)
+    for result in results:
+        [call] = result.tool_calls
+        assert (call.name, result.text, result.finish_reason) == ("pick", "", "tool_calls")
+        jsonschema.validate(json.loads(call.arguments), schema)
+    assert len({result.tool_calls[0].arguments for result in results}) > 3
+
+
+def test_tool_choice_and_parallel_calls(open_with):
+    signs, first, second = SPOKEN["hermes"]
+    with open_with(signs) as llm:
+        result = act(llm, "No need.\n", tools=TOOLS)
+        assert (result.text, result.tool_calls, result.finish_reason) == ("No need.\n", [], "stop")
+        result = act(llm, "So: " + first + second, tools=TOOLS, parallel_tool_calls=False)
+        assert (result.text, [call.name for call in result.tool_calls]) == ("So:", ["trip"])
+        result = act(llm, first, tools=TOOLS, tool_choice="none")
+        assert not result.tool_calls and "tool_call>" not in result.text
+        result = act(llm, first, tools=TOOLS, max_tokens=60)
+        assert result.finish_reason == "length" and JSON.startswith(result.tool_calls[0].arguments)
+        # Once a call is opened, even under auto, it is a valid one.
+        result = act(llm, '<tool_call>\n{"name": "nil', tools=TOOLS, parallel_tool_calls=False)
+        assert [(call.name, call.arguments) for call in result.tool_calls] == [("now", "{}")]
+        # With a schema, the answer is that or a call.
+        assert act(llm, first, tools=TOOLS, choice=["a"]).tool_calls[0].arguments == JSON
+        assert act(llm, "a", tools=TOOLS, choice=["a"]).text == "a"
+
+
+@pytest.mark.parametrize(
+    ("opener", "closer"),
+    [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought\n", "<channel|>")],
+)
+def test_reasoning_is_set_apart_and_a_schema_binds_only_the_answer(open_with, opener, closer):
+    for in_prompt in (False, True):
+        with open_with(opener + closer, opener * in_prompt) as llm:
+            thought = f"{'' if in_prompt else opener}A stop, maybe.\n{closer}"
+            result = act(llm, f"{thought}\n\nYes. stop here", stop="stop")
+            assert (result.reasoning, result.text) == ("A stop, maybe.", "Yes. ")
+            assert result.reasoning_tokens + len("\n\nYes. stop") >= len(result.token_ids)
+            result = act(llm, f"{thought}\n\nMaybe", choice=["yes", "no"])
+            assert result.reasoning == "A stop, maybe." and result.text in ("yes", "no")
+            # It may not end before it has answered.
+            assert act(llm, thought[:-12], regex="a", max_tokens=50).finish_reason == "length"
+            result = act(llm, "no", choice=["yes", "no"], reasoning_effort="none")
+            assert (result.reasoning, result.text) == ("", "no")
+
+
+def test_markers_within_constrained_text_are_data(open_with):
+    with open_with("<think></think><tool_call>") as llm:
+        value = "</think><tool_call>"
+        result = act(llm, '"', schema={"const": value}, tools=TOOLS)
+    assert json.loads(result.text) == value
+
+
+def test_thinking_is_switched_by_request_flag_and_template_variable(actor, tmp_path):
+    (tmp_path / "t").write_text("{{ enable_thinking }} {{ reasoning_effort }}.")
+
+    def prompt(llm, **settings):
+        result = llm.chat(HI, SamplingParams(max_tokens=0, **settings))
+        return llm._service.tokenizer.decode(result.prompt_token_ids)
+
+    with LLM(actor, chat_template=tmp_path / "t") as llm:
+        assert prompt(llm) == " ."
+    with LLM(actor, chat_template=tmp_path / "t", reasoning_effort="none") as llm:
+        assert prompt(llm) == "False none."
+        assert prompt(llm, reasoning_effort="high") == "True high."
+        assert prompt(llm, chat_template_kwargs={"enable_thinking": True}) == "True none."
+
+
+def test_a_template_without_tools_or_system_role_is_taught(actor, tmp_path):
+    (tmp_path / "t").write_text(
+        "{% for m in messages %}{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    calls = [{"id": i, "function": {"name": "now", "arguments": "{}"}} for i in "ab"]
+    results = [{"role": "tool", "tool_call_id": i, "content": f"at {i}"} for i in "ab"]
+    messages = [*HI, {"role": "assistant", "tool_calls": calls}, *results]
+    with LLM(actor, chat_template=tmp_path / "t") as llm:
+        ids = llm.chat(messages, SamplingParams(tools=TOOLS, max_tokens=0)).prompt_token_ids
+        prompt = llm._service.tokenizer.decode(ids)
+    assert '"description": "Plans."' in prompt and prompt.count('{"name": "now", "arg') == 2
+    assert prompt.endswith("at a\n</tool_response>\n<tool_response>\nat b\n</tool_response>]")
