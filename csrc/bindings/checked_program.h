@@ -94,7 +94,7 @@ class CheckedProgram {
   void store_kv(Buffer keys, Buffer values, const LayerCache& cache) {
     const Pages to = pages(cache);
     const size_t width = static_cast<size_t>(to.kv_heads) * to.head_dim;
-    program_.add_row_op(&Kernels::store_kv, {rows(keys, width), rows(values, width), to});
+    program_.add_store({rows(keys, width), rows(values, width), to});
   }
 
   void attend(Buffer queries, const LayerCache& cache, float scale, Buffer out) {
@@ -185,6 +185,11 @@ class CheckedProgram {
     program_.start_stage(fanout);
   }
 
+  void pause() {
+    start_stage(1);
+    program_.add_pause();
+  }
+
   void run(Ints tokens, Ints positions, Ints row_offsets, Ints blocks, Ints block_offsets,
            Ints logit_rows, Ints window_blocks, Ints slots) {
     StepArrays step{std::move(tokens),        std::move(positions),     std::move(row_offsets),
@@ -202,6 +207,13 @@ class CheckedProgram {
     const std::lock_guard lock(running_);
     check_logit_rows(logit_rows, program_.rows_of_last_step());
     program_.run_head(std::move(logit_rows));
+  }
+
+  void resume() {
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(running_);
+    require(program_.is_paused(), "the program is not paused");
+    program_.resume();
   }
 
   std::vector<int> stage_tiles() {

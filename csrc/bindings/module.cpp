@@ -184,6 +184,8 @@ NB_MODULE(_native, m) {
            exact("states"), exact("out"))
       .def("start_stage", &P::start_stage)
       .def("run", &P::run)
+      .def("pause", &P::pause)
+      .def("resume", &P::resume)
       .def("run_head", &P::run_head)
       .def("stage_seconds", &P::stage_seconds)
       .def("stage_tiles", &P::stage_tiles);

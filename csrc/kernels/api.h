@@ -263,7 +263,7 @@ struct Kernels {
   void (*mix_heads)(const MixHeads&, const Step&, int row);
   void (*select)(const Select&, const Step&, int row);
   void (*quantize)(const Quantize&, const Step&, int row);
-  void (*store_kv)(const StoreKV&, const Step&, int row);
+  void (*store_kv)(const StoreKV&, const Step&, int head, Range rows);
   void (*route)(const Route&, const Step&, int row);
   void (*scatter)(const Scatter&, const Step&, int row);
   void (*combine)(const Combine&, const Step&, int row);

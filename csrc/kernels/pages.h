@@ -223,12 +223,13 @@ void put(const float* x, int dim, uint8_t* page, int slot) {
   }
 }
 
-inline void store_kv(const StoreKV& op, const Step& step, int row) {
-  const int position = step.positions[row], slot = position % kLanes, dim = op.pages.head_dim;
+inline void store_kv(const StoreKV& op, const Step& step, int head, Range rows) {
+  const int dim = op.pages.head_dim;
   const auto put_key = with_format(op.pages.key_format, []<class F>() { return &put<F, true>; });
   const auto put_value =
       with_format(op.pages.value_format, []<class F>() { return &put<F, false>; });
-  for (int head = 0; head < op.pages.kv_heads; ++head) {
+  for (int row = rows.begin; row < rows.end; ++row) {
+    const int position = step.positions[row], slot = position % kLanes;
     uint8_t* page = key_page(op.pages, table_of(op.pages, step, row)[position / kLanes], head);
     put_key(row_of(op.keys, row) + head * dim, dim, page, slot);
     put_value(row_of(op.values, row) + head * dim, dim, page + op.pages.key_bytes, slot);

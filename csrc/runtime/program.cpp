@@ -14,6 +14,10 @@ void Program::append(std::unique_ptr<ProgramStage> stage) {
   if (!in_head_) body_stages_ = stages_.size();
 }
 
+void Program::add_store(const StoreKV& op) {
+  append(std::make_unique<StoreStage>(kernels_, batch_, op));
+}
+
 void Program::add_attention(const Attention& op) {
   const Pages& pages = op.pages;
   const AttentionPlan::Shape shape{op.queries.width / pages.head_dim, pages.kv_heads,
@@ -51,6 +55,7 @@ const int32_t* Program::start_routed_stage(Routing routing) {
 void Program::start_head() {
   start_stage();
   in_head_ = true;
+  body_pauses_ = pauses_.size();
 }
 
 void Program::run(StepArrays step) {
@@ -67,19 +72,23 @@ void Program::run(StepArrays step) {
   batch_.slots = arrays_.slots;
   batch_.row_offsets = arrays_.row_offsets;
   for (const auto& plan : attention_plans_) plan->update(batch_);
+  next_pause_ = 0;
   run_from(0);
 }
 
 void Program::run_head(std::vector<int32_t> logit_rows) {
   arrays_.logit_rows = std::move(logit_rows);
+  next_pause_ = in_head_ ? body_pauses_ : pauses_.size();
   run_from(body_stages_);
 }
 
 void Program::run_from(size_t first_stage) {
   batch_.step.logit_rows = arrays_.logit_rows.data();
   std::vector<Stage*> planned;
-  planned.reserve(stages_.size());
-  for (size_t index = first_stage; index < stages_.size(); ++index) {
+  paused_ = next_pause_ < pauses_.size();
+  const size_t end = paused_ ? pauses_[next_pause_] : stages_.size();
+  planned.reserve(end - first_stage);
+  for (size_t index = first_stage; index < end; ++index) {
     const auto& rows = index < body_stages_ ? arrays_.tokens : arrays_.logit_rows;
     stages_[index]->plan(static_cast<int>(rows.size()));
     planned.push_back(stages_[index].get());

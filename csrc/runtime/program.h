@@ -31,6 +31,7 @@ class Program {
         [run = kernels_.*kernel, op](const Step& step, int row) { run(op, step, row); });
   }
   void add_matmul(const Matmul& op) { open<MatmulStage>().products.push_back(op); }
+  void add_store(const StoreKV& op);
   void add_attention(const Attention& op);
   void add_experts(std::vector<Matmul> products, Routing routing);
   void add_delta_net(const DeltaNet& op);
@@ -39,12 +40,17 @@ class Program {
   // A stage of row operations that may use the places returned.
   const int32_t* start_routed_stage(Routing routing);
   int fanout() const { return fanout_; }
+  // A run returns here, so that its caller can read or write buffers, and goes on at `resume`.
+  void add_pause() { pauses_.push_back(stages_.size()); }
   void start_head();
   bool in_head() const { return in_head_; }
 
   void run(StepArrays step);
   // Logits for other rows of the step that ran last.
   void run_head(std::vector<int32_t> logit_rows);
+
+  void resume() { run_from(pauses_[next_pause_++]); }
+  bool is_paused() const { return paused_; }
 
   int rows_of_last_step() const { return static_cast<int>(arrays_.tokens.size()); }
   std::vector<double> stage_seconds() const;
@@ -65,8 +71,9 @@ class Program {
   std::vector<std::unique_ptr<AttentionPlan>> attention_plans_;
   ProgramStage* open_ = nullptr;
   int fanout_ = 1;
-  size_t body_stages_ = 0;
-  bool in_head_ = false;
+  size_t body_stages_ = 0, body_pauses_ = 0, next_pause_ = 0;
+  std::vector<size_t> pauses_;  // the stage that each comes before
+  bool in_head_ = false, paused_ = false;
 
   StepArrays arrays_;
   std::vector<const int32_t*> tables_, window_tables_;

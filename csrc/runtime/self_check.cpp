@@ -103,7 +103,9 @@ class Exercise {
       auto memory = random_halves((rows_ / kLanes + 1) * bytes);
       const Pages pages{as_bytes(memory), format,    format, 1, dim, bytes,
                         2 * bytes,        2 * bytes, window};
-      for (int row = 0; row < rows_; ++row) kernels_.store_kv({keys, values, pages}, step_, row);
+      for (int head = 0; head < pages.kv_heads; ++head) {
+        kernels_.store_kv({keys, values, pages}, step_, head, {0, rows_});
+      }
       for (int first = 0; first < rows_; first += queries_a_task) {
         const int end = std::min(rows_, first + queries_a_task),
                   spans = (end - 1) / kSpanTokens + 1;

@@ -101,6 +101,18 @@ void ExpertStage::run(Range claimed) {
   }
 }
 
+void StoreStage::plan(int rows) {
+  rows_ = rows;
+  tiles = divide_up(rows, kLanes) * op_.pages.kv_heads;
+}
+
+void StoreStage::run(Range claimed) {
+  for (int tile = claimed.begin; tile < claimed.end; ++tile) {
+    const int head = tile % op_.pages.kv_heads, row = tile / op_.pages.kv_heads * kLanes;
+    kernels_.store_kv(op_, batch_.step, head, {row, std::min(row + kLanes, rows_)});
+  }
+}
+
 void DeltaNetStage::run(Range claimed) {
   for (int tile = claimed.begin; tile < claimed.end; ++tile) {
     const int sequence = tile / op_.value_heads;

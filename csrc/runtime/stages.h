@@ -94,6 +94,19 @@ class ExpertStage final : public ProgramStage {
   std::vector<int> chosen_;
 };
 
+// A tile is a KV head of a few rows. The pages are cold, so even one row is worth sharing out.
+class StoreStage final : public ProgramStage {
+ public:
+  StoreStage(const Kernels& kernels, const Batch& batch, StoreKV op)
+      : ProgramStage(kernels, batch), op_(op) {}
+  void plan(int rows) override;
+  void run(Range tiles) override;
+
+ private:
+  const StoreKV op_;
+  int rows_ = 0;
+};
+
 // A tile is a value head of a sequence.
 class DeltaNetStage final : public ProgramStage {
  public:

@@ -93,7 +93,8 @@ class Store:
                     *(self.folder, cause.strerror),
                 )
                 return data
-        shared = _mapped(path, stamp, size)
+        # Unread, so that the two copies are never resident together.
+        shared = _mapped(path, stamp, size, verify=False)
         return data if shared is None else shared
 
     def entries(self) -> list[Entry]:
@@ -111,7 +112,7 @@ def _checksum(data: Bytes) -> str:
     return xxhash.xxh3_64_hexdigest(data.data)
 
 
-def _mapped(path: Path, stamp: str, size: int) -> Bytes | None:
+def _mapped(path: Path, stamp: str, size: int, verify: bool = True) -> Bytes | None:
     """Checking the sum also brings in the pages, which the first step would otherwise wait for."""
     try:
         with path.open("rb") as file:
@@ -125,7 +126,7 @@ def _mapped(path: Path, stamp: str, size: int) -> Bytes | None:
         with suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
     data = np.frombuffer(mapping, np.uint8)
-    if _checksum(data) == about.get("sum"):
+    if not verify or _checksum(data) == about.get("sum"):
         return data
     log.warning("%s is damaged, so it is made again.", path)
     return None

@@ -112,11 +112,13 @@ class Attention:
         return self.out(ops, self.attend(ops, x, self.query(ops, x)))
 
     def attend(self, ops: Ops[T], x: T, q: T) -> T:
-        if self.key:
-            k = self.key(ops, x)
-            v = self.value(ops, x) if self.value else k
-            ops.store_kv(self.on_key(ops, k), self.on_value(ops, v), self.cache)
-        return ops.attend(self.on_query(ops, q), self.cache, self.scale)
+        if not self.key:
+            return ops.attend(self.on_query(ops, q), self.cache, self.scale)
+        k = self.key(ops, x)
+        v = self.value(ops, x) if self.value else k
+        q, k, v = self.on_query(ops, q), self.on_key(ops, k), self.on_value(ops, v)
+        ops.store_kv(k, v, self.cache)
+        return ops.attend(q, self.cache, self.scale)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,16 @@ from firstword.ops.interface import (
 )
 
 Kind = Literal[
-    "row", "matmul", "attention", "select", "scatter", "experts", "combine", "recurrence"
+    "row",
+    "matmul",
+    "store",
+    "attention",
+    "select",
+    "scatter",
+    "experts",
+    "combine",
+    "recurrence",
+    "host",
 ]
 
 
@@ -243,7 +252,7 @@ class _Tracer:
             to.program.store_kv(to.floats(keys), to.floats(values), to.pages(cache))
 
         self.trace.caches[cache] = None
-        self._record("store_kv", (keys, values), 0, emit, cache=cache)
+        self._record("store_kv", (keys, values), 0, emit, "store", cache=cache)
 
     def attend(self, queries: Value, cache: Cache, scale: float) -> Value:
         def emit(to: Binder, out: Value) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from firstword.errors import RequestError
+from firstword.text.schema import is_too_deep
 
 Message = Mapping[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -62,6 +63,8 @@ def _tool_call(call: object, where: str) -> dict[str, Any]:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         raise RequestError(f"The arguments in {where} are not valid JSON.", where) from None
+    if is_too_deep(arguments):
+        raise RequestError(f"The arguments in {where} are nested too deeply.", "messages")
     return {**call, "function": {**function, "arguments": arguments}}
 
 

@@ -39,13 +39,18 @@ def read_schema(given: object, param: str) -> Schema:
         raise RequestError(f"{param} is not valid JSON: {cause}.", param) from None
     if not isinstance(schema, dict):
         raise RequestError(f"{param} must be a JSON schema, which is an object.", param)
-    level: list[Any] = [schema]
-    for _ in range(MAX_DEPTH):
-        parents = (x.values() if isinstance(x, dict) else x for x in level)
-        level = [x for parent in parents for x in parent if isinstance(x, dict | list)]
-    if level:
+    if is_too_deep(schema):
         raise RequestError(f"{param} is nested more than {MAX_DEPTH} levels deep.", param)
     return schema
+
+
+def is_too_deep(value: object) -> bool:
+    level: list[Any] = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        parents = (x.values() if isinstance(x, dict) else x for x in level)
+        if not (level := [x for parent in parents for x in parent if isinstance(x, dict | list)]):
+            return False
+    return True
 
 
 def listed(node: Schema, key: str) -> list[Any]:
