@@ -97,7 +97,7 @@ def measure(setting: Setting, row: Row, probe: Probe) -> None:
         )
     speed, peer, bandwidth = map(statistics.median, (ours, theirs, bandwidths))
     ratios = sorted(a / b for a, b in zip(ours, theirs, strict=True))
-    share = speed * model.setup.step.matrix_bytes / bandwidth
+    share = speed * model.setup.step.matrix_bytes() / bandwidth
     print_row(
         *(row.name, f"{speed:.1f}", f"{peer:.1f}", f"**{speed / peer:.2f}**"),
         *(f"{ratios[0]:.2f}-{ratios[-1]:.2f}", row.target),

@@ -56,3 +56,12 @@ def test_cgroups_version_1(machine):
         }
     )
     assert (hardware.usable_cores(root), hardware.available_bytes(root)) == (3, 2 * GIB)
+
+
+def test_ranks_take_shares_of_the_mask_within_a_node(machine, monkeypatch):
+    nodes = {f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 8 // 4}/a": "" for cpu in range(16)}
+    root, taken = machine(nodes), []
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: taken.append(sorted(cpus)))
+    assert [hardware.take_share_of_cores(rank, 3, root) for rank in range(3)] == [2, 2, 4]
+    assert taken == [[0, 1, 8, 9], [2, 3, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]]
+    assert {hardware.take_share_of_cores(rank, 20, root) for rank in range(20)} == {1}

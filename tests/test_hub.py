@@ -108,3 +108,12 @@ def test_pull_downloads_and_packs(hub):
 
 def test_an_unknown_model(hub):
     assert_short_error(ask(hub, "no/such"), "no/such", "Check the name")
+
+
+def test_plan_downloads_no_weights(hub, tiny_llama, tmp_path):
+    convert(tiny_llama, hub.folder / "model-F32.gguf")
+    for model in ("some/model", "some/model:F32"):
+        done = firstword("plan", model, "--hardware=h100", "--json", **hub.environment)
+        assert json.loads(done.stdout)["weight_bytes"] > 0
+    assert not any("safetensors" in path or "tokenizer" in path for path in hub.paths)
+    assert not list((tmp_path / "hub").rglob("*.gguf"))

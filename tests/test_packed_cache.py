@@ -116,3 +116,11 @@ def test_processes_pack_at_once_then_list_and_clear(start, tmp_path):
     assert len(start.entries()) == 1
     firstword("cache", "clear", *where)
     assert start.entries() == []
+
+
+def test_a_model_larger_than_memory_is_packed_straight_into_its_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "available_bytes", lambda: 0)
+    monkeypatch.setattr(store, "reserve", None)
+    for fill in (lambda data: data.fill(7), None):
+        data = store.Store(tmp_path).fetch(("model", "kind"), "key", "stamp", 3 << 20, fill)
+        assert data.min() == data.max() == 7

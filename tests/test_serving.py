@@ -70,17 +70,17 @@ def test_sixteen_at_once_equal_each_alone(alone, options):
 @contextlib.contextmanager
 def stepping(engine):
     """Holds each step until the test lets it go."""
-    permits, execute = threading.Semaphore(0), engine.worker.execute
+    permits, read = threading.Semaphore(0), engine.worker.read
 
     def held(*arguments):
         assert permits.acquire(timeout=60)
-        return execute(*arguments)
+        return read(*arguments)
 
-    engine.worker.execute = held
+    engine.worker.read = held
     try:
         yield permits.release
     finally:
-        del engine.worker.execute
+        del engine.worker.read
         permits.release()
 
 

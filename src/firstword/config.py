@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,9 @@ _UNIT_BYTES = {"": 1, "b": 1} | {
 class KVMemory:
     amount: int
     in_tokens: bool
+
+    def __str__(self) -> str:
+        return f"{self.amount}{'tokens' * self.in_tokens}"
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -56,13 +59,18 @@ def _switch(text: str) -> bool:
     return text.lower() in ("1", "true", "yes", "on")
 
 
-def _kv_memory(text: str) -> KVMemory:
+def parse_bytes(text: str) -> int | None:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([a-z]*)", text.lower())
-    if match and match[2] == "tokens":
-        return KVMemory(int(float(match[1])), in_tokens=True)
-    if match and match[2] in _UNIT_BYTES:
-        return KVMemory(int(float(match[1]) * _UNIT_BYTES[match[2]]), in_tokens=False)
-    raise ValueError("a size such as 512MiB, 2GiB or 4096tokens")
+    return (
+        int(float(match[1]) * _UNIT_BYTES[match[2]]) if match and match[2] in _UNIT_BYTES else None
+    )
+
+
+def _kv_memory(text: str) -> KVMemory:
+    amount = parse_bytes(text.lower().removesuffix("tokens"))
+    if amount is None:
+        raise ValueError("a size such as 512MiB, 2GiB or 4096tokens")
+    return KVMemory(amount, in_tokens=text.lower().endswith("tokens"))
 
 
 def _kv_format(text: str) -> str:
@@ -70,6 +78,13 @@ def _kv_format(text: str) -> str:
     if not match:
         raise ValueError("f16, q8, turbo4, turbo3, or keys/values such as q8/turbo4")
     return match[1] if match[1] == match[2] else text
+
+
+def _hosts(text: str) -> tuple[str, ...]:
+    hosts = tuple(host.strip() for host in text.split(",")) if text else ()
+    if not all(re.fullmatch(r"\w[\w.-]*", host, re.ASCII) for host in hosts):
+        raise ValueError("host names or IPv4 addresses, separated by commas")
+    return hosts
 
 
 def _path(text: str) -> Path:
@@ -139,6 +154,30 @@ class EngineOptions:
     backend: str = _option(
         "native", _one_of("native", "reference"), "NAME", "native, or reference (NumPy, slow)."
     )
+    tensor_parallel: int = _option(1, _count(1, 1024), "COUNT", "Ranks that share every layer.")
+    pipeline_parallel: int = _option(
+        1, _count(1, 1024), "COUNT", "Stages, each with a run of layers."
+    )
+    replicas: int = _option(1, _count(1, 1024), "COUNT", "Engines behind the one endpoint.")
+    prefill_replicas: int = _option(
+        0, _count(0, 1024), "COUNT", "Further engines that only compute prompts."
+    )
+    hosts: tuple[str, ...] = _option(
+        (), _hosts, "A,B", "Where the ranks run, in order. Default: this host."
+    )
+
+    @property
+    def is_parallel(self) -> bool:
+        ranks = self.tensor_parallel * self.pipeline_parallel * self.replicas
+        return ranks > 1 or self.prefill_replicas > 0 or bool(self.hosts)
+
+    def in_one_process(self) -> "EngineOptions":
+        ones = {"tensor_parallel": 1, "pipeline_parallel": 1, "replicas": 1}
+        return replace(self, prefill_replicas=0, hosts=(), **ones)  # type: ignore[arg-type]
+
+    def spelled(self) -> dict[str, str]:
+        """As `resolve` takes them."""
+        return {name: _spell(value) for name, value in vars(self).items() if value is not None}
 
     @property
     def cache_folder(self) -> Path:
@@ -164,8 +203,12 @@ class EngineOptions:
                 text = os.environ.get(source)
                 value = not _parse(_switch, text, source) if text else None
             if value is not None:
-                values[name] = _parse(option.metadata["parse"], str(value), source)
+                values[name] = _parse(option.metadata["parse"], _spell(value), source)
         return cls(**values)
+
+
+def _spell(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def _parse(parse: Callable[[str], Any], text: str, source: str) -> Any:

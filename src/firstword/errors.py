@@ -29,5 +29,9 @@ class QueueFullError(EngineError):
     """Too many requests are waiting. The same request may succeed later."""
 
 
+class RanksLostError(EngineError):
+    """The processes that hold the model have died or hung, or did not start."""
+
+
 class UnavailableError(EngineError):
     """The engine is not running: it is still loading, closed or has stopped."""

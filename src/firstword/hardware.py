@@ -52,15 +52,38 @@ def _sysctl(name: str) -> int:
     return int(output) if output.strip().isdigit() else 0
 
 
+def _cores(root: Path) -> list[tuple[str, list[int]]]:
+    """Each physical core within the affinity mask: its NUMA node, and its CPUs."""
+    cores: dict[object, tuple[str, list[int]]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        node = next((path.name for path in folder.glob("node*")), "")
+        core = _read(folder / "topology/thread_siblings_list") or cpu
+        cores.setdefault(core, (node, []))[1].append(cpu)
+    return list(cores.values())
+
+
+def take_share_of_cores(index: int, count: int, root: Path = _ROOT) -> int:
+    """Confines this thread to one of `count` shares, within a NUMA node. Gives its cores."""
+    if sys.platform == "darwin":
+        return max(1, usable_cores() // count)
+    nodes: dict[str, list[list[int]]] = {}
+    for node, cpus in _cores(root):
+        nodes.setdefault(node, []).append(cpus)
+    places = [rank * len(nodes) // count for rank in range(count)]
+    cores = list(nodes.values())[places[index]]
+    turn, sharing = index - places.index(places[index]), places.count(places[index])
+    first, last = (len(cores) * edge // sharing for edge in (turn, turn + 1))
+    own = cores[first : max(last, first + 1)]
+    os.sched_setaffinity(0, [cpu for core in own for cpu in core])
+    return max(1, min([len(own), *(quota // count for quota in _cpu_quotas(root))]))
+
+
 def usable_cores(root: Path = _ROOT) -> int:
     """Physical cores within the affinity mask and the cgroup's quota."""
     if sys.platform == "darwin":
         return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or 1
-    cores = {
-        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
-        for cpu in os.sched_getaffinity(0)
-    }
-    return max(1, min([len(cores), *_cpu_quotas(root)]))
+    return max(1, min([len(_cores(root)), *_cpu_quotas(root)]))
 
 
 def _figure(text: str, name: str) -> int:

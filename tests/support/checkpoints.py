@@ -104,6 +104,7 @@ FAMILIES = {
     "qwen3_5_text": _QWEN35,
     "qwen3_5_moe_text": _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 50},
 }
+_OTHERS = {"llama deep": LLAMA | {"num_hidden_layers": 4}}
 
 
 def tiny_tokenizer():
@@ -126,7 +127,7 @@ def tiny_config(family, **overrides):
     import transformers
 
     settings = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    settings |= copy.deepcopy(FAMILIES.get(family, _GEMMA4)) | overrides
+    settings |= copy.deepcopy((FAMILIES | _OTHERS).get(family, _GEMMA4)) | overrides
     return transformers.AutoConfig.for_model(family.split()[0], **settings)
 
 

@@ -68,7 +68,13 @@ class Bench:
         memory = allocate(traced.caches, traced.recurrences, Pools(len(table), 0, len(table), 2))
         for array in (*memory.pages.values(), *memory.states.values()):
             array.view(np.uint8)[:] = 0xFF  # NaN, which must not leak from unused slots
-        program = Program(forward, self.weights, memory, self.isa, threads=3)
+        program = Program(
+            trace(forward, self.weights.is_quantized).calls,
+            self.weights,
+            memory,
+            self.isa,
+            threads=3,
+        )
         floats = {m: packed.to_floats() for m, packed in self.weights.matrices.items()}
         ours, reference, reference_memory = [], [], ReferenceMemory()
         for first in range(0, rows, chunk):

@@ -3,8 +3,10 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
+from firstword.checkpoint.gguf.remote import fetch_header
 from firstword.checkpoint.source import Source
 from firstword.errors import ModelError
 from firstword.files import replacing
@@ -16,8 +18,11 @@ class HubRepo(Source):
     A later start then needs no network, not even to learn that an optional file is absent.
     """
 
-    def __init__(self, repo: str, revision: str, cache_dir: Path, refresh: bool) -> None:
+    def __init__(
+        self, repo: str, revision: str, cache_dir: Path, refresh: bool, headers_only: bool
+    ) -> None:
         super().__init__(repo)
+        self._headers = TemporaryDirectory() if headers_only else None
         from huggingface_hub import constants
 
         self._root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
@@ -34,9 +39,12 @@ class HubRepo(Source):
         path = self._root / "snapshots" / self._commit / filename
         if path.exists():
             return path
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import hf_hub_download, hf_hub_url
 
         try:
+            if self._headers and filename.endswith(".gguf"):
+                url = hf_hub_url(self.name, filename, revision=self._commit)
+                return fetch_header(url, Path(self._headers.name, path.name))
             return Path(hf_hub_download(self.name, filename, revision=self._commit))
         except Exception as cause:  # the HTTP client's errors have no common base
             raise self._explain(cause, f"{filename} of {self.name}") from cause

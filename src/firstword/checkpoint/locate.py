@@ -13,8 +13,13 @@ from firstword.config import EngineOptions
 from firstword.errors import ModelError
 
 
-def locate(model: str, options: EngineOptions, refresh: bool = False) -> Checkpoint:
-    """With `refresh`, asks the hub whether its branch has moved."""
+def locate(
+    model: str, options: EngineOptions, refresh: bool = False, headers_only: bool = False
+) -> Checkpoint:
+    """With `refresh`, asks the hub whether its branch has moved.
+
+    With `headers_only`, GGUF files are not downloaded, and their weights must not be read.
+    """
     path = Path(os.path.expanduser(model))
     if os.path.isfile(path):
         return GGUFModel(model, Folder(path.parent), path.name)
@@ -25,7 +30,7 @@ def locate(model: str, options: EngineOptions, refresh: bool = False) -> Checkpo
     if place and os.path.isdir(os.path.expanduser(place)):
         source = Folder(Path(os.path.expanduser(place)))
     elif re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.gguf)", place, re.ASCII):
-        source = HubRepo(place, options.revision, options.cache_folder, refresh)
+        source = HubRepo(place, options.revision, options.cache_folder, refresh, headers_only)
     else:
         raise ModelError(f"There is no file or folder {model!r}, and it is not a hub id.")
 

@@ -21,7 +21,7 @@ import numpy as np
 import xxhash
 
 from firstword.files import replacing
-from firstword.hardware import reserve
+from firstword.hardware import available_bytes, reserve
 from firstword.ops.interface import Bytes
 
 log = logging.getLogger("firstword")
@@ -77,12 +77,14 @@ class Store:
         with _sole_writer(path) as waited:
             if waited and (data := _mapped(path, stamp, size)) is not None:
                 return data
-            data = reserve(size)
-            fill(data)
-            about = {"model": label[0], "kind": label[1], "stamp": stamp, "sum": _checksum(data)}
+            # A model that only several hosts can hold is packed straight into its file.
+            data = reserve(size) if size < available_bytes() * 0.8 else None
+            if data is not None:
+                fill(data)
             try:
                 with replacing(path) as file:
-                    file.write(data.data)
+                    about = {"model": label[0], "kind": label[1], "stamp": stamp}
+                    about["sum"] = _write(file, data, size, fill)
                     length = file.write(json.dumps(about).encode())
                     file.write(length.to_bytes(8, "little"))
             except OSError as cause:
@@ -92,10 +94,12 @@ class Store:
                     "--cache-dir chooses another folder.",
                     *(self.folder, cause.strerror),
                 )
-                return data
-        # Unread, so that the two copies are never resident together.
-        shared = _mapped(path, stamp, size, verify=False)
-        return data if shared is None else shared
+            # Unread, so that the two copies are never resident together.
+            if (shared := _mapped(path, stamp, size, verify=False)) is not None:
+                return shared
+        if data is None:
+            fill(data := reserve(size))
+        return data
 
     def entries(self) -> list[Entry]:
         found = []
@@ -106,6 +110,17 @@ class Store:
                     model, kind = about.get("model", "?"), about.get("kind", "incomplete")
                     found.append(Entry(path, str(model), str(kind), path.stat().st_size))
         return sorted(found, key=lambda entry: (entry.model, entry.kind))
+
+
+def _write(file: BinaryIO, data: Bytes | None, size: int, fill: Callable[[Bytes], None]) -> str:
+    if data is not None:
+        file.write(data.data)
+        return _checksum(data)
+    # Real zeros: on a full disk, writing to a mapped hole would kill the process.
+    file.writelines(bytes(min(1 << 20, size - start)) for start in range(0, size, 1 << 20))
+    file.flush()
+    fill(data := np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8))
+    return _checksum(data)
 
 
 def _checksum(data: Bytes) -> str:

@@ -12,6 +12,8 @@ from firstword import __version__
 from firstword.cli.bench import bench
 from firstword.cli.cache import cache
 from firstword.cli.eval import evaluate
+from firstword.cli.explain import explain
+from firstword.cli.plan import plan
 from firstword.cli.pull import pull
 from firstword.cli.run import run
 from firstword.cli.serve import serve
@@ -31,6 +33,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve,
     "bench": bench,
     "eval": evaluate,
+    "plan": plan,
+    "explain": explain,
     "pull": pull,
     "cache": cache,
 }

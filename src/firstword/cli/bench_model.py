@@ -35,7 +35,7 @@ def bench_model(
 
     rows = []
     for work, timing in zip(works, timings, strict=True):
-        least_s, bound = limits.least_seconds(setup, work.load())
+        least_s, bound = limits.least_seconds(setup.step, work.load())
         tokens = work.tokens * work.sequences
         row = {"name": work.name, "tokens_per_s": tokens / timing.seconds, "bound": bound}
         row |= {"limit_tokens_per_s": tokens / least_s, "share_of_limit": least_s / timing.seconds}

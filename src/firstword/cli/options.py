@@ -14,6 +14,14 @@ Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a folder, a .gguf file or repo:QUANT.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Use no chat template.")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
+TopP = Annotated[float | None, typer.Option(help="Keep this much probability.")]
+TopK = Annotated[int | None, typer.Option(help="Keep this many tokens.")]
+MinP = Annotated[float | None, typer.Option(help="Drop tokens below this x the best.")]
+Seed = Annotated[int | None, typer.Option(help="The same seed gives the same answer.")]
+Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End here. May be repeated.")]
 
 
 def _negate(given: bool | None) -> bool | None:

@@ -8,8 +8,8 @@ from firstword.errors import FirstwordError
 @with_engine_options
 def pull(model: Model, **options: object) -> None:
     """Download MODEL, or its newest version, and pack it so that later starts are quick."""
-    from firstword.service.drafting import open_with_drafter
+    from firstword.service.drafting import open_with_drafters
 
-    opened, _ = open_with_drafter(model, EngineOptions.resolve(options), refresh=True)
+    opened, _ = open_with_drafters(model, EngineOptions.resolve(options), refresh=True)
     if not opened.setup.kept_on_disk:
         raise FirstwordError("The packed weights were not kept. Give a writable --cache-dir.")

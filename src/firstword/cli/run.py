@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from firstword.cli.options import AsJson, Model, with_engine_options
+from firstword.cli import options as flags
 from firstword.cli.terminal import has_piped_input, notice, write_aside, write_text
 from firstword.errors import RequestError
 from firstword.files import decode_text, read_text
@@ -20,29 +20,27 @@ if TYPE_CHECKING:
     from firstword.llm import LLM
 
 
-@with_engine_options
+@flags.with_engine_options
 def run(
-    model: Model,
+    model: flags.Model,
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="Default: piped input, or a chat.")
     ] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    raw: flags.Raw = False,
+    system: flags.System = None,
     max_tokens: Annotated[
         int | None, typer.Option(help="Default: 16 if raw, else no limit.")
     ] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Keep this much probability.")] = None,
-    top_k: Annotated[int | None, typer.Option(help="Keep this many tokens.")] = None,
-    min_p: Annotated[float | None, typer.Option(help="Drop tokens below this x the best.")] = None,
-    seed: Annotated[int | None, typer.Option(help="The same seed gives the same answer.")] = None,
-    stop: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="End here. May be repeated.")
-    ] = None,
+    temperature: flags.Temperature = None,
+    top_p: flags.TopP = None,
+    top_k: flags.TopK = None,
+    min_p: flags.MinP = None,
+    seed: flags.Seed = None,
+    stop: flags.Stop = None,
     schema: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Answer in JSON that fits this schema.")
     ] = None,
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
     input: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Answer each row of a JSONL file.")
     ] = None,

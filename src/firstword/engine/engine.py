@@ -1,12 +1,18 @@
 """A step: schedule, run, record."""
 
 import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 
 from firstword.engine.guessing import with_guesses
 from firstword.engine.job import Job
+from firstword.errors import RanksLostError
+from firstword.ops.interface import Floats
 from firstword.request import FinishReason
-from firstword.scheduling.batch import Chunk
+from firstword.scheduling.batch import Batch, Chunk
 from firstword.scheduling.scheduler import Scheduler
 from firstword.scheduling.sequence import Sequence
 from firstword.speculation.drafter import Drafter
@@ -25,6 +31,17 @@ class Counters:
     aborted: int = 0
 
 
+@dataclass(slots=True)
+class _Flight:
+    """A step that has begun."""
+
+    batch: Batch
+    jobs: list[Job]
+    readings: list[Reading]
+    began: float
+    wait: Callable[[], Iterator[Floats]]
+
+
 class Engine:
     """Not thread-safe: an EngineLoop owns it."""
 
@@ -32,6 +49,7 @@ class Engine:
         self.scheduler, self.worker, self.drafter = scheduler, worker, drafter
         self.counters = Counters()
         self.jobs: dict[Sequence, Job] = {}
+        self._flights: deque[_Flight] = deque()
 
     def add(self, job: Job) -> None:
         self.jobs[job.sequence] = job
@@ -41,20 +59,55 @@ class Engine:
         self.counters.aborted += job.sequence in self.jobs
         self._remove(job)
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.jobs or self._flights)
+
     def step(self) -> None:
+        """Starts as many steps as the worker takes, and finishes the oldest."""
+        self.recover()
+        while len(self._flights) < self.worker.steps_in_flight and self._launch():
+            pass
+        if self._flights:
+            with suppress(RanksLostError):  # the next step recovers
+                self._land(self._flights.popleft())
+        else:  # the pool is held by a transfer between replicas
+            time.sleep(0.001)
+
+    def recover(self) -> None:
+        """A worker that has restarted has no KV, so every sequence is computed again."""
+        if self.worker.has_lost_memory():
+            self._flights.clear()
+            self.scheduler.start_over()
+
+    def _launch(self) -> bool:
         batch = self.scheduler.schedule()
         jobs = [self.jobs[chunk.sequence] for chunk in batch.chunks]
         if self.drafter:
             for sequence in self.scheduler.just_preempted:
                 self.drafter.forget(sequence)
+        if not jobs:
+            return False
+        if self.drafter:
             batch = with_guesses(batch, jobs, self.scheduler, self.drafter)
         began = time.perf_counter()
         readings = [self._begin(*pair, began) for pair in zip(jobs, batch.chunks, strict=True)]
-        outcomes = self.worker.execute(batch.plan(), readings)
-        self.scheduler.cost.observe(batch.load, time.perf_counter() - began)
+        self._flights.append(_Flight(batch, jobs, readings, began, self.worker.begin(batch.plan())))
+        return True
+
+    def _land(self, flight: _Flight) -> None:
+        batch, logits = flight.batch, flight.wait()
+        # A sequence may have been aborted or preempted since.
+        current = [chunk.sequence.in_flight is chunk for chunk in batch.chunks]
+        for reading, wanted in zip(flight.readings, current, strict=True):
+            reading.wanted = wanted
+        outcomes = self.worker.read(logits, flight.readings)
+        self.scheduler.cost.observe(batch.load, time.perf_counter() - flight.began)
         self.counters.steps += 1
         self.counters.computed_tokens += batch.load.rows
-        for job, chunk, outcome in zip(jobs, batch.chunks, outcomes, strict=True):
+        for job, chunk, outcome in compress(
+            zip(flight.jobs, batch.chunks, outcomes, strict=True), current
+        ):
             try:
                 self._record(job, chunk, outcome)
             except Exception as error:  # it costs this request alone
@@ -63,6 +116,7 @@ class Engine:
 
     def _begin(self, job: Job, chunk: Chunk, now: float) -> Reading:
         sequence, scored = job.sequence, chunk.scored
+        sequence.in_flight = chunk
         if job.started_at is None:
             job.started_at = now
             self.counters.prompt_tokens += sequence.prompt_length

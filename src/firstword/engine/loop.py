@@ -1,4 +1,4 @@
-"""The thread that steps the engine, and the way in for every other thread."""
+"""The thread that steps an engine, and the way in for every other thread."""
 
 import logging
 import os
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 
 from firstword.engine.engine import Engine
 from firstword.engine.job import Job
-from firstword.errors import QueueFullError, UnavailableError
+from firstword.errors import UnavailableError
 
 log = logging.getLogger("firstword")
+Errand = tuple[Callable[[], None], Callable[[Exception], None]]
 
 
 class EngineLoop:
@@ -22,6 +23,7 @@ class EngineLoop:
         self._changed = threading.Condition(threading.RLock())
         self._arriving: list[Job] = []
         self._leaving: list[Job] = []
+        self._errands: list[Errand] = []
         self._stopped: str | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="firstword-engine", daemon=True)
@@ -31,27 +33,35 @@ class EngineLoop:
     def num_waiting(self) -> int:
         return len(self._arriving) + len(self.engine.scheduler.waiting)
 
-    def require_room(self, max_queue: int | None) -> None:
-        if self._stopped:
-            raise UnavailableError(self._stopped)
-        if max_queue is not None and self.num_waiting >= max_queue:
-            raise QueueFullError(f"{self.num_waiting} requests are waiting. Try again shortly.")
+    def open_jobs(self) -> list[Job]:
+        return [*self._arriving, *self.engine.jobs.copy().values()]
 
-    def submit(self, jobs: Sequence[Job], max_queue: int | None = None) -> None:
+    def require_running(self) -> None:
         if os.getpid() != self._pid:
             raise UnavailableError(
                 "The engine does not survive fork. Make the LLM in this process."
             )
+        if self._stopped:
+            raise UnavailableError(self._stopped)
+
+    def submit(self, jobs: Sequence[Job]) -> None:
         with self._changed:
-            self.require_room(max_queue)
+            self.require_running()
             self._arriving += jobs
             self._changed.notify()
 
     def abort(self, jobs: Sequence[Job]) -> None:
-        """Finished jobs are left alone. The others' listeners hear nothing more."""
         with self._changed:
             self._leaving += jobs
             self._changed.notify()
+
+    def post(self, errand: Callable[[], None], otherwise: Callable[[Exception], None]) -> None:
+        """Runs the errand on the engine's thread, between steps, unless the engine stops first."""
+        with self._changed:
+            if not self._stopped:
+                self._errands.append((errand, otherwise))
+                return self._changed.notify()
+        otherwise(UnavailableError(self._stopped))
 
     def close(self, reason: str = "The engine has been shut down.") -> None:
         with self._changed:
@@ -63,23 +73,34 @@ class EngineLoop:
     def _run(self) -> None:
         try:
             while self._take_mail():
-                if self.engine.jobs:
+                while self._errands:
+                    self._errands[0][0]()
+                    del self._errands[0]
+                if self.engine.is_busy:
                     self.engine.step()
                     self._after_step()
+        except UnavailableError as error:
+            self.close(str(error))
         except Exception as error:
             log.exception("The engine stopped")
             self.close(f"The engine stopped: {error!r}")
-        for job in [*self.engine.jobs.values(), *self._arriving]:
+        for _, otherwise in self._errands:
+            otherwise(UnavailableError(self._stopped))
+        for job in self.open_jobs():
             job.listener.fail(UnavailableError(self._stopped))
         self._after_step()
-        del (
-            self.engine.worker,
-            self.engine.drafter,
-        )  # gives back the weights, the KV memory and the threads
+        # This gives back the weights, the KV memory and the threads.
+        del self.engine.worker, self.engine.drafter
 
     def _take_mail(self) -> bool:
         with self._changed:
-            while not (self.engine.jobs or self._arriving or self._leaving or self._stopped):
+            while not (
+                self.engine.is_busy
+                or self._arriving
+                or self._leaving
+                or self._errands
+                or self._stopped
+            ):
                 self._changed.wait()
             for job in self._arriving:
                 self.engine.add(job)

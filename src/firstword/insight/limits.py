@@ -1,4 +1,4 @@
-"""What this machine can do at best, and how close that lets a step come to taking no time."""
+"""What hardware can do at best, and how close that lets a step come to taking no time."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 from firstword import hardware
 from firstword.ops.isa import Isa
 from firstword.scheduling.cost import Load
-from firstword.worker.loading import Setup
+from firstword.worker.work import StepWork
 
 _STREAM_BYTES = 1 << 30  # far beyond any cache
 
@@ -18,14 +18,26 @@ class Limits:
     int8_multiply_adds_per_s: float
     float_multiply_adds_per_s: float
 
-    def least_seconds(self, setup: Setup, load: Load) -> tuple[float, str]:
+    def reading_seconds(self, work: StepWork, load: Load) -> float:
+        read = load.steps * work.matrix_bytes(load.rows / load.steps) + load.context * work.kv_bytes
+        # A sequence has a row of logits in each step that it decodes in.
+        visits = max(load.steps, load.logit_rows)
+        read += min(load.context, load.rows + visits * work.window) * work.window_kv_bytes
+        return (read + visits * work.state_bytes) / self.bandwidth_bytes_per_s
+
+    def computing_seconds(self, work: StepWork, load: Load) -> float:
+        int8 = load.rows * work.int8_products + load.logit_rows * work.head_int8_products
+        floats = load.rows * work.float_products + load.logit_rows * work.head_float_products
+        floats += load.attended * work.attention_products
+        floats += min(load.attended, load.rows * work.window) * work.window_products
+        return int8 / self.int8_multiply_adds_per_s + floats / self.float_multiply_adds_per_s
+
+    def least_seconds(self, work: StepWork, load: Load) -> tuple[float, str]:
         """The longer of reading and computing, which at best overlap fully, and which it is."""
-        work = setup.step
-        read = load.steps * work.matrix_bytes + load.context * work.kv_bytes
-        floats = load.rows * work.float_products + load.attended * work.attention_products
-        compute_s = load.rows * work.int8_products / self.int8_multiply_adds_per_s
-        compute_s += floats / self.float_multiply_adds_per_s
-        return max((read / self.bandwidth_bytes_per_s, "bandwidth"), (compute_s, "compute"))
+        return max(
+            (self.reading_seconds(work, load), "bandwidth"),
+            (self.computing_seconds(work, load), "compute"),
+        )
 
 
 class Probe:

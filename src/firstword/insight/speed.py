@@ -36,11 +36,14 @@ class Work:
         size = 1 if self.decode else MAX_STEP_ROWS // self.sequences
         return [positions[first:][:size] for first in range(0, self.tokens, size)]
 
+    def needs_logits(self, chunk: range) -> bool:
+        return self.decode or chunk.stop == self.depth + self.tokens
+
     def load(self) -> Load:
-        load = Load(steps=len(self.chunks()))
-        for chunk in self.chunks() * self.sequences:
-            load = load.plus(chunk.start, len(chunk), 0)
-        return load
+        load = Load(steps=0)
+        for chunk in self.chunks():
+            load = load.plus(chunk.start, len(chunk), self.needs_logits(chunk))
+        return Load(len(self.chunks()), *(self.sequences * each for each in load[1:]))
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,9 @@ class Stopwatch:
             tokens = [
                 self._random.choices(range(self._vocab_size), k=rows) for _ in range(work.sequences)
             ]
-            wanted = work.decode or chunk.stop == work.depth + work.tokens
-            last_rows = range(rows - 1, rows * work.sequences, rows) if wanted else ()
+            last_rows = (
+                range(rows - 1, rows * work.sequences, rows) if work.needs_logits(chunk) else ()
+            )
             plans.append(StepPlan.side_by_side(tokens, chunk.start, last_rows))
         began = time.perf_counter()
         for plan in plans:

@@ -4,6 +4,7 @@ A model holds descriptions only, so it can be built from a config alone. An `Ops
 data, and knows the step's tokens, positions and block tables. Tensors are [rows, width].
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol, Self, TypeVar
@@ -42,6 +43,10 @@ class Weight:
 class Vector(Weight):
     # What turns the stored numbers into those that operations take.
     adjust: Literal["plus_one", "negative_exp"] | None = None
+
+    @property
+    def size(self) -> int:
+        return self.rows * math.prod(self.stored_shape[1:])
 
 
 @dataclass(frozen=True, kw_only=True)

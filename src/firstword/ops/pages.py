@@ -33,18 +33,23 @@ def block_stride(caches: Collection[Cache]) -> int:
     return size + 4096 if size % 8192 == 0 and size > 1 << 16 else size
 
 
+def _pool(count: int, stride: int) -> Bytes:
+    return reserve(count * stride).reshape(count, stride)
+
+
 def allocate_pages(caches: Collection[Cache], blocks: int) -> dict[Cache, Bytes]:
+    return _as_pages(caches, _pool(blocks, block_stride(caches)))
+
+
+def _as_pages(caches: Collection[Cache], rest: Bytes) -> dict[Cache, Bytes]:
     """[block, head, byte] for each layer.
 
     A block's layers lie together, so the memory that gets touched is that of the blocks in use.
     """
-    if not caches:
-        return {}
-    rest = reserve(blocks * block_stride(caches)).reshape(blocks, -1)
     pages = {}
     for cache in caches:
         size = _layer_bytes(cache)
-        pages[cache], rest = rest[:, :size].reshape(blocks, cache.kv_heads, -1), rest[:, size:]
+        pages[cache], rest = rest[:, :size].reshape(len(rest), cache.kv_heads, -1), rest[:, size:]
     return pages
 
 
@@ -58,20 +63,22 @@ def slot_bytes(layers: Collection[Recurrence]) -> int:
 
 
 def allocate_states(layers: Collection[Recurrence], slots: int) -> dict[Recurrence, Floats]:
+    return _as_states(layers, _pool(slots, slot_bytes(layers)))
+
+
+def _as_states(layers: Collection[Recurrence], rest: Bytes) -> dict[Recurrence, Floats]:
     """[slot, head, number] for each layer. A slot's layers lie together, as a block's do."""
-    if not layers:
-        return {}
-    rest = reserve(slots * slot_bytes(layers)).view(np.float32).reshape(slots, -1)
     states = {}
     for layer in layers:
-        own, rest = np.split(rest, [slot_bytes([layer]) // 4], axis=1)
-        states[layer] = own.reshape(slots, *_state_shape(layer))
+        own, rest = np.split(rest, [slot_bytes([layer])], axis=1)
+        states[layer] = own.view(np.float32).reshape(len(own), *_state_shape(layer))
     return states
 
 
 class Memory(NamedTuple):
     pages: dict[Cache, Bytes]
     states: dict[Recurrence, Floats]
+    pools: tuple[Bytes, Bytes]  # the same as [block, byte]: full layers, then windows or states
 
 
 def by_reach(caches: Collection[Cache]) -> tuple[list[Cache], list[Cache]]:
@@ -81,5 +88,7 @@ def by_reach(caches: Collection[Cache]) -> tuple[list[Cache], list[Cache]]:
 
 def allocate(caches: Collection[Cache], layers: Collection[Recurrence], pools: Pools) -> Memory:
     full, windowed = by_reach(caches)
-    pages = allocate_pages(full, pools.blocks) | allocate_pages(windowed, pools.window_blocks)
-    return Memory(pages, allocate_states(layers, pools.slots))
+    first = _pool(pools.blocks, block_stride(full))
+    second = _pool(pools.window_blocks or pools.slots, block_stride(windowed) or slot_bytes(layers))
+    pages = _as_pages(full, first) | _as_pages(windowed, second)
+    return Memory(pages, _as_states(layers, second), (first, second))

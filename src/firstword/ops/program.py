@@ -1,5 +1,6 @@
 """Turns a trace into a native program: groups its calls into stages and gives them buffers."""
 
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,11 +10,11 @@ import numpy as np
 
 from firstword.hardware import reserve
 from firstword.ops import _native
-from firstword.ops.interface import Bytes, Cache, Floats, Forward, Matrix, Recurrence, Vector
+from firstword.ops.interface import Bytes, Cache, Floats, Matrix, Recurrence, Vector
 from firstword.ops.isa import Isa
 from firstword.ops.packed import Weights
 from firstword.ops.pages import Memory, native_pages
-from firstword.ops.tracer import Call, Trace, Value, trace
+from firstword.ops.tracer import Call, Trace, Value
 from firstword.step import MAX_STEP_ROWS, StepPlan
 
 # Logits come in slices of this many rows: a row can take a megabyte.
@@ -126,7 +127,7 @@ class _ScratchBinder(WeightBinder):
         memory: Memory,
     ) -> None:
         super().__init__(weights)
-        self.program, (self._pages, self._states) = program, memory
+        self.program, self._pages, self._states = program, memory.pages, memory.states
         self._offsets, size = _place(stages)
         self._scratch = reserve(size)
 
@@ -141,39 +142,69 @@ class StageProfile(NamedTuple):
     tiles: int  # in the last step
 
 
+class _Pause:
+    def __init__(self, call: Call, binder: WeightBinder) -> None:
+        assert call.host
+        self.name, self.in_head, self.seconds = call.name, call.output.in_head, 0.0
+        self._host, self._fanout = call.host, call.output.fanout
+        self._inputs, self._output = (
+            list(map(binder.floats, call.inputs)),
+            binder.floats(call.output),
+        )
+
+    def run(self, tokens: int) -> None:
+        began, rows = time.perf_counter(), tokens * self._fanout
+        if rows:
+            self._host([x[:rows] for x in self._inputs], self._output[:rows])
+        self.seconds += time.perf_counter() - began
+
+
 class Program:
     """A forward pass that runs as one native call, without the GIL."""
 
     def __init__(
         self,
-        forward: Forward[Value],
+        calls: list[Call],
         weights: Weights,
         memory: Memory,
         isa: Isa,
         threads: int,
     ) -> None:
-        calls = trace(forward, weights.is_quantized).calls
-        stages = _stages(calls)
+        self.calls, self._resources, stages = calls, (weights, memory, isa, threads), _stages(calls)
         self._native = _native.Program(isa, threads, MAX_STEP_ROWS, MAX_LOGIT_ROWS)
         binder = _ScratchBinder(self._native, stages, weights, memory)
         for stage in stages:
             self._native.start_stage(stage[0].fanout)
             for call in stage:
                 call.emit(binder, call.output)
-        self._names = [" + ".join(dict.fromkeys(call.name for call in stage)) for stage in stages]
+        native = (stage for stage in stages if not stage[0].host)
+        self._names = [" + ".join(dict.fromkeys(call.name for call in stage)) for stage in native]
+        self._hosts = [_Pause(call, binder) for call in calls if call.host]
         self._logits = list(binder.floats(calls[-1].output))
+
+    def with_calls(self, calls: list[Call]) -> "Program":
+        """Another program on the same weights and KV."""
+        return Program(calls, *self._resources)
 
     def run(self, plan: StepPlan) -> Iterator[Floats]:
         """Runs the step now. Yields each logit row, valid only until the next is taken."""
         run_step(self._native, plan)
+        self._go_through(self._hosts, len(plan.tokens), len(plan.logit_rows))
         return self._slices(plan.logit_rows)
 
     def _slices(self, rows: tuple[int, ...]) -> Iterator[Floats]:
         for start in range(0, len(rows), MAX_LOGIT_ROWS):
             if start:
                 self._native.run_head(rows[start : start + MAX_LOGIT_ROWS])
+                self._go_through([h for h in self._hosts if h.in_head], 0, len(rows) - start)
             yield from self._logits[: len(rows) - start]
+
+    def _go_through(self, pauses: list[_Pause], rows: int, logit_rows: int) -> None:
+        for pause in pauses:
+            pause.run(min(logit_rows, MAX_LOGIT_ROWS) if pause.in_head else rows)
+            self._native.resume()
 
     def profile(self) -> list[StageProfile]:
         columns = self._names, self._native.stage_seconds(), self._native.stage_tiles()
-        return [StageProfile(*row) for row in zip(*columns, strict=True)]
+        native = [StageProfile(*row) for row in zip(*columns, strict=True)]
+        return native + [StageProfile(pause.name, pause.seconds, 1) for pause in self._hosts]

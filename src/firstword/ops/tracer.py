@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -46,6 +46,10 @@ class Value:
     fanout: int = 1  # rows for each token: among the experts, one for each choice
 
 
+# Python that runs between native calls, on the step's rows of its inputs and of its output.
+Host = Callable[[Sequence[Floats], Floats], None]
+
+
 class Binder(Protocol):
     """Gives descriptions their memory while calls are written into a program."""
 
@@ -68,11 +72,19 @@ class Call:
     emit: Callable[[Binder, Value], None]
     matrices: Sequence[Matrix] = ()  # of a product: one, or one for each expert
     cache: Cache | None = None
+    table: Matrix | None = None  # of an embedding
+    recurrence: Recurrence | None = None
+    scale: float = 1  # on attention's scores
+    host: Host | None = None
 
     @property
     def fanout(self) -> int:
         """That of the stage which runs it."""
         return self.output.fanout if self.kind == "row" else 1
+
+
+def host_call(name: str, inputs: tuple[Value, ...], output: Value, host: Host) -> Call:
+    return Call(name, "host", inputs, output, lambda to, _: to.program.pause(), host=host)
 
 
 @dataclass
@@ -84,9 +96,19 @@ class Trace:
     caches: dict[Cache, None] = field(default_factory=dict)
     recurrences: dict[Recurrence, None] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, calls: list[Call]) -> "Trace":
+        """What a part of a trace remembers between steps."""
+        caches = dict.fromkeys(call.cache for call in calls if call.cache)
+        return cls(calls, {}, caches, dict.fromkeys(c.recurrence for c in calls if c.recurrence))
+
     @property
     def matrices(self) -> list[Matrix]:
         return [weight for weight in self.weights if isinstance(weight, Matrix)]
+
+    @property
+    def parameters(self) -> int:
+        return sum(matrix.rows * matrix.columns for matrix in self.matrices)
 
     @property
     def vectors(self) -> list[Vector]:
@@ -96,7 +118,7 @@ class Trace:
 def trace(
     forward: Forward[Value], is_quantized: Callable[[Matrix], bool] = lambda _: False
 ) -> Trace:
-    tracer = _Tracer(is_quantized)
+    tracer = Tracer(is_quantized)
     forward(tracer)
     return tracer.trace
 
@@ -109,8 +131,8 @@ def _short_name(weight: Matrix) -> str:
     return weight.name.removesuffix(".weight").rpartition(".")[2]
 
 
-class _Tracer:
-    def __init__(self, is_quantized: Callable[[Matrix], bool]) -> None:
+class Tracer:
+    def __init__(self, is_quantized: Callable[[Matrix], bool] = lambda _: False) -> None:
         self.trace = Trace()
         self._is_quantized = is_quantized
         self._quantized: dict[Value, Value] = {}
@@ -129,13 +151,14 @@ class _Tracer:
         matrices: Sequence[Matrix] = (),
         cache: Cache | None = None,
         fanout: int | None = None,
+        **more: Any,
     ) -> Value:
         in_head = kind == "select" or any(value.in_head for value in inputs)
         quantized = name == "quantize" or (kind == "scatter" and inputs[0].quantized)
         output = Value(width, in_head, quantized, fanout or (inputs[0].fanout if inputs else 1))
-        if kind == "experts" or (kind == "row" and self._by_expert.intersection(inputs)):
+        if kind == "experts" or (kind in ("row", "host") and self._by_expert.intersection(inputs)):
             self._by_expert.add(output)
-        self.trace.calls.append(Call(name, kind, inputs, output, emit, matrices, cache))
+        self.trace.calls.append(Call(name, kind, inputs, output, emit, matrices, cache, **more))
         return output
 
     def _uses(self, *weights: Weight | None) -> None:
@@ -146,7 +169,7 @@ class _Tracer:
             to.program.embed(to.matrix(table), by_position, to.floats(out))
 
         self._uses(table)
-        return self._record("embed", (), table.columns, emit)
+        return self._record("embed", (), table.columns, emit, table=table)
 
     def _quantize(self, x: Value) -> Value:
         """Once for all the matrices that read x."""
@@ -258,7 +281,9 @@ class _Tracer:
         def emit(to: Binder, out: Value) -> None:
             to.program.attend(to.floats(queries), to.pages(cache), scale, to.floats(out))
 
-        return self._record("attention", (queries,), queries.width, emit, "attention", cache=cache)
+        return self._record(
+            "attention", (queries,), queries.width, emit, "attention", cache=cache, scale=scale
+        )
 
     def route(self, logits: Value, routing: Routing) -> Value:
         def emit(to: Binder, out: Value) -> None:
@@ -323,7 +348,14 @@ class _Tracer:
         self._uses(recurrence.filter, recurrence.rates, recurrence.biases)
         self.trace.recurrences[recurrence] = None
         width = recurrence.value_heads * recurrence.value_dim
-        return self._record("delta_net", (qkv, forgetting, writing), width, emit, "recurrence")
+        inputs = qkv, forgetting, writing
+        return self._record("delta_net", inputs, width, emit, "recurrence", recurrence=recurrence)
+
+    def host(self, name: str, inputs: tuple[Value, ...], width: int, host: Host) -> Value:
+        """For whoever wraps a model. It is no part of `Ops`."""
+        return self._record(
+            name, inputs, width, lambda to, _: to.program.pause(), "host", host=host
+        )
 
     def logit_rows(self, x: Value) -> Value:
         def emit(to: Binder, out: Value) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import math
 import struct
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -43,6 +43,7 @@ class Sampler:
         top_k = min(max(params.top_k or 0, 0), 2**31 - 1)
         self._filters = params.temperature, top_k, params.top_p, params.min_p or 0.0
         self._stream = struct.pack("<QI", params.seed % 2**64, choice)
+        self.watcher: Callable[[Floats, Floats], None] | None = None  # of raw and adjusted logits
         self._position = len(prompt)
         self._may_end_at = len(prompt) + params.min_tokens
         self._eos_ids = list(eos_ids)
@@ -77,7 +78,10 @@ class Sampler:
     def choose(self, logits: Floats) -> int:
         """The next token, which joins the history."""
         digest = hashlib.blake2b(self._stream + self._position.to_bytes(8), digest_size=8).digest()
-        token = self._isa.sample(self._adjusted(logits), *self._filters, int.from_bytes(digest))
+        adjusted = self._adjusted(logits)
+        if self.watcher:
+            self.watcher(logits, adjusted)
+        token = self._isa.sample(adjusted, *self._filters, int.from_bytes(digest))
         if token < 0:
             raise EngineError(_NOT_FINITE)
         self._position += 1

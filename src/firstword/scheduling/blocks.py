@@ -26,6 +26,13 @@ class BlockPool:
     def num_cached(self) -> int:
         return len(self._cached)
 
+    @property
+    def num_touched(self) -> int:
+        return self._touched
+
+    def is_cached(self, block: int) -> bool:
+        return block in self._cached
+
     def available(self, keeping: Iterable[int] = ()) -> int:
         return self.size - self.num_used - sum(block in self._cached for block in keeping)
 
@@ -82,6 +89,16 @@ class BlockPool:
             self.acquire(twin)
             self.release(block)
         return twin
+
+    def hash_of(self, block: int) -> bytes:
+        return self._hashes[block]
+
+    def adopt(self, block: int, other: "BlockPool", original: int) -> int:
+        """Publishes a copy of another pool's block."""
+        block = self.publish(block, other.hash_of(original))
+        if original in other.scores:
+            self.scores.setdefault(block, other.scores[original])
+        return block
 
     def audit(self) -> None:
         """Every block that was ever used is in exactly one state."""

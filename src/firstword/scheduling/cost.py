@@ -61,6 +61,11 @@ class CostModel:
             self._pace = paces[len(paces) // 2]
         return self._pace * _dot(self._rates, load)
 
+    def ratio(self, load: Load, other: Load) -> float:
+        """Of their times, by the last fit. Safe on any thread."""
+        rates = self._rates
+        return _dot(rates, load) / _dot(rates, other) if any(rates) else 1
+
     def _fit(self) -> list[float]:
         """Least squares on relative error, with no negative rates."""
         rates = np.zeros(len(Load._fields))

@@ -16,7 +16,7 @@ from firstword.scheduling.windows import Windows
 from firstword.step import BLOCK_TOKENS, MAX_STEP_ROWS, Pools, blocks_for
 
 # Without a target, a step that also prefills may take this many times one that only decodes.
-_DEFAULT_SLOWDOWN = 4
+DEFAULT_SLOWDOWN = 4
 # Prefill gets this much of every step, however tight the target. So few rows are nearly free.
 _LEAST_PREFILL_ROWS = 4
 _ARRIVAL = attrgetter("arrival")
@@ -29,12 +29,14 @@ class Scheduler:
     """
 
     def __init__(
-        self, pools: Pools, tpot_target_s: float | None = None, max_rows: int = MAX_STEP_ROWS
+        self,
+        pools: Pools,
+        tpot_target_s: float | None = None,
+        max_rows: int = MAX_STEP_ROWS,
+        stages: int = 1,
+        slowdown: float = DEFAULT_SLOWDOWN,
     ) -> None:
-        self.pools, self.pool = pools, BlockPool(pools.blocks)
-        self.side = Snapshots(pools.slots) if pools.slots else Side()
-        if pools.window:
-            self.side = Windows(pools.window_blocks, pools.window, max_rows)
+        self.pools, self._stages, self._slowdown = pools, stages, slowdown
         self.cost = CostModel()
         self.waiting: list[Sequence] = []  # both by arrival
         self.running: list[Sequence] = []
@@ -42,6 +44,17 @@ class Scheduler:
         self.just_preempted: list[Sequence] = []
         self.tpot_target_s, self._max_rows = tpot_target_s, max_rows
         self._arrivals = itertools.count()
+        self.start_over()
+
+    def start_over(self) -> None:
+        """With empty pools."""
+        while self.running:
+            self._requeue(self.running[-1])
+        pools = self.pools
+        self.pool = BlockPool(pools.blocks)
+        self.side: Side = Snapshots(pools.slots) if pools.slots else Side()
+        if pools.window:
+            self.side = Windows(pools.window_blocks, pools.window, self._max_rows)
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
@@ -54,24 +67,29 @@ class Scheduler:
         for block in reversed(sequence.blocks):
             self.pool.release(block)
         self.side.release(sequence)
-        sequence.blocks = []
+        sequence.blocks, sequence.in_flight = [], None
         sequence.num_computed_tokens = 0
 
     def schedule(self) -> Batch:
         self._grow_running()
         batch = Batch()
         prefilling = []
+        # A pipeline needs as many steps as it has stages, to keep them all busy.
+        share = -(-len(self.running) // self._stages)
         for sequence in self.running:
-            if sequence.num_pending_tokens == 1:
-                batch.add(Chunk(sequence, sequence.num_computed_tokens, len(sequence.tokens)))
-            else:
+            if sequence.in_flight:
+                continue
+            if sequence.num_pending_tokens > 1:
                 prefilling.append(sequence)
+            elif len(batch.chunks) < share:
+                batch.add(Chunk(sequence, sequence.num_computed_tokens, len(sequence.tokens)))
         if prefilling or self.waiting:
             self._fill_with_prefill(batch, prefilling)
         return batch
 
     def record(self, chunk: Chunk, scores: Iterable[object] = ()) -> None:
         """The step has computed the chunk."""
+        chunk.sequence.in_flight = None
         chunk.sequence.scores += scores
         self._advance(chunk.sequence, chunk.end)
 
@@ -103,28 +121,38 @@ class Scheduler:
         for sequence in self.running:  # preemption shortens the list from its end
             length = len(sequence.tokens)
             while sequence.blocks and self._grow(sequence, length) < length:
-                newest = self.running[-1]
-                self.remove(newest)
-                bisect.insort(self.waiting, newest, key=_ARRIVAL)
-                self.just_preempted.append(newest)
+                self.just_preempted.append(self.running[-1])
+                self._requeue(self.running[-1])
                 self.num_preemptions += 1
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        bisect.insort(self.waiting, sequence, key=_ARRIVAL)
 
     def _fill_with_prefill(self, batch: Batch, prefilling: list[Sequence]) -> None:
         decoding = batch.load
-        # Blocks that this step will publish, and the alternatives that their scores will list.
+        # Blocks that are about to be published, and the alternatives that their scores will list.
         coming: dict[bytes, int] = {}
+
+        def expect(chunk: Chunk) -> None:
+            top = chunk.sequence.score_top
+            for index in prefix.filled_blocks(chunk.sequence, chunk.start, chunk.end):
+                coming[chunk.sequence.block_hash(index)] = -1 if top is None else top
+
+        for other in self.running if self._stages > 1 else ():
+            if other.in_flight:
+                expect(other.in_flight)
 
         def take(sequence: Sequence) -> bool:
             """Whether the step has room for more."""
-            start, top = sequence.num_computed_tokens, sequence.score_top
+            start = sequence.num_computed_tokens
             pause = self.side.pause(sequence, start)
             end = start + self._rows_that_fit(batch, decoding, sequence, start, pause)
             if self.pools.slots and start < end - end % BLOCK_TOKENS < end < pause:
                 end -= end % BLOCK_TOKENS  # only there can it leave a snapshot
             if end > start:
                 batch.add(Chunk(sequence, start, end))
-            for index in prefix.filled_blocks(sequence, start, end):
-                coming[sequence.block_hash(index)] = -1 if top is None else top
+                expect(batch.chunks[-1])
             return end == pause
 
         if not all(map(take, prefilling)):
@@ -170,7 +198,7 @@ class Scheduler:
     ) -> int:
         rows = min(end - start, self._max_rows - batch.load.rows)
         if decoding.rows:
-            budget_s = self.tpot_target_s or _DEFAULT_SLOWDOWN * self.cost.predict_s(decoding)
+            budget_s = self.tpot_target_s or self._slowdown * self.cost.predict_s(decoding)
 
             def predict_s(count: int) -> float:
                 return self.cost.predict_s(batch.load_with(Chunk(sequence, start, start + count)))

@@ -3,8 +3,12 @@
 import hashlib
 from array import array
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from firstword.step import BLOCK_TOKENS
+
+if TYPE_CHECKING:
+    from firstword.scheduling.batch import Chunk
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +23,7 @@ class Sequence:
     arrival: int = 0
     num_computed_tokens: int = 0
     num_cached_tokens: int | None = None  # found at its first admission
+    in_flight: "Chunk | None" = None  # in a step that has begun and not finished
     blocks: list[int] = field(default_factory=list)
     # Sliding-window layers hold the blocks from `window_start` on.
     window_blocks: list[int] = field(default_factory=list)

@@ -10,13 +10,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from firstword.server import page
 from firstword.server.failures import error_response
 from firstword.server.state import State
 
 log = logging.getLogger("firstword")
 
 NOTE = "firstword.note"  # in the scope: what a route adds to the log line
-_PROBES = ("/live", "/health")
+_OPEN = ("/live", "/health", *page.FILES)
+_UNLOGGED = (*_OPEN, "/metrics", page.STATUS_PATH)
 _CLIENT_LEFT = 499
 
 
@@ -46,7 +48,8 @@ class Gate:
             await error_response(error)(scope, receive, watched)
         finally:
             self._state.open_requests -= 1
-            if scope["path"] not in (*_PROBES, "/metrics") or status == 401:
+            self._state.live.refusals += status == 429
+            if scope["path"] not in _UNLOGGED or status == 401:
                 self._state.metrics.responses.labels(status).inc()
                 elapsed_s, path = time.perf_counter() - began, quote(scope["path"])[:100]
                 note = scope.get(NOTE, "")
@@ -54,7 +57,7 @@ class Gate:
 
     def _check_key(self, scope: Scope) -> None:
         key = self._state.options.api_key
-        if key is None or scope["path"] in _PROBES:
+        if key is None or scope["path"] in _OPEN:
             return
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
         right = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())

@@ -8,9 +8,32 @@ from prometheus_client.registry import Collector
 
 from firstword.request import Result
 from firstword.service.service import Service
+from firstword.service.status import read_status
 
 _BUCKETS_S = [0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2, 5, 10]
 _BUCKETS_S += [20, 40, 80, 160, 320, 640]
+_COUNTERS = [
+    ("prompt_tokens", "prompt_tokens", "Prompt tokens admitted, cached or not."),
+    ("prefix_hit_tokens", "cached_tokens", "Prompt tokens found in the cache."),
+    ("computed_tokens", "computed_tokens", "Tokens run through the model."),
+    ("generated_tokens", "generated_tokens", "Tokens added to answers."),
+    ("drafted_tokens", "drafted_tokens", "Guesses that were checked."),
+    ("accepted_tokens", "accepted_tokens", "Guesses that were right."),
+    ("steps", "steps", "Forward passes."),
+    ("preemptions", "preemptions", "Sequences that had to give up their blocks."),
+    ("aborts", "aborted", "Answers dropped because nobody was waiting."),
+    ("restarts", "restarts", "Restarts of the MPI job."),
+    ("kv_transfer_bytes", "kv_transfer_bytes", "KV sent from replicas that prefill."),
+    ("kv_transfer_seconds", "kv_transfer_seconds", "The time that those transfers took."),
+]
+_GAUGES = [
+    ("requests_running", "running", "Sequences that hold blocks."),
+    ("requests_waiting", "waiting", "Sequences in the queue."),
+    ("kv_used_bytes", "kv_used_bytes", "KV held by running sequences."),
+    ("kv_cached_bytes", "kv_cached_bytes", "KV kept only for prefix hits."),
+    ("kv_capacity_bytes", "kv_capacity_bytes", "Size of the KV pool."),
+    ("kv_usage_ratio", "kv_usage", "Used over capacity."),
+]
 
 
 class Metrics:
@@ -50,37 +73,7 @@ class _EngineCollector(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        loop = self._service.loop
-        counted, scheduler = loop.engine.counters, loop.engine.scheduler
-        pool, side, appetite = scheduler.pool, scheduler.side.pool, self._service.setup.appetite
-
-        def in_bytes(blocks: int, aside: int) -> int:
-            return blocks * appetite.block + aside * (appetite.window_block or appetite.slot)
-
-        used, capacity = in_bytes(pool.num_used, side.num_used), in_bytes(pool.size, side.size)
-        cached = in_bytes(pool.num_cached, side.num_cached)
-        for name, about, count in (
-            ("prompt_tokens", "Prompt tokens admitted, cached or not.", counted.prompt_tokens),
-            ("prefix_hit_tokens", "Prompt tokens found in the cache.", counted.cached_tokens),
-            ("computed_tokens", "Tokens run through the model.", counted.computed_tokens),
-            ("generated_tokens", "Tokens added to answers.", counted.generated_tokens),
-            ("drafted_tokens", "Guesses that were checked.", counted.drafted_tokens),
-            ("accepted_tokens", "Guesses that were right.", counted.accepted_tokens),
-            ("steps", "Forward passes.", counted.steps),
-            (
-                "preemptions",
-                "Sequences that had to give up their blocks.",
-                scheduler.num_preemptions,
-            ),
-            ("aborts", "Answers dropped because nobody was waiting.", counted.aborted),
-        ):
-            yield CounterMetricFamily(f"firstword_{name}", about, count)
-        for name, about, level in (
-            ("requests_running", "Sequences that hold blocks.", len(scheduler.running)),
-            ("requests_waiting", "Sequences in the queue.", loop.num_waiting),
-            ("kv_used_bytes", "KV held by running sequences.", used),
-            ("kv_cached_bytes", "KV kept only for prefix hits.", cached),
-            ("kv_capacity_bytes", "Size of the KV pool.", capacity),
-        ):
-            yield GaugeMetricFamily(f"firstword_{name}", about, level)
-        yield GaugeMetricFamily("firstword_kv_usage_ratio", "Used over capacity.", used / capacity)
+        status = read_status(self._service)
+        for family, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+            for name, key, about in table:
+                yield family(f"firstword_{name}", about, status[key])

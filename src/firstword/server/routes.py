@@ -10,8 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from firstword import __version__
-from firstword.errors import RequestError
+from firstword.errors import RequestError, UnavailableError
 from firstword.request import CONSTRAINTS
+from firstword.server import page
 from firstword.server.chat import ChatReply
 from firstword.server.completions import CompletionReply
 from firstword.server.delivery import Delivery
@@ -38,6 +39,7 @@ def create_app(state: State) -> FastAPI:
     app = FastAPI(title="firstword", version=__version__, docs_url=None, redoc_url=None)
     app.state.shared = state
     app.include_router(router)
+    app.include_router(page.router)
     app.add_exception_handler(HTTPException, lambda _, error: error_response(error))
     app.add_middleware(Gate, state=state)
     if state.options.cors_origins:
@@ -91,11 +93,13 @@ async def _generate(
 
 async def _start(request: Request, body: Asking, prompts: list[object], reply: Reply) -> Response:
     state, params, streamed = _state(request), body.params(), bool(body.stream)
+    service = state.ready()
     if not 0 < len(prompts) * params.n <= MAX_ANSWERS:
         raise RequestError(f"prompt times n must ask for 1 to {MAX_ANSWERS} answers.", "prompt")
 
     def on_end(ending: str) -> None:
         state.metrics.observe(reply.results)
+        state.live.observe(reply.results, service)
         usage = reply.usage()
         request.scope[NOTE] = ", " + (
             ending
@@ -104,7 +108,7 @@ async def _start(request: Request, body: Asking, prompts: list[object], reply: R
             f"{usage['completion_tokens']} generated"
         )
 
-    pieces = await state.ready().start(prompts, params, streamed, state.options.max_queue)
+    pieces = await service.start(prompts, params, streamed, state.options.max_queue)
     return Delivery(pieces, reply, streamed, on_end)
 
 
@@ -177,7 +181,9 @@ async def live() -> Json:
 
 @router.get("/health")
 async def health(request: Request) -> Json:
-    _state(request).ready()
+    cluster = _state(request).ready().cluster
+    if cluster and (trouble := cluster.trouble()):  # requests are still taken, and wait
+        raise UnavailableError(trouble)
     return {"status": "ready"}
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from firstword.errors import UnavailableError
+from firstword.server.live import Live
 from firstword.server.metrics import Metrics
 from firstword.service.asynchronous import AsyncService
 
@@ -24,6 +25,7 @@ class State:
     draining: bool = False
     open_requests: int = 0
     metrics: Metrics = field(default_factory=Metrics)
+    live: Live = field(default_factory=Live)
 
     def ready(self) -> AsyncService:
         if self.service is None:

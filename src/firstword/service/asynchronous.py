@@ -1,6 +1,7 @@
 """Connects the engine's thread to event loops."""
 
 import asyncio
+import threading
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,16 +19,18 @@ class _Outbox:
 
     def __init__(self) -> None:
         self._mail: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Queue[Event], Event]]]
-        self._mail = defaultdict(list)
+        self._mail, self._lock = defaultdict(list), threading.Lock()  # replicas share it
 
     def put(self, loop: asyncio.AbstractEventLoop, to: asyncio.Queue[Event], event: Event) -> None:
-        self._mail[loop].append((to, event))
+        with self._lock:
+            self._mail[loop].append((to, event))
 
     def send(self) -> None:
-        while self._mail:
-            loop, letters = self._mail.popitem()
-            with suppress(RuntimeError):  # its loop has closed
-                loop.call_soon_threadsafe(self._deliver, letters)
+        with self._lock:
+            while self._mail:
+                loop, letters = self._mail.popitem()
+                with suppress(RuntimeError):  # its loop has closed
+                    loop.call_soon_threadsafe(self._deliver, letters)
 
     @staticmethod
     def _deliver(letters: list[tuple[asyncio.Queue[Event], Event]]) -> None:

@@ -5,27 +5,31 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from firstword.config import EngineOptions
 from firstword.engine.engine import Engine
 from firstword.engine.job import Job
-from firstword.engine.loop import EngineLoop
+from firstword.engine.router import Router
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
 from firstword.sampling.guide import Guide
 from firstword.sampling.sampler import Sampler
 from firstword.scheduling import sequence
-from firstword.scheduling.scheduler import Scheduler
+from firstword.scheduling.scheduler import DEFAULT_SLOWDOWN, Scheduler
 from firstword.service.answer import Answer, Sink
-from firstword.service.drafting import open_with_drafter
+from firstword.service.drafting import open_with_drafters
 from firstword.text.parser import Layout
 from firstword.text.prompts import Chat, as_chat, as_list
 
 if TYPE_CHECKING:
+    from firstword.parallel.cluster import Cluster
     from firstword.service.guidance import Guidance
 
 _COMPLETION_TOKENS = 16
+# With replicas for prefill, the others see only the ends of prompts, which need not slow them.
+_DECODER_SLOWDOWN = 1.1
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -46,6 +50,12 @@ def one_chat(messages: object, params: SamplingParams | None) -> Chat:
     return Chat(messages)
 
 
+def _close(router: Router, cluster: "Cluster | None") -> None:
+    if cluster:  # first, since an engine may be waiting for it
+        cluster.close()
+    router.close()
+
+
 class Service:
     def __init__(
         self,
@@ -54,16 +64,28 @@ class Service:
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
         self.name, self.options = model, EngineOptions.resolve(given_options)
-        opened, drafter = open_with_drafter(model, self.options)
+        opened, drafters = open_with_drafters(model, self.options)
         self.encoder, self.defaults, self.setup = opened.encoder, opened.defaults, opened.setup
         self.tokenizer, self._isa = opened.encoder.tokenizer, opened.worker.isa
         self._guidance: Guidance | None = None
         self._making_guidance = threading.Lock()
-        target_ms = self.options.tpot_target
-        scheduler = Scheduler(self.setup.pools, target_ms and target_ms / 1000)
-        self.loop = EngineLoop(Engine(scheduler, opened.worker, drafter), after_step)
+        self.cluster = cluster = opened.cluster
+        engines = [
+            Engine(self._scheduler(), worker, drafter)
+            for worker, drafter in zip_longest(opened.workers, drafters)
+        ]
+        self.loop = Router(engines, self.options.prefill_replicas, after_step)
         # Also at exit: the interpreter must not end under a thread that is in native code.
-        self.close = weakref.finalize(self, self.loop.close)
+        self.close = weakref.finalize(self, _close, self.loop, cluster)
+
+    def _scheduler(self) -> Scheduler:
+        options, target_ms = self.options, self.options.tpot_target
+        return Scheduler(
+            self.setup.pools,
+            target_ms and target_ms / 1000,
+            stages=options.pipeline_parallel,
+            slowdown=_DECODER_SLOWDOWN if options.prefill_replicas else DEFAULT_SLOWDOWN,
+        )
 
     def guidance(self) -> "Guidance":
         """Made at its first use, since it reads the whole vocabulary."""
@@ -122,4 +144,5 @@ class Service:
         if self.options.prefix_cache:
             return (params.cache_salt or "").encode()
         # A request's choices still share their prompt, under a salt that nobody else has.
-        return secrets.token_bytes(16) if params.n > 1 else None
+        # So do the replica that prefills it and the one that decodes it.
+        return secrets.token_bytes(16) if params.n > 1 or self.options.prefill_replicas else None

@@ -11,42 +11,14 @@ from firstword.models.decoder import Decoder
 from firstword.ops.compression import compressed, needs_statistics
 from firstword.ops.interface import Forward
 from firstword.ops.packed import Weights
-from firstword.ops.pages import allocate, block_bytes, by_reach
+from firstword.ops.pages import allocate, block_bytes
 from firstword.ops.program import Program, scratch_bytes
 from firstword.ops.tracer import Trace, trace
 from firstword.step import BLOCK_TOKENS, Pools
 from firstword.worker.memory import Appetite, require_room, size_pools
 from firstword.worker.weights import Encode, WeightLoader
+from firstword.worker.work import StepWork
 from firstword.worker.worker import Backend, ReferenceBackend, Worker
-
-
-@dataclass(frozen=True)
-class StepWork:
-    """What a step must do at the least, from which the hardware's limits follow."""
-
-    matrix_bytes: int  # read once a step
-    int8_products: int  # multiply-adds a row, in the layers
-    float_products: int
-    # These two leave out sliding windows, whose work stops growing.
-    attention_products: int  # multiply-adds a row and position
-    kv_bytes: int  # read for each position
-
-
-def _step_work(traced: Trace, weights: Weights) -> StepWork:
-    """Of experts it counts as many as one token chooses."""
-    used = {m: c.output.in_head for c in traced.calls for m in c.matrices[: c.output.fanout]}
-    products = {True: 0, False: 0}
-    for matrix in (matrix for matrix, in_head in used.items() if not in_head):
-        products[weights.is_quantized(matrix)] += matrix.rows * matrix.columns
-    full, _ = by_reach(traced.caches)
-    attention = (call for call in traced.calls if call.kind == "attention" and call.cache in full)
-    return StepWork(
-        sum(weights.matrices[matrix].panels.nbytes for matrix in used),
-        products[True],
-        products[False],
-        sum(2 * call.output.width for call in attention),
-        block_bytes(full) // BLOCK_TOKENS,
-    )
 
 
 @dataclass(frozen=True)
@@ -66,6 +38,11 @@ class Setup:
     kept_on_disk: bool
     promised_bytes: int  # counted as free by the system, but needed
 
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Setup":
+        kinds = {"step": StepWork, "pools": Pools, "appetite": Appetite}
+        return cls(**fields | {name: kind(**fields[name]) for name, kind in kinds.items()})
+
 
 def load_worker(
     checkpoint: Checkpoint, model: Decoder, options: EngineOptions, encode: Encode, promised: int
@@ -73,10 +50,9 @@ def load_worker(
     """`promised` bytes of the free memory belong to another model."""
     loader = WeightLoader(checkpoint, model, options, encode)
     traced = trace(compressed(model.forward, options.kv_cache, {}))
-    parameters = sum(matrix.rows * matrix.columns for matrix in traced.matrices)
     left = hardware.available_bytes() - promised - scratch_bytes(traced)
     if options.backend == "reference":
-        left -= 4 * parameters
+        left -= 4 * traced.parameters
     # The first check comes before the download.
     require_room(checkpoint.name, loader.least_bytes(), left, options.weights)
     require_room(checkpoint.name, loader.packed_bytes, left, options.weights)
@@ -93,16 +69,29 @@ def load_worker(
         backend = ReferenceBackend(forward, weights)
     else:
         memory = allocate(traced.caches, traced.recurrences, pools)
-        backend = Program(forward, weights, memory, loader.isa, loader.threads)
+        calls = trace(forward, weights.is_quantized).calls
+        backend = Program(calls, weights, memory, loader.isa, loader.threads)
+    setup = describe(loader, traced, weights, options, pools, max_context)
+    return Worker(backend, loader.isa), setup
 
+
+def describe(
+    loader: WeightLoader,
+    traced: Trace,
+    weights: Weights,
+    options: EngineOptions,
+    pools: Pools,
+    max_context: int,
+) -> Setup:
+    appetite = Appetite.of(traced)
     fingerprint = f"fw-{loader.identity}-{loader.label}-{options.kv_cache}"
     if options.calibration:
         fingerprint += "-" + hashlib.sha256(loader.calibration_text.encode()).hexdigest()[:8]
-    return Worker(backend, loader.isa), Setup(
+    return Setup(
         weight_format=loader.label,
         weight_bytes=weights.nbytes,
-        parameters=parameters,
-        step=_step_work(traced, weights),
+        parameters=traced.parameters,
+        step=StepWork.of(traced, {m: packed.layout for m, packed in weights.matrices.items()}),
         kv_bytes_per_token=block_bytes(traced.caches) // BLOCK_TOKENS,
         pools=pools,
         appetite=appetite,

@@ -63,6 +63,10 @@ class Appetite:
         return Pools(blocks if whole else count, self.window, count)
 
 
+def room_for_pools(left: int) -> int:
+    return int((left - _HEADROOM_BYTES) * _POOL_SHARE)
+
+
 def require_room(model: str, weight_bytes: int, available: int, weight_format: str) -> None:
     if weight_bytes + _HEADROOM_BYTES > available:
         smaller = {"full": "--weights q8 or ", "q4": ""}.get(weight_format, "--weights q4 or ")
@@ -82,7 +86,7 @@ def size_pools(
         raise OptionError(f"max-context is {context}, but the model's limit is {model_context}.")
     least = appetite.block + appetite.window_block + _LEAST_SLOTS * appetite.slot + 512
     if asked is None:
-        pools = appetite.for_bytes(max(least, int((left - _HEADROOM_BYTES) * _POOL_SHARE)), context)
+        pools = appetite.for_bytes(max(least, room_for_pools(left)), context)
     elif asked.in_tokens:
         pools = appetite.for_tokens(asked.amount)
     else:

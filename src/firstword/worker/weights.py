@@ -25,7 +25,7 @@ from firstword.ops.compression import HeadStatistics
 from firstword.ops.interface import Bytes, Cache, Matrix, Weight
 from firstword.ops.isa import choose_isa
 from firstword.ops.packed import Weights
-from firstword.ops.tracer import trace
+from firstword.ops.tracer import Trace, trace
 from firstword.progress import progress
 
 _CALIBRATION_TEXT = Path(__file__).with_name("calibration.txt")
@@ -36,6 +36,18 @@ _WEIGHT_WINDOW, _KEY_WINDOW = 512, 4096
 Encode = Callable[[str], list[int]]
 
 
+def choose_layouts(
+    traced: Trace, stored_type: Callable[[Matrix], str], weight_format: str
+) -> dict[Matrix, str]:
+    in_layers = {m for call in traced.calls if not call.output.in_head for m in call.matrices}
+    return {
+        matrix: packing.choose_layout(
+            matrix, stored_type(matrix), weight_format, matrix in in_layers
+        )
+        for matrix in traced.matrices
+    }
+
+
 class WeightLoader:
     """Nothing is downloaded or read until it is asked for."""
 
@@ -43,7 +55,7 @@ class WeightLoader:
         self, checkpoint: Checkpoint, model: Decoder, options: EngineOptions, encode: Encode
     ) -> None:
         self._checkpoint, self._model, self._options = checkpoint, model, options
-        self._encode = encode
+        self.name, self._encode = checkpoint.name, encode
         self.isa, self.threads = choose_isa(), options.threads or hardware.usable_cores()
         self.store = Store(options.cache_folder)
         self._trace = trace(model.forward)
@@ -53,20 +65,10 @@ class WeightLoader:
         if options.calibration:
             self.calibration_text  # noqa: B018 (a wrong path is refused before any download)
 
-    def _layouts_for(self, stored_type: Callable[[Matrix], str]) -> dict[Matrix, str]:
-        calls = self._trace.calls
-        in_layers = {m for call in calls if not call.output.in_head for m in call.matrices}
-        return {
-            matrix: packing.choose_layout(
-                matrix, stored_type(matrix), self._format, matrix in in_layers
-            )
-            for matrix in self._trace.matrices
-        }
-
     def least_bytes(self) -> int:
         """From the config alone."""
         smallest = "q4_0" if self._checkpoint.is_gguf else "bf16"
-        return packing.packed_bytes(self._layouts_for(lambda _: smallest))
+        return packing.packed_bytes(choose_layouts(self._trace, lambda _: smallest, self._format))
 
     @cached_property
     def _tensors(self) -> dict[Weight, StoredTensor]:
@@ -75,7 +77,7 @@ class WeightLoader:
 
     @cached_property
     def _layouts(self) -> dict[Matrix, str]:
-        return self._layouts_for(lambda matrix: self._tensors[matrix].type)
+        return choose_layouts(self._trace, lambda matrix: self._tensors[matrix].type, self._format)
 
     @cached_property
     def packed_bytes(self) -> int:

@@ -1,7 +1,8 @@
 """Owns the weights, the KV memory and the program. A StepPlan goes in and tokens come out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Protocol
 
@@ -39,6 +40,7 @@ class Reading:
     top: int
     sampler: Sampler | None
     guesses: Sequence[int] = ()  # each right one earns another draw
+    wanted: bool = True
 
 
 @dataclass(slots=True)
@@ -52,11 +54,20 @@ StepResult = list[Outcome]
 
 
 class Worker:
+    steps_in_flight = 1  # that it can work on at once
+
     def __init__(self, backend: Backend, isa: Isa) -> None:
         self.backend, self.isa = backend, isa
 
-    def execute(self, plan: StepPlan, readings: Sequence[Reading]) -> StepResult:
-        logits = self.backend.run(plan)
+    def begin(self, plan: StepPlan) -> Callable[[], Iterator[Floats]]:
+        """What it returns waits for the step's logits. Steps finish in order."""
+        return partial(self.backend.run, plan)
+
+    def has_lost_memory(self) -> bool:
+        """Since it was last asked. It waits until it can work again."""
+        return False
+
+    def read(self, logits: Iterator[Floats], readings: Sequence[Reading]) -> StepResult:
         return [self._read(reading, logits) for reading in readings]
 
     def _read(self, reading: Reading, logits: Iterator[Floats]) -> Outcome:
@@ -65,9 +76,9 @@ class Worker:
             logits, len(reading.scored) + (reading.sampler is not None) + len(reading.guesses)
         )
         try:
-            for token in reading.scored:
+            for token in reading.scored if reading.wanted else ():
                 outcome.scores.append(score(self.isa, next(rows), token, reading.top))
-            if reading.sampler:
+            if reading.sampler and reading.wanted:
                 for guess in (*reading.guesses, None):
                     outcome.tokens.append(reading.sampler.draw(next(rows)))
                     if outcome.tokens[-1][0] != guess or reading.sampler.finished:

@@ -29,7 +29,7 @@ class GGUFModel:
     is_gguf = True
 
     def __init__(self, name: str, source: Source, filename: str) -> None:
-        self.name = name
+        self.name, self._source = name, source  # it may own the files
         parts = [filename]
         if split := SPLIT.search(filename):
             numbers = range(1, max(1, int(split[2])) + 1)

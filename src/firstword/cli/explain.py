@@ -1,0 +1,80 @@
+"""`firstword explain`: one request, followed from text to tokens and back."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from firstword.cli import options as flags
+from firstword.cli.terminal import notice
+from firstword.config import EngineOptions
+from firstword.errors import FirstwordError, OptionError, RequestError
+from firstword.request import SamplingParams
+
+
+@flags.with_engine_options
+def explain(
+    model: flags.Model,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write it as a page.")
+    ] = None,
+    layer: Annotated[int | None, typer.Option(min=0, help="Of the head to follow.")] = None,
+    head: Annotated[int | None, typer.Option(min=0, help="The head to follow.")] = None,
+    raw: flags.Raw = False,
+    system: flags.System = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Default: 16 if raw, else 64.")
+    ] = None,
+    temperature: flags.Temperature = None,
+    top_p: flags.TopP = None,
+    top_k: flags.TopK = None,
+    min_p: flags.MinP = None,
+    seed: flags.Seed = None,
+    stop: flags.Stop = None,
+    as_json: flags.AsJson = False,
+    **options: object,
+) -> None:
+    """Follow PROMPT through MODEL: tokens, attention, KV cache, sampling and time."""
+    params = SamplingParams(
+        max_tokens=max_tokens or (16 if raw else 64),
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        seed=seed,
+        stop=stop or (),
+    )
+    if raw and system is not None:
+        raise RequestError("--system needs the chat template. Drop it or --raw.")
+    if EngineOptions.resolve(options).is_parallel:
+        raise OptionError("explain runs in one process. Leave out the parallel options.")
+
+    from firstword.cli.explain_text import print_report
+    from firstword.insight.explain import as_page, make_report
+    from firstword.insight.limits import Probe
+    from firstword.insight.recording import Recording
+    from firstword.ops.isa import choose_isa
+    from firstword.service.service import Service
+
+    service = Service(model, options | {"draft": "off"})  # one token a step is easier to follow
+    try:
+        chat = [{"role": "system", "content": system}] * (system is not None)
+        chat.append({"role": "user", "content": prompt})
+        plain = raw or (system is None and service.encoder.template is None)
+        run = Recording(service, prompt if plain else chat, params)
+    finally:
+        service.close()
+    limits = Probe(choose_isa(), service.setup.threads).limits()
+    report = make_report(service, run, limits, layer, head)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print_report(report)
+    if html:
+        try:
+            html.write_text(as_page(report), encoding="utf-8")
+        except OSError as cause:
+            raise FirstwordError(f"Cannot write {html}: {cause.strerror}.") from None
+        notice(f"Wrote {html}")

@@ -1,0 +1,223 @@
+"""Makes a report of a recorded request. The terminal and the page both show this one report."""
+
+import base64
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from firstword.errors import OptionError
+from firstword.insight.limits import Limits
+from firstword.insight.recording import AttentionLayer, Recording
+from firstword.ops.interface import Floats
+from firstword.request import SamplingParams
+from firstword.scheduling.cost import Load
+from firstword.service.service import Service
+from firstword.step import BLOCK_TOKENS
+
+Json = dict[str, Any]
+_WEB = Path(__file__).parent.parent / "web"
+_HEAT_BYTES = 3 << 20
+_CANDIDATES = 5
+
+
+def make_report(
+    service: Service, run: Recording, limits: Limits, layer: int | None, head: int | None
+) -> Json:
+    result, setup, params = run.result, service.setup, run.request.params
+    ids = result.prompt_token_ids + result.token_ids
+
+    def piece(token: int) -> str:
+        return service.tokenizer.token_bytes(token).decode(errors="backslashreplace")
+
+    draws = []
+    for draw, token in zip(run.draws, result.token_ids, strict=False):
+        before, after = _softmax(draw.raw), filtered(draw.adjusted, params)
+        top = np.argsort(-draw.raw, kind="stable")[:_CANDIDATES].tolist()
+        draws.append(
+            {
+                "chosen": token,
+                "kept": int(np.count_nonzero(after)),
+                "candidates": [
+                    {
+                        "id": t,
+                        "piece": piece(t),
+                        "before": float(before[t]),
+                        "after": float(after[t]),
+                    }
+                    for t in dict.fromkeys([*top, token])
+                ],
+                "blocks": draw.blocks,
+            }
+        )
+    return {
+        "model": service.name,
+        "weights": setup.weight_format,
+        "kv_cache": service.options.kv_cache,
+        "text": result.text,
+        "token_ids": result.token_ids,
+        "prompt_token_ids": result.prompt_token_ids,
+        "pieces": list(map(piece, ids)),
+        "sampling": {k: getattr(params, k) for k in ("temperature", "top_k", "top_p", "min_p")},
+        "seed": str(params.seed),
+        "embeddings": [
+            _rounded(row) for row in run.embeddings.rows[: len(result.prompt_token_ids)][-8:]
+        ],
+        "embedded_until": min(len(run.embeddings.rows), len(result.prompt_token_ids)),
+        "head": _one_head(run, layer, head),
+        "heat": _heat_maps(run.layers),
+        "kv": {"block_tokens": BLOCK_TOKENS, "bytes_per_token": setup.kv_bytes_per_token},
+        "draws": draws,
+        "finish_reason": result.finish_reason,
+        "why_it_stopped": _why(service, run),
+        **_times(service, run, limits),
+    }
+
+
+def as_page(report: Json) -> str:
+    """One file. Data is JSON in which nothing can close its element."""
+    parts = {
+        "/*STYLE*/": (_WEB / "style.css").read_text(),
+        "/*SCRIPT*/": (_WEB / "dom.js").read_text() + (_WEB / "explain.js").read_text(),
+        '"REPORT"': json.dumps(report, separators=(",", ":")).replace("<", "\\u003c"),
+    }
+    page = (_WEB / "explain.html").read_text()
+    for name, text in parts.items():  # the report comes last, so that it is never searched
+        page = page.replace(name, text, 1)
+    return page
+
+
+def _rounded(values: Floats) -> list[float]:
+    return [float(f"{value:.4g}") for value in values.tolist()]
+
+
+def _softmax(scores: Floats) -> Floats:
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    shares: Floats = weights / weights.sum(axis=-1, keepdims=True)
+    return shares
+
+
+def filtered(logits: Floats, params: SamplingParams) -> Floats:
+    """The distribution that the sampler draws from. Its Gumbel race never has to spell it out."""
+    order = np.argsort(-logits, kind="stable")
+    order = order[: 1 if not params.temperature else max(params.top_k or 0, 0) or None]
+    shares = _softmax(logits[order].astype(np.float64) / (params.temperature or 1))  # type: ignore[arg-type]
+    top_p = 1 if params.top_p is None else params.top_p
+    count = len(order) if top_p == 1 else np.searchsorted(np.cumsum(shares), top_p - 1e-6) + 1
+    shares = shares[:count][shares[:count] >= shares[0] * (params.min_p or 0)]
+    spread = np.zeros(len(logits), np.float32)
+    spread[order[: len(shares)]] = shares / shares.sum()
+    return spread
+
+
+def _by_head(rows: list[Floats], dim: int, heads: int = 0) -> Floats:
+    """[head, position, dimension]; KV heads are repeated for the query heads that share them."""
+    own = np.array(rows).reshape(len(rows), -1, dim).swapaxes(0, 1)
+    return np.repeat(own, heads // len(own) or 1, axis=0)
+
+
+def _scores(layer: AttentionLayer) -> Floats:
+    """[head, query, key]. The kernels never hold these whole, so they are made again here."""
+    queries = _by_head(layer.queries.rows, layer.cache.head_dim)
+    keys = _by_head(layer.keys.rows, layer.cache.head_dim, len(queries))
+    scores: Floats = queries @ keys.swapaxes(1, 2) * layer.scale
+    ages = np.arange(scores.shape[1])[:, None] - np.arange(scores.shape[1])
+    scores[:, (ages < 0) | (ages >= (layer.cache.window or len(ages)))] = -np.inf
+    return scores
+
+
+def _one_head(run: Recording, number: int | None, head: int | None) -> Json | None:
+    """At the prompt's last token. By default, the middle layer's head that least ignores it."""
+    numbered = {layer.layer: layer for layer in run.layers}
+    if number is not None and number not in numbered:
+        raise OptionError(f"--layer must be one with attention: {', '.join(map(str, numbered))}.")
+    if not numbered:
+        return None
+    layer = run.layers[len(run.layers) // 2] if number is None else numbered[number]
+    count, dim = min(len(run.request.tokens), len(layer.queries.rows)), layer.cache.head_dim
+    scores = _scores(layer)[:, count - 1, :count]
+    if head is not None and head >= len(scores):
+        raise OptionError(f"--head must be below {len(scores)}.")
+    # Many heads rest on the first token when they have nothing to look for.
+    head = int(_softmax(scores)[:, 0].argmin()) if head is None else head
+    seen = np.isfinite(scores[head]).nonzero()[0]
+    keys, values = (
+        _by_head(t.rows, dim, len(scores))[head, seen] for t in (layer.keys, layer.values)
+    )
+    return {
+        "layer": layer.layer,
+        "head": head,
+        "position": count - 1,
+        "scale": layer.scale,
+        "positions": seen.tolist(),
+        "query": _rounded(_by_head(layer.queries.rows, dim)[head, count - 1]),
+        "keys": list(map(_rounded, keys)),
+        "values": list(map(_rounded, values)),
+        "scores": _rounded(scores[head, seen]),
+        "softmax": _rounded(_softmax(scores[head, seen])),
+        "output": _rounded(_by_head(layer.outputs.rows, dim)[head, count - 1]),
+    }
+
+
+def _heat_maps(layers: list[AttentionLayer]) -> list[Json]:
+    """Each head's lower triangle, row by row, with a byte for the square root of each weight."""
+    maps, every = [], sum(len(a.queries.rows[0]) // a.cache.head_dim for a in layers)
+    for layer in layers:
+        size = min(len(layer.queries.rows), math.isqrt(2 * _HEAT_BYTES // every))
+        weights = _softmax(_scores(layer))[(slice(None), *np.tril_indices(size))]
+        data = base64.b64encode(np.rint(255 * np.sqrt(weights)).astype(np.uint8).tobytes()).decode()
+        about = {"layer": layer.layer, "heads": len(weights), "window": layer.cache.window}
+        maps.append(about | {"size": size, "data": data})
+    return maps
+
+
+def _why(service: Service, run: Recording) -> str:
+    result, last = run.result, run.result.token_ids[-1]
+    if result.finish_reason == "length":
+        full = run.request.max_length == service.setup.max_context
+        return "It reached the context limit." if full else "It reached --max-tokens."
+    if last in service.defaults.eos_ids:
+        return f"The model chose token {last}, which ends an answer."
+    return "The text reached a --stop string."
+
+
+def _times(service: Service, run: Recording, limits: Limits) -> Json:
+    timings, prompt = run.result.timings, len(run.request.tokens)
+    loads, done = {"prefill": Load(steps=0), "decode": Load(steps=0)}, 0
+    for rows in run.embeddings.steps:
+        name = "prefill" if done < prompt else "decode"
+        load = loads[name].plus(done, rows, int(done + rows >= prompt))
+        loads[name], done = load._replace(steps=load.steps + 1), done + rows
+    first = run.draws[0].seconds_by_operation
+    spent = {"prefill": first, "decode": run.seconds_by_operation - first}
+    phases: list[Json] = [
+        {"name": "tokenizing", "seconds": run.tokenizing_s},
+        {"name": "queue", "seconds": timings.queue_s},
+    ]
+    for name, seconds in (
+        ("prefill", timings.prefill_s),
+        ("decode", timings.total_s - timings.ttft_s),
+    ):
+        if loads[name].rows:
+            least_s, bound = limits.least_seconds(service.setup.step, loads[name])
+            rest = {"scheduling, sampling and text": max(0, seconds - spent[name].total())}
+            phases.append(
+                {
+                    "name": name,
+                    "seconds": seconds,
+                    "tokens": loads[name].rows,
+                    "steps": loads[name].steps,
+                    "least_seconds": least_s,
+                    "bound": bound,
+                    "operations": sorted(
+                        {**spent[name], **rest}.items(), key=lambda item: -item[1]
+                    ),
+                }
+            )
+    # Without a KV cache, each token of the answer would take a pass over all before it.
+    uncached = sum(range(prompt, prompt + len(run.result.token_ids)))
+    saved_s = (uncached - done) * timings.prefill_s / prompt
+    cache = {"tokens_computed": done, "tokens_without_cache": uncached, "seconds_saved": saved_s}
+    return {"phases": phases, "cache": cache, "limits": vars(limits)}

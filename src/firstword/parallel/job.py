@@ -1,0 +1,179 @@
+"""One run of mpiexec, as the supervising process sees it. Any rank's failure ends all of it."""
+
+import contextlib
+import itertools
+import os
+import queue
+import secrets
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Callable, Sequence
+from multiprocessing import AuthenticationError
+
+from firstword import errors
+from firstword.ops.interface import Floats
+from firstword.parallel import launch
+from firstword.parallel.channel import HEARTBEAT_S, KEY_VARIABLE, Channel, Message, read_logits
+from firstword.parallel.layout import Layout
+from firstword.step import StepPlan
+
+SILENT_BEATS = 10  # and a rank counts as hung
+_STARTING_BEATS = 120
+_STEP_TIMEOUT_S = 600
+_TAGS = 1 << 15  # as many as MPI promises
+
+
+class Job:
+    def __init__(self, layout: Layout, hosts: tuple[str, ...], order: Message) -> None:
+        self._layout, self._order, self._key = layout, order, secrets.token_hex(32)
+        self.ended = threading.Event()
+        self.error: errors.FirstwordError | None = None  # why it ended
+        self.reports: dict[int, Message] = {}  # of the ranks that are ready
+        self._changed = threading.Condition()
+        self._channels: dict[int, Channel] = {}
+        self._silent = dict.fromkeys(range(layout.size), SILENT_BEATS - _STARTING_BEATS)
+        self._results = [queue.SimpleQueue[Message | None]() for _ in range(layout.replicas)]
+        self._moves: dict[int, tuple[list[int], Callable[[int], None]]] = {}
+        self._tags = itertools.cycle(range(_TAGS))
+
+        address = launch.own_address(hosts)
+        self._listener = socket.create_server((address, 0), backlog=layout.size)
+        self._process = subprocess.Popen(
+            launch.command(layout.size, hosts, address, self._listener.getsockname()[1]),
+            env=os.environ | {KEY_VARIABLE: self._key, "OPENBLAS_NUM_THREADS": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is ours to handle
+        )
+        for work in (self._accept, self._watch):
+            threading.Thread(target=work, name="firstword-job", daemon=True).start()
+
+    def wait_until_ready(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.error or len(self.reports) == self._layout.size)
+        if self.error:
+            raise self.error
+
+    def start_step(self, replica: int, plan: StepPlan) -> None:
+        for rank in self._layout.ranks_of(replica):
+            with contextlib.suppress(OSError):  # its reader sees that too
+                self._channels[rank].send_plan(plan)
+
+    def finish_step(self, replica: int) -> list[Floats]:
+        """The logits of its oldest step."""
+        message = None
+        try:
+            message = None if self.error else self._results[replica].get(timeout=_STEP_TIMEOUT_S)
+        except queue.Empty:
+            self.end(errors.RanksLostError(f"A step took over {_STEP_TIMEOUT_S} s."))
+        if message is None:
+            raise errors.RanksLostError(str(self.error))
+        return read_logits(message)
+
+    def move_pages(
+        self,
+        replicas: tuple[int, int],
+        blocks: Sequence[list[list[int]]],
+        done: Callable[[int], None],
+    ) -> None:
+        """From one replica's blocks to the other's. `done` gets the bytes moved, or -1."""
+        with self._changed:
+            tag = next(self._tags)
+            self._moves[tag] = [], done
+        for side, replica in enumerate(replicas):
+            fields = {"blocks": blocks[side], "replica": replicas[1 - side], "tag": tag}
+            for rank in self._layout.ranks_of(replica):
+                with contextlib.suppress(OSError):
+                    self._channels[rank].send(("give", "take")[side], **fields)
+        if self.error:
+            self._drop_moves()
+
+    def end(self, error: errors.FirstwordError) -> None:
+        with self._changed:
+            if self.error:
+                return
+            self.error = error
+            self._changed.notify_all()
+        for results in self._results:
+            results.put(None)
+        for channel in list(self._channels.values()):
+            channel.hang_up()  # a rank that loses its line exits
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self._drop_moves()
+        self._stop_mpiexec()
+        self.ended.set()
+
+    def _stop_mpiexec(self) -> None:
+        for stop in (0, signal.SIGTERM, signal.SIGKILL):
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                if self._process.poll() is None:
+                    os.killpg(self._process.pid, stop)
+                self._process.wait(2)
+                return
+
+    def _drop_moves(self) -> None:
+        with self._changed:
+            moves, self._moves = self._moves, {}
+        for _, done in moves.values():
+            done(-1)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                line, _ = self._listener.accept()
+                threading.Thread(target=self._listen, args=[line], daemon=True).start()
+
+    def _listen(self, line: socket.socket) -> None:
+        rank = None
+        with line, contextlib.suppress(OSError, EOFError, AuthenticationError, AssertionError):
+            channel = Channel(line, self._key.encode(), is_rank=False)
+            channel.send("load", **self._order)
+            while not self.error:
+                message = channel.receive()
+                if message["kind"] == "hello":
+                    rank = message["rank"]
+                    self._channels[rank] = channel
+                if rank is not None:
+                    self._silent[rank] = 0
+                self._take(rank or 0, message)
+        if rank is not None:
+            self.end(errors.RanksLostError(f"Rank {rank} has died."))
+
+    def _take(self, rank: int, message: Message) -> None:
+        match message["kind"]:
+            case "logits":
+                self._results[rank // self._layout.replica_size].put(message)
+            case "ready":
+                with self._changed:
+                    self.reports[rank] = message
+                    self._changed.notify_all()
+            case "moved":
+                with self._changed:
+                    sizes, done = self._moves.get(message["tag"], ([], None))
+                    sizes.append(message["bytes"])
+                    if whole := len(sizes) == self._layout.replica_size:
+                        self._moves.pop(message["tag"], None)
+                if whole and done:
+                    done(sum(sizes))
+            case "failed":
+                kinds = {"OptionError": errors.OptionError, "ModelError": errors.ModelError}
+                self.end(kinds.get(message["error"], errors.RanksLostError)(message["text"]))
+
+    def _watch(self) -> None:
+        """It counts its own ticks, so that a pause of this process is not taken for the ranks'."""
+        while not self.ended.wait(HEARTBEAT_S):
+            if (status := self._process.poll()) is not None:
+                return self.end(
+                    errors.RanksLostError(
+                        f"mpiexec ended with status {status}. Each host needs this Python, "
+                        "with firstword, at the same path."
+                    )
+                )
+            for rank in self._silent:
+                self._silent[rank] += 1
+                if self._silent[rank] > SILENT_BEATS:
+                    return self.end(errors.RanksLostError(f"Rank {rank} does not answer."))

@@ -1,0 +1,50 @@
+"""The mpiexec command for a layout."""
+
+import importlib.util
+import os
+import shutil
+import socket
+import sys
+import sysconfig
+
+from firstword.errors import OptionError
+from firstword.parallel.layout import evenly
+
+_RANK_MODULE = "firstword.service.rank"
+
+
+def find_mpiexec() -> str:
+    """The one beside this Python comes first, since it matches the library that ranks will load."""
+    folders = [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
+    program = shutil.which("mpiexec", path=os.pathsep.join(folders))
+    if program is None or importlib.util.find_spec("mpi4py") is None:
+        raise OptionError(
+            "Running in several processes needs MPI. In firstword's folder, run "
+            "`pip install '.[cluster]'`."
+        )
+    return program
+
+
+def own_address(hosts: tuple[str, ...]) -> str:
+    """At which the ranks can reach this process: loopback, unless a host is elsewhere."""
+    for host in hosts:
+        try:
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+                probe.connect((host, 9))  # sends nothing, but chooses the route
+                address: str = probe.getsockname()[0]
+        except OSError as cause:
+            raise OptionError(f"Cannot reach {host}: {cause.strerror}. Check --hosts.") from None
+        if not address.startswith("127."):
+            return address
+    return "127.0.0.1"
+
+
+def command(ranks: int, hosts: tuple[str, ...], address: str, port: int) -> list[str]:
+    placement = ["-launcher", "fork", "-hosts", "localhost"]  # also inside a Slurm allocation
+    if hosts:
+        shares = zip(hosts, evenly(ranks, len(hosts)), strict=True)
+        placement = ["-hosts", ",".join(f"{host}:{len(share)}" for host, share in shares)]
+    # Ranks divide the inherited affinity mask themselves, which mpiexec's binding would escape.
+    flags = ["-localhost", address, "-bind-to", "none", "-n", str(ranks)]
+    rank = [sys.executable, "-P", "-m", _RANK_MODULE, address, str(port)]
+    return [find_mpiexec(), *placement, *flags, *rank]

@@ -1,0 +1,66 @@
+"""A rank's traffic with other ranks: plain arrays, never pickles. Only ranks import this."""
+
+import os
+import time
+from collections.abc import Iterable
+
+import numpy as np
+from mpi4py import MPI
+
+from firstword.ops.interface import Bytes, Floats
+from firstword.parallel.layout import Layout
+
+_SPIN_S, _NAP_S = 0.003, 0.0001
+_MOVER_SHARE = 0.1  # of a decoding rank's core
+
+
+def _wait(request: MPI.Request, spin_s: float = _SPIN_S) -> None:
+    """MPI's own waits spin, and would starve a rank that shares the core."""
+    began = time.perf_counter()
+    while not request.Test():
+        if (now := time.perf_counter()) - began < spin_s:
+            os.sched_yield()
+        else:
+            time.sleep(max(_NAP_S, min((now - began) / 32, 0.002)))
+
+
+class Peers:
+    def __init__(self, layout: Layout) -> None:
+        self._world, self._layout = MPI.COMM_WORLD, layout
+        self.rank = self._world.Get_rank()
+        self._stage = self._world.Split(self.rank // layout.tensor)
+        self._pages = self._world.Dup()
+        host = self._world.Split_type(MPI.COMM_TYPE_SHARED)
+        self.place_on_host = host.Get_rank(), host.Get_size()
+
+    def greatest(self, values: Iterable[int]) -> list[int]:
+        """Of each value, over all ranks."""
+        array = np.array(list(values), np.int64)
+        _wait(self._world.Iallreduce(MPI.IN_PLACE, array, MPI.MAX))
+        return [int(value) for value in array]
+
+    def all_gather(self, shares: tuple[range, ...], own: Floats, out: Floats) -> None:
+        rows = len(out)
+        counts = [rows * len(share) for share in shares]
+        flat = out[0] if rows == 1 else np.empty(out.size, np.float32)
+        _wait(self._stage.Iallgatherv(np.ascontiguousarray(own), (flat, counts)))
+        for share in shares if rows > 1 else ():
+            columns = flat[rows * share.start : rows * share.stop]
+            out[:, share.start : share.stop] = columns.reshape(rows, -1)
+
+    def send_on(self, x: Floats) -> None:
+        _wait(self._world.Isend(np.ascontiguousarray(x), self.rank + self._layout.tensor))
+
+    def receive(self, out: Floats) -> None:
+        dense = np.empty(out.shape, out.dtype)
+        _wait(self._world.Irecv(dense, self.rank - self._layout.tensor))
+        out[:] = dense
+
+    def move_pages(self, pages: Iterable[Bytes], replica: int, tag: int, sending: bool) -> None:
+        """To or from the rank with the same place in another replica, while steps go on."""
+        other = self._layout.ranks_of(replica)[self.rank % self._layout.replica_size]
+        for page in pages:
+            began = time.thread_time()
+            _wait((self._pages.Isend if sending else self._pages.Irecv)(page, other, tag), 0)
+            if not sending:
+                time.sleep((time.thread_time() - began) * (1 / _MOVER_SHARE - 1))

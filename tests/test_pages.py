@@ -1,0 +1,171 @@
+"""Both pages in a real browser, by keyboard alone."""
+
+import contextlib
+import json
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.acting import save_actor, saying
+from support.checkpoints import SMOL
+from support.commands import firstword
+from support.serving import serving
+from support.waiting import wait_until
+
+HOSTILE = '</script><img src=x onerror="window.hacked=1"><!--'
+ANSWER = f"""# Title
+Some **bold**, *slanted*, `a<b` and snake_case_name. {HOSTILE}
+[good](https://example.com/) [bad](javascript:window.hacked=1) ![picture](ftp://example.com/a.png)
+
+1. one
+   - inner
+2. two
+
+```html
+<b>x</b>
+```
+
+| a | b |
+|---|---|
+| 1 | 2 |
+"""
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@contextlib.contextmanager
+def opened(browser, url, width=1200):
+    """It fails on a script's error, on a request to anywhere else, and on sideways scrolling."""
+    with browser.new_context(viewport={"width": width, "height": 800}) as context:
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda r: r.url.startswith(url) or faults.append(r.url))
+        page.goto(url)
+        yield page
+        assert not faults and page.evaluate("window.hacked") is None
+        assert page.locator("img").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def tab_to(page, selector, key="Tab"):
+    for _ in range(40):
+        if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+            return
+        page.keyboard.press(key)
+    pytest.fail(f"{selector} cannot be reached by keyboard")
+
+
+def say(page, text):
+    tab_to(page, "#prompt")
+    page.keyboard.insert_text(text)
+    page.keyboard.press("Enter")
+
+
+@pytest.mark.parametrize("width", [1200, 380])
+def test_chat_with_a_key_markdown_and_alternatives(browser, tmp_path, width):
+    with (
+        serving(save_actor(tmp_path, True), {"api_key": "sésame"}) as server,
+        saying(server.service.tokenizer, ANSWER),
+        opened(browser, server.url, width) as page,
+    ):
+        assert server.fetch("/ui/status").status == 401
+        for key, trouble in (("wrong", "That key is wrong."), ("sésame", "")):
+            expect(page.locator("#key")).to_be_focused()
+            page.keyboard.press("Control+a")
+            page.keyboard.insert_text(key)
+            page.keyboard.press("Enter")
+            expect(page.locator("#trouble")).to_have_text(trouble)
+        say(page, HOSTILE)
+        expect(page.locator(".answer footer")).to_contain_text("tokens/s")
+        assert page.locator(".question").inner_text() == HOSTILE
+        body = page.locator(".markdown")
+        assert HOSTILE in body.inner_text() and "snake_case_name" in body.inner_text()
+        for selector, texts in {
+            "h3": ["Title"],
+            "strong": ["bold"],
+            "em": ["slanted"],
+            "code": ["a<b", "<b>x</b>"],
+            "a": ["good"],
+            "ol ul li": ["inner"],
+            "td": ["1", "2"],
+        }.items():
+            assert [text.strip() for text in body.locator(selector).all_inner_texts()] == texts
+
+        body.locator("strong span").first.click()
+        expect(page.locator(".choices .on")).to_have_text("b")
+        tab_to(page, ".markdown", "Shift+Tab")
+        page.keyboard.press("ArrowRight")
+        expect(page.locator(".choices .on")).to_have_text("o")
+        assert page.locator(".choices tbody tr").count() >= 5
+
+        expect(page.locator(".finding")).to_be_visible()
+        assert " 0 cached" not in page.locator("#maps canvas").get_attribute("aria-label")
+        status = server.fetch("/ui/status", Authorization="Bearer sésame".encode()).text
+        assert "hacked" not in status + page.locator("aside").inner_html()
+        assert set(json.loads(status)["maps"][0]["cells"]) == {"c", "f"}
+
+
+def test_sampling_controls_stopping_and_errors(browser):
+    with serving(SMOL) as server, opened(browser, server.url) as page:
+        tab_to(page, "#controls summary")
+        page.keyboard.press("Enter")
+        for name, value in (("temperature", "0"), ("max_tokens", "6")):
+            tab_to(page, f"[name={name}]")
+            page.keyboard.insert_text(value)
+        say(page, "Count to 500.")
+        expect(page.locator(".answer footer")).to_contain_text("6 out, cut at the limit")
+        expected = server.chat("Count to 500.", temperature=0, max_tokens=6).choices[0].message
+        assert page.locator(".markdown").inner_text().split()[-1] == expected.content.split()[-1]
+
+        page.fill("[name=max_tokens]", "")
+        page.fill("[name=temperature]", "100")
+        say(page, "Go on.")
+        expect(page.locator(".markdown").last).not_to_be_empty()
+        tab_to(page, "#send")
+        expect(page.locator("#send")).to_have_text("Stop")
+        page.keyboard.press("Enter")
+        expect(page.locator(".answer footer").last).to_contain_text("stopped")
+        wait_until(lambda: server.metric("aborts_total") == 1)
+
+        page.fill("[name=top_p]", "7")
+        say(page, "Again.")
+        expect(page.get_by_role("alert")).to_contain_text("top_p must be")
+        expect(page.locator("#prompt")).to_have_value("Again.")
+
+
+@pytest.mark.parametrize("width", [1200, 380])
+def test_the_page_of_explain(browser, tiny_llama, tmp_path, width):
+    path = tmp_path / "page.html"
+    flags = "--html", path, "--json", "--max-tokens", 4, "--seed", 0
+    report = json.loads(firstword("explain", tiny_llama, HOSTILE + '"REPORT"', *flags).stdout)
+    with opened(browser, path.as_uri(), width) as page:
+        assert page.locator("section").count() == 7
+        pieces = "".join(page.locator("section .chips > span code").all_inner_texts())
+        assert HOSTILE.replace(" ", "␣") in pieces
+
+        def picture():
+            return page.evaluate("document.getElementById('heat').toDataURL()")
+
+        seen = {picture()}
+        for selector, key in [
+            ("select", "Home"),
+            ("[type=range]", "ArrowLeft"),
+            ("[aria-pressed=false]", "Enter"),
+        ]:
+            tab_to(page, selector)
+            page.keyboard.press(key)
+            assert picture() not in seen
+            seen.add(picture())
+        tab_to(page, "#answer")
+        page.keyboard.press("End")
+        assert page.locator("#answer code").last.get_attribute("class") == "on"
+        assert page.locator(".blocks .shared").count() == len(report["token_ids"]) - 1

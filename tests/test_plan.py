@@ -1,0 +1,111 @@
+"""`firstword plan` against the textbook, and against what the engine allocates."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from firstword import LLM, OptionError
+from firstword.cli import app
+from firstword.insight.limits import Limits
+from firstword.insight.plan import latency_seconds
+from firstword.scheduling.cost import Load
+from firstword.worker.work import StepWork
+from support.checkpoints import SMOL
+from support.commands import assert_short_error, firstword
+from support.gguf_files import convert
+from support.logits import engine_of
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+def plan(model, *flags, hardware=("--hardware", "h100")):
+    arguments = ["plan", str(model), "--json", *hardware, *map(str, flags)]
+    return json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+
+
+def test_the_textbook_s_sizes():
+    one = plan("llama-3.1-8b", "--weights", "f16", "--context", 4096)
+    assert (one["kv_bytes_per_token"], one["kv_bytes_total"]) == (131_072, 512 * MIB)
+    assert one["parameters"] == pytest.approx(8.03e9, rel=1e-3)
+    assert one["weight_bytes"] == pytest.approx(2 * one["parameters"], rel=1e-3)
+    many = plan("llama-3.1-8b", "--weights", "f16", "--context", 4096, "--users", 32)
+    assert (many["kv_bytes_total"], many["kv_bytes_total_without_grouping"]) == (16 * GIB, 64 * GIB)
+    assert many["users_that_fit"] == (80e9 - many["weight_bytes"]) // (512 * MIB)
+    old = plan("llama-2-7b", "--weights", "f16")
+    assert old["kv_bytes_per_token"] == MIB // 2
+    assert old["decode_tokens_per_s_limit"] == pytest.approx(3350e9 / 13.21e9, rel=1e-3)
+
+
+def test_the_textbook_s_formulas():
+    step_s, bound = Limits(3350e9, 1e15, 1e15).least_seconds(StepWork(14 * 10**9), Load(1, 1, 1))
+    assert (round(step_s * 1000, 1), round(1 / step_s, -1), bound) == (4.2, 240, "bandwidth")
+    assert latency_seconds(0.4, 0.020, 200) == pytest.approx(4.38)
+
+
+def test_what_binds():
+    def bound(*flags):
+        return plan("llama-3.1-8b", "--weights", "f16", *flags)["bound"]
+
+    assert bound() == "bandwidth" and bound("--users", 200) == bound("--memory", "8GB") == "memory"
+    assert bound("--users", 64, "--flops", 10) == "compute"
+    given = plan("llama-2-7b", hardware=("--bandwidth", "3.35TB/s", "--flops", "1e15"))
+    assert given["decode_tokens_per_s_limit"] == plan("llama-2-7b")["decode_tokens_per_s_limit"]
+
+
+def test_the_parallel_flags():
+    one, tensor, pipeline, replicas = (
+        plan("llama-3.1-8b", "--users", 64, *flags, hardware=("--hardware", "epyc-9654"))
+        for flags in (
+            (),
+            *((f"--{name}", 2) for name in ("tensor-parallel", "pipeline-parallel", "replicas")),
+        )
+    )
+    assert one["tpot_s"] / 2 < tensor["tpot_s"] < 0.6 * one["tpot_s"]
+    assert pipeline["decode_tokens_per_s_limit"] == one["decode_tokens_per_s_limit"]
+    assert tensor["users_that_fit"] == pipeline["users_that_fit"] > replicas["users_that_fit"]
+    assert replicas["users_that_fit"] == 2 * one["users_that_fit"]
+    with pytest.raises(OptionError, match="heads"):
+        plan("llama-3.1-8b", "--tensor-parallel", 64)
+
+
+def assert_as_allocated(model, weights, kv_cache, planned_from=None):
+    flags = "--weights", weights, "--kv-cache", kv_cache, "--context", 64
+    planned = plan(planned_from or model, *flags)
+    with LLM(model, weights=weights, kv_cache=kv_cache, kv_memory="64tokens") as llm:
+        weights, memory, *_ = engine_of(llm).worker.backend._resources
+        assert planned["weight_bytes"] == weights.nbytes
+        state = sum(states[0].nbytes for states in memory.states.values())
+        assert planned["kv_bytes_total"] == sum(p.nbytes for p in memory.pages.values()) + state
+
+
+@pytest.mark.parametrize(("weights", "kv_cache"), [("full", "f16"), ("q4", "q8/turbo3")])
+def test_its_bytes_are_those_that_the_engine_allocates(tiny, weights, kv_cache):
+    assert_as_allocated(tiny, weights, kv_cache, planned_from=tiny / "config.json")
+
+
+def test_also_for_a_hub_model_and_a_gguf_file(tiny_llama, tmp_path):
+    assert_as_allocated(SMOL, "auto", "f16")
+    assert_as_allocated(convert(tiny_llama, tmp_path / "m.gguf"), "auto", "q8")
+
+
+def test_it_knows_windows_experts_and_states(tiny_of):
+    short, long = (plan(tiny_of("mistral"), "--context", n) for n in (200, 1000))
+    assert short["kv_bytes_total"] == long["kv_bytes_total"] and long["window_tokens"] == 70
+    few, many = (plan(tiny_of("mixtral"), "--users", n, "--prompt-tokens", 1) for n in (1, 50))
+    assert few["active_parameters"] < few["parameters"] / 1.5
+    assert few["decode_tokens_per_s_limit"] > 1.5 * 3350e9 / few["weight_bytes"]
+    assert many["tpot_s"] > 1.5 * few["tpot_s"]
+    assert plan(tiny_of("qwen3_5_text"))["state_bytes_per_user"] > 0
+
+
+def test_the_command_measures_this_machine_and_explains_mistakes():
+    printed = firstword("plan", SMOL, "--users", 4).stdout
+    assert "TTFT, about" in printed and "binds" in printed and "grouped-query" in printed
+    for flags, word in [
+        (["--hardware", "abacus"], "h100"),
+        (["--bandwidth", "fast"], "--bandwidth"),
+        (["--memory", "0"], "--memory"),
+        (["--context", 100, "--prompt-tokens", 100], "do not fit"),
+    ]:
+        assert_short_error(firstword("plan", "llama-2-7b", *flags), word)
