@@ -4,8 +4,6 @@ import statistics
 import threading
 import urllib.request
 
-from serving import OURS, crowd_seconds
-
 from firstword.config import EngineOptions
 from firstword.insight.limits import Probe
 from firstword.insight.machines import Machine
@@ -14,6 +12,7 @@ from firstword.insight.speed import Stopwatch, Work
 from firstword.ops.isa import choose_isa
 from firstword.service.model import open_model
 from harness import THREADS, Setting, hub_id, print_header, print_row, read_arguments, server
+from serving import OURS, crowd_seconds
 
 WORKS = (
     Work(False, 512),

@@ -105,7 +105,10 @@ def p99_gap(llm: LLM, disturbed: bool) -> float:
 
 
 def disaggregation(setting: Setting) -> None:
-    with open_llm(prefill_replicas=1) as llm:
+    with open_llm(prefill_replicas=1, kv_memory="2048tokens") as llm:
+        for _ in range(2):  # as on a server that has run a while, its pool's memory is committed
+            llm.generate(random_tokens(1000), SamplingParams(max_tokens=1))
+        vars(llm._service.loop.traffic).update(transfers=0, moved_bytes=0, seconds=0)
         quiet, busy = setting.take_turns(*(partial(p99_gap, llm, each) for each in (False, True)))
         traffic = llm._service.loop.traffic
     rise = statistics.median(b / a for a, b in zip(quiet, busy, strict=True)) - 1

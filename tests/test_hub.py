@@ -2,14 +2,17 @@
 
 import hashlib
 import json
+import os
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from support.checkpoints import copy_of, edit_json
-from support.commands import assert_short_error, firstword
+from support.commands import FIRSTWORD, assert_short_error, firstword
 from support.gguf_files import convert
+from support.waiting import wait_until
 
 COMMIT = "a" * 40
 
@@ -30,7 +33,11 @@ class Hub(BaseHTTPRequestHandler):
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.end_headers()
-        if self.command == "GET":
+        if self.command == "GET" and name == self.server.stalls_on:
+            self.server.stalls_on = None
+            self.wfile.write(body[: len(body) // 2])
+            self.rfile.read()  # until the client is gone
+        elif self.command == "GET":
             self.wfile.write(body)
 
     do_HEAD = do_GET
@@ -43,6 +50,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny_llama, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.paths = copy_of(tiny_llama, tmp_path), []
+        server.stalls_on = None
         server.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HUB_CACHE": str(tmp_path / "hub"),
@@ -117,3 +125,13 @@ def test_plan_downloads_no_weights(hub, tiny_llama, tmp_path):
         assert json.loads(done.stdout)["weight_bytes"] > 0
     assert not any("safetensors" in path or "tokenizer" in path for path in hub.paths)
     assert not list((tmp_path / "hub").rglob("*.gguf"))
+
+
+def test_a_download_that_was_killed_leaves_nothing_in_the_way(hub, tiny_llama):
+    hub.stalls_on = "model.safetensors"
+    with subprocess.Popen(
+        [*FIRSTWORD, "pull", "some/model"], env=os.environ | hub.environment
+    ) as pull:
+        wait_until(lambda: hub.stalls_on is None)
+        pull.kill()
+    assert ask(hub).stdout == ask(hub, tiny_llama).stdout != ""

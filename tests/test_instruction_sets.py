@@ -1,6 +1,5 @@
 """Every instruction set equals the scalar path, also those that this machine lacks."""
 
-import os
 import platform
 import shutil
 import subprocess
@@ -12,6 +11,7 @@ import pytest
 
 from firstword import OptionError
 from firstword.ops import isa
+from support.commands import require
 
 ROOT = Path(__file__).parent.parent
 RUNTIME = [ROOT / f"csrc/runtime/{name}.cpp" for name in ("cpu", "sampler", "self_check")]
@@ -45,9 +45,8 @@ def digest(folder, architecture, header, flags):
 def digests(tmp_path_factory):
     other = "aarch64" if HOST == "x86_64" else "x86_64"
     tools = shutil.which(f"{other}-linux-gnu-g++"), shutil.which(f"qemu-{other}")
-    if sys.platform != "linux" or not all(tools) or not Path("/usr/include/simde").exists():
-        missing = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        missing("needs a cross compiler, qemu-user and SIMDe, as .ci/run installs them")
+    present = sys.platform == "linux" and all(tools) and Path("/usr/include/simde").exists()
+    require(present, "a cross compiler, qemu-user and SIMDe, as .ci/run installs them")
     with ThreadPoolExecutor(2) as pool:
         return {
             name: pool.submit(digest, tmp_path_factory.mktemp("build"), *build)

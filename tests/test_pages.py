@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 
 import pytest
@@ -10,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.acting import save_actor, saying
 from support.checkpoints import SMOL
-from support.commands import firstword
+from support.commands import firstword, require
 from support.serving import serving
 from support.waiting import wait_until
 
@@ -36,8 +35,7 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium")
+    require(program := shutil.which("chromium"), "chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
 

@@ -15,7 +15,7 @@ import pytest
 from firstword import LLM, EngineError, ModelError, OptionError, SamplingParams
 from firstword.parallel import cluster, job
 from support.checkpoints import FAMILIES, SMOL, copy_of
-from support.commands import FIRSTWORD
+from support.commands import FIRSTWORD, require
 from support.hosts import ADDRESSES, ip, two_hosts
 from support.logits import drawn_logits, random_tokens
 from support.serving import serving
@@ -245,8 +245,7 @@ def test_a_missing_extra_and_a_rank_s_own_error_are_reported(tiny_llama, tmp_pat
     [("--tensor-parallel", "2"), ("--pipeline-parallel", "2"), ("--prefill-replicas", "1")],
 )
 def test_two_hosts(tiny_llama, tmp_path, layout):
-    if not shutil.which("ip") or os.geteuid():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs iproute2 and root")
+    require(shutil.which("ip") and os.geteuid() == 0, "iproute2, and root")
     rows = [{"id": i, "prompt": p, "seed": i, "logprobs": 2} for i, p in enumerate(PROMPTS)]
     (tmp_path / "in").write_text("\n".join(map(json.dumps, rows)))
     command = [*FIRSTWORD, "run", tiny_llama, "--max-tokens", "60", "--kv-memory", "224tokens"]

@@ -11,6 +11,7 @@ MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
+MAX_BIASES = 300_000  # more than any vocabulary has
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -147,6 +148,8 @@ def _checked_stops(given: object) -> tuple[str, ...]:
 def _checked_bias(given: object) -> dict[int, float]:
     if not isinstance(given, Mapping | None):
         raise RequestError("logit_bias must map token ids to numbers.", "logit_bias")
+    if len(given or ()) > MAX_BIASES:
+        raise RequestError(f"logit_bias takes at most {MAX_BIASES:,} tokens.", "logit_bias")
     bias = {}
     for key, value in (given or {}).items():
         # JSON can only spell an id as a string.

@@ -2,7 +2,15 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 FIRSTWORD = [sys.executable, "-m", "firstword"]
+
+
+def require(present, what):
+    """Elsewhere a test may skip for a missing program, but not in CI."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
 
 
 def firstword(*arguments, stdin="", **environment):

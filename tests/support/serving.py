@@ -3,7 +3,11 @@
 import contextlib
 import http.client
 import json
+import re
+import subprocess
+import tempfile
 import threading
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
@@ -12,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from firstword.server.launch import Server
 from firstword.server.state import ServerOptions
 from firstword.service.asynchronous import AsyncService
+from support.commands import FIRSTWORD
 from support.waiting import wait_until
 
 
@@ -66,3 +71,18 @@ def serving(model, settings=None, may_load=None, **options):
     finally:
         server.should_exit = True
         thread.join()
+
+
+@contextlib.contextmanager
+def serving_process(model, *flags):
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen([*FIRSTWORD, "serve", model, "--port=0", *flags], stderr=log) as process,
+    ):
+        try:
+            wait_until(lambda: "Serving" in Path(log.name).read_text())
+            endpoint = Endpoint(re.search(r"http://\S+", Path(log.name).read_text())[0])
+            endpoint.process = process
+            yield endpoint
+        finally:
+            process.kill()

@@ -55,7 +55,14 @@ def _read_header(path: Path) -> list[StoredTensor]:
         safe_open(path, "np", backend="pread")
     except OSError as cause:
         raise ModelError(f"Cannot read {path}: {cause.strerror or cause}.") from None
-    except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as cause:
+    except (
+        SafetensorError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as cause:
         raise ModelError(f"{path} has a damaged header ({cause}). Download it again.") from None
     return [
         StoredTensor(

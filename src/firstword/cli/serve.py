@@ -1,6 +1,7 @@
 """`firstword serve`: the OpenAI-compatible server."""
 
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -44,6 +45,8 @@ def serve(
     settings = ServerOptions(
         host, port, api_key, tuple(cors_origin or ()), max_queue, drain_timeout
     )
+    # The engine takes the GIL back after each native call, and by default would wait 5 ms for it.
+    sys.setswitchinterval(0.001)
     server = Server(settings, lambda: AsyncService(model, options))
     server.serve_until_stopped()
     if server.state.service is None:

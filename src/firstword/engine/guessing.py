@@ -1,13 +1,16 @@
 """Adds a drafter's guesses to a step, as far as they pay."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from firstword.engine.job import Job
 from firstword.scheduling.batch import Batch
 from firstword.scheduling.scheduler import Scheduler
 from firstword.speculation.drafter import MAX_GUESSES, Budget, Draft, Drafter
 from firstword.step import MAX_STEP_ROWS
+
+T = TypeVar("T")
 
 
 def with_guesses(
@@ -33,7 +36,7 @@ def with_guesses(
     drafter.propose([draft for draft in drafts if not _take_forced(draft, budget)], budget)
     for draft in drafts:
         if guide := draft.sampler.guide:
-            del draft.guesses[guide.count_possible(draft.guesses) :]
+            del draft.guesses[_ask(guide.count_possible, 0, draft.guesses) :]
     if not any(draft.guesses for draft in drafts):
         return batch
     longer = Batch()
@@ -46,9 +49,17 @@ def with_guesses(
 def _take_forced(draft: Draft, budget: Budget) -> bool:
     """Tokens that a grammar forces are the surest guesses, but are checked like any other."""
     guide = draft.sampler.guide
-    for token in guide.forced()[: draft.room] if guide else ():
+    for token in _ask(guide.forced, list[int]())[: draft.room] if guide else ():
         if not budget.is_worth(1):
             break
         budget.take(1)
         draft.guesses.append(token)
     return bool(draft.guesses)
+
+
+def _ask(question: Callable[..., T], otherwise: T, *arguments: object) -> T:
+    """A broken grammar fails its own request when it is sampled, and must not fail the step."""
+    try:
+        return question(*arguments)
+    except Exception:
+        return otherwise

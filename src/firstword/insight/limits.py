@@ -58,7 +58,7 @@ class Probe:
 
     def limits(self) -> Limits:
         int8, floats = (
-            max(self._isa.multiply_adds_per_second(kind, self._threads) for _ in range(5))
+            max(self._isa.multiply_adds_per_second(kind, self._threads) for _ in range(3))
             for kind in (True, False)
         )
         return Limits(self.bandwidth(rounds=5), int8, floats)

@@ -18,7 +18,8 @@ from firstword.worker.memory import room_for_pools
 from firstword.worker.work import StepWork
 
 # How close our kernels come to the limits. Fitted to `firstword bench`; see docs/performance.md.
-_BANDWIDTH_SHARE, _COMPUTE_SHARE, _OVERLAP = 0.88, 0.72, 3
+_BANDWIDTH_SHARE, _COMPUTE_SHARE, _OVERLAP = 0.92, 0.75, 3
+_OPERATION_S, _PRODUCTS_A_NUMBER = 1.5e-6, 40
 _GATHERS_A_LAYER = 4
 _GATHER_S = {"memory": 8e-6, "network": 50e-6}
 _NETWORK_BYTES_PER_S = 25e9 / 8
@@ -66,7 +67,11 @@ def estimate_seconds(machine: Machine, work: StepWork, load: Load) -> float:
         return limits.least_seconds(work, load)[0]
     reading_s = limits.reading_seconds(work, load) / _BANDWIDTH_SHARE
     computing_s = limits.computing_seconds(work, load) / _COMPUTE_SHARE
-    return math.pow(reading_s**_OVERLAP + computing_s**_OVERLAP, 1 / _OVERLAP)
+    between_s = load.steps * work.operations * _OPERATION_S
+    between_s += (
+        load.rows * work.row_numbers * _PRODUCTS_A_NUMBER / limits.float_multiply_adds_per_s
+    )
+    return between_s + math.pow(reading_s**_OVERLAP + computing_s**_OVERLAP, 1 / _OVERLAP)
 
 
 def make_plan(shape: Shape, demand: Demand, machine: Machine, options: EngineOptions) -> Plan:
@@ -84,6 +89,8 @@ def make_plan(shape: Shape, demand: Demand, machine: Machine, options: EngineOpt
 
     def seconds(job: Work) -> tuple[float, str]:
         load = job.load()
+        if not (machine.measured or job.decode):  # at best, a prompt takes one step
+            load = load._replace(steps=1, context=job.tokens)
         talking_s = _talking_seconds(shape, layout, load, across_hosts=hosts > 1)
         return estimate_seconds(stage, work, load) + talking_s, limits.least_seconds(work, load)[1]
 

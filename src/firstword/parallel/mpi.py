@@ -7,14 +7,16 @@ from collections.abc import Iterable
 import numpy as np
 from mpi4py import MPI
 
+from firstword.hardware import usable_cores
 from firstword.ops.interface import Bytes, Floats
 from firstword.parallel.layout import Layout
 
-_SPIN_S, _NAP_S = 0.003, 0.0001
+# How long a wait yields before it naps: on a core of its own, and on a shared one.
+_OWN_CORE_S, _SHARED_CORE_S, _NAP_S = 0.1, 0.003, 0.0001
 _MOVER_SHARE = 0.1  # of a decoding rank's core
 
 
-def _wait(request: MPI.Request, spin_s: float = _SPIN_S) -> None:
+def _wait(request: MPI.Request, spin_s: float) -> None:
     """MPI's own waits spin, and would starve a rank that shares the core."""
     began = time.perf_counter()
     while not request.Test():
@@ -32,28 +34,30 @@ class Peers:
         self._pages = self._world.Dup()
         host = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         self.place_on_host = host.Get_rank(), host.Get_size()
+        self._spin_s = _OWN_CORE_S if host.Get_size() <= usable_cores() else _SHARED_CORE_S
 
     def greatest(self, values: Iterable[int]) -> list[int]:
         """Of each value, over all ranks."""
         array = np.array(list(values), np.int64)
-        _wait(self._world.Iallreduce(MPI.IN_PLACE, array, MPI.MAX))
+        _wait(self._world.Iallreduce(MPI.IN_PLACE, array, MPI.MAX), 0)
         return [int(value) for value in array]
 
     def all_gather(self, shares: tuple[range, ...], own: Floats, out: Floats) -> None:
         rows = len(out)
         counts = [rows * len(share) for share in shares]
         flat = out[0] if rows == 1 else np.empty(out.size, np.float32)
-        _wait(self._stage.Iallgatherv(np.ascontiguousarray(own), (flat, counts)))
+        _wait(self._stage.Iallgatherv(np.ascontiguousarray(own), (flat, counts)), self._spin_s)
         for share in shares if rows > 1 else ():
             columns = flat[rows * share.start : rows * share.stop]
             out[:, share.start : share.stop] = columns.reshape(rows, -1)
 
     def send_on(self, x: Floats) -> None:
-        _wait(self._world.Isend(np.ascontiguousarray(x), self.rank + self._layout.tensor))
+        dense = np.ascontiguousarray(x)
+        _wait(self._world.Isend(dense, self.rank + self._layout.tensor), self._spin_s)
 
     def receive(self, out: Floats) -> None:
         dense = np.empty(out.shape, out.dtype)
-        _wait(self._world.Irecv(dense, self.rank - self._layout.tensor))
+        _wait(self._world.Irecv(dense, self.rank - self._layout.tensor), self._spin_s)
         out[:] = dense
 
     def move_pages(self, pages: Iterable[Bytes], replica: int, tag: int, sending: bool) -> None:

@@ -19,7 +19,7 @@ _NICENESS = 10
 
 
 class Vocabulary:
-    """As llguidance's TokenizerWrapper reads it. `encode` parses no control token."""
+    """As llguidance's TokenizerWrapper reads it."""
 
     bos_token_id = None
 
@@ -40,10 +40,11 @@ class Vocabulary:
 
     def __call__(self, data: bytes) -> list[int]:
         """Forced text is spelled as the tokenizer would, unless that would change it."""
-        ids = self._encode(data.decode())
-        usable = all(token < len(self.tokens) and token not in self.hidden for token in ids)
-        if usable and b"".join(self.tokens[token] for token in ids) == data:
-            return ids
+        for before in ("", "\x02"):  # some put a space at the start of a text
+            ids = self._encode(before + data.decode())[len(self._encode(before)) :]
+            usable = all(token < len(self.tokens) and token not in self.hidden for token in ids)
+            if usable and b"".join(self.tokens[token] for token in ids) == data:
+                return ids
         singles = (data[i : i + 1] for i in range(len(data)))
         return [self._of_byte[byte] for byte in singles if byte in self._of_byte]
 

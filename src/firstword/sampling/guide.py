@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from firstword.errors import EngineError
+from firstword.errors import RequestError
 from firstword.ops.interface import Floats
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from firstword.sampling.grammars import Vocabulary
 
 _TAIL_BYTES = 256
+_MAX_FORCED_BYTES = 8192  # every step tokenizes what is left of them
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Guide:
 
     def restrict(self, logits: Floats) -> None:
         if self._matcher:
+            if len(self._matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
+                raise RequestError(f"A grammar may force {_MAX_FORCED_BYTES} bytes in a row at most.")
             allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
             self._check(self._matcher)
             np.copyto(logits, -np.inf, where=allowed == 0)
@@ -86,4 +89,4 @@ class Guide:
     def _check(matcher: "LLMatcher") -> None:
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0][:200]
-            raise EngineError(f"The grammar cannot go on from here: {reason}. Simplify it.")
+            raise RequestError(f"The grammar cannot go on from here: {reason}. Simplify it.")

@@ -111,6 +111,8 @@ class Sampler:
             seen -= counts * self._params.frequency_penalty
             logits[ids] = seen - np.sign(counts) * self._params.presence_penalty
         if self.guide:
+            if np.isnan(raw.max()):  # the mask could hide it
+                raise EngineError(_NOT_FINITE)
             self.guide.restrict(logits)
         if too_early:
             ends, logits[self._eos_ids] = logits[self._eos_ids], -np.inf

@@ -2,6 +2,7 @@
 
 import logging
 
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -10,6 +11,17 @@ from firstword.server.replies import Json, to_json
 
 log = logging.getLogger("firstword")
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Failure(BaseModel):
+    error: Problem
 
 
 def describe(error: Exception) -> tuple[int, Json]:
@@ -25,7 +37,9 @@ def describe(error: Exception) -> tuple[int, Json]:
         log.error("A request failed", exc_info=error)
         status, message = 500, "An internal error ended this request. The server's log has more."
     kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    return status, Failure(
+        error=Problem(message=message, type=kind, param=param, code=code)
+    ).model_dump()
 
 
 def error_response(error: Exception) -> Response:

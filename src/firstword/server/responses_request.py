@@ -1,11 +1,14 @@
 """Translates a request to /v1/responses into a chat."""
 
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from firstword.errors import RequestError
 from firstword.request import SamplingParams, check_number
 from firstword.server.schemas import Talk
 from firstword.service.fields import read_constraint, refuse
+from firstword.text.messages import MAX_MESSAGES
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
@@ -45,12 +48,15 @@ class ResponsesBody(Talk):
         items = self.input
         if isinstance(items, str):
             items = [{"role": "user", "content": items}]
+        if len(items) > MAX_MESSAGES:
+            raise RequestError(f"input may hold {MAX_MESSAGES:,} items at most.", "input")
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for index, item in enumerate(items):
-            _add(messages, _as_message(item, f"input[{index}]"))
+            messages.append(_as_message(item, f"input[{index}]"))
         if not messages:
             raise RequestError("input must hold at least one message.", "input")
-        return messages
+        turns = groupby(messages, itemgetter("role"))
+        return [message for role, own in turns for message in _joined(role, list(own))]
 
 
 def _as_message(item: dict[str, Any], where: str) -> dict[str, Any]:
@@ -88,13 +94,15 @@ def _text(content: object, where: str) -> str:
     return "".join(texts)
 
 
-def _add(messages: list[dict[str, Any]], message: dict[str, Any]) -> None:
+def _joined(role: str, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """An assistant's turn comes as several items. Many templates take only one system message."""
-    last = messages[-1] if messages else {}
-    if last.get("role") != message["role"] or message["role"] not in ("assistant", "system"):
-        messages.append(message)
-        return
-    for key, value in message.items():
-        if key != "role":
-            between = [] if key == "tool_calls" else "\n\n"
-            last[key] = last[key] + between + value if last.get(key) else value
+    if role not in ("assistant", "system"):
+        return messages
+    texts = {
+        key: "\n\n".join(filter(None, (message.get(key) for message in messages)))
+        for key in ("content", "reasoning_content")
+    }
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    return [
+        {"role": role, "content": "", "tool_calls": calls} | {k: v for k, v in texts.items() if v}
+    ]

@@ -5,6 +5,7 @@ import time
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -16,7 +17,7 @@ from firstword.server import page
 from firstword.server.chat import ChatReply
 from firstword.server.completions import CompletionReply
 from firstword.server.delivery import Delivery
-from firstword.server.failures import error_response
+from firstword.server.failures import Failure, error_response
 from firstword.server.gate import NOTE, Gate
 from firstword.server.replies import Json, Reply
 from firstword.server.responses import ResponsesReply
@@ -26,12 +27,16 @@ from firstword.server.state import State
 from firstword.text.prompts import Chat, as_chat, as_list
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BODY_VALUES = 1_000_000  # parsing holds the GIL, and so the engine
 MAX_ANSWERS = 2048
+MAX_WEIGHT = 16_000_000
 _STARTED = int(time.time())
 B = TypeVar("B", bound=Body)
 Asking = ChatBody | CompletionBody | ResponsesBody
 
-router = APIRouter()
+_HELLO = {"role": "user", "content": "Hello"}
+
+router = APIRouter(responses={"default": {"model": Failure, "description": "An error."}})
 
 
 def create_app(state: State) -> FastAPI:
@@ -58,7 +63,7 @@ def _state(request: Request) -> State:
     return state
 
 
-def _takes(body: type[Body]) -> dict[str, Any]:
+def _takes(body: type[Body], **example: object) -> dict[str, Any]:
     """Documents a body that `_read` parses."""
     schema = body.model_json_schema(union_format="primitive_type_array")
     for name, part in schema.pop("$defs", {}).items():
@@ -66,7 +71,11 @@ def _takes(body: type[Body]) -> dict[str, Any]:
         for field in schema["properties"].values():
             if reference in field.get("anyOf", ()):
                 field["anyOf"][field["anyOf"].index(reference)] = part
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    content = {"application/json": {"schema": schema, "example": example}}
+    described: dict[str, Any] = {"requestBody": {"required": True, "content": content}}
+    if "stream" in body.model_fields:
+        described["responses"] = {"200": {"content": {"text/event-stream": {}}}}
+    return described
 
 
 async def _read(request: Request, kind: type[B]) -> B:
@@ -76,6 +85,8 @@ async def _read(request: Request, kind: type[B]) -> B:
         data += part
         if len(data) > MAX_BODY_BYTES:
             raise HTTPException(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+    if data.count(b",") + data.count(b"[") > MAX_BODY_VALUES:
+        raise HTTPException(413, f"The body has more than {MAX_BODY_VALUES:,} values or commas.")
     return kind.parse(bytes(data))
 
 
@@ -108,25 +119,25 @@ async def _start(request: Request, body: Asking, prompts: list[object], reply: R
             f"{usage['completion_tokens']} generated"
         )
 
-    pieces = await service.start(prompts, params, streamed, state.options.max_queue)
+    pieces = await service.start(prompts, params, streamed, state.options.max_queue, MAX_WEIGHT)
     return Delivery(pieces, reply, streamed, on_end)
 
 
-@router.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
+@router.post("/v1/chat/completions", openapi_extra=_takes(ChatBody, messages=[_HELLO]))
 async def chat_completions(request: Request) -> Response:
     body = await _read(request, ChatBody)
     reply = ChatReply(_state(request).ready(), body)
     return await _generate(request, body, [Chat(body.messages)], reply)
 
 
-@router.post("/v1/responses", openapi_extra=_takes(ResponsesBody))
+@router.post("/v1/responses", openapi_extra=_takes(ResponsesBody, input="Hello"))
 async def responses(request: Request) -> Response:
     body = await _read(request, ResponsesBody)
     reply = ResponsesReply(_state(request).ready(), body)
     return await _generate(request, body, [Chat(body.messages())], reply)
 
 
-@router.post("/v1/completions", openapi_extra=_takes(CompletionBody))
+@router.post("/v1/completions", openapi_extra=_takes(CompletionBody, prompt="Once"))
 async def completions(request: Request) -> Response:
     body = await _read(request, CompletionBody)
     prompts = as_list(body.prompt)
@@ -153,14 +164,14 @@ async def model(request: Request, name: str) -> Json:
     }
 
 
-@router.post("/tokenize", openapi_extra=_takes(TokenizeBody))
+@router.post("/tokenize", openapi_extra=_takes(TokenizeBody, prompt="Once"))
 async def tokenize(request: Request) -> Json:
     body, service = await _read(request, TokenizeBody), _state(request).ready()
     tokens = await asyncio.to_thread(service.tokenizer.encode, body.prompt, body.add_special_tokens)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.setup.max_context}
 
 
-@router.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
+@router.post("/detokenize", openapi_extra=_takes(DetokenizeBody, tokens=[1]))
 async def detokenize(request: Request) -> Json:
     body, service = await _read(request, DetokenizeBody), _state(request).ready()
     tokens = await asyncio.to_thread(service.encoder.checked_ids, body.tokens, "tokens")
@@ -187,7 +198,7 @@ async def health(request: Request) -> Json:
     return {"status": "ready"}
 
 
-@router.get("/metrics")
+@router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     registry = _state(request).metrics.registry
     return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

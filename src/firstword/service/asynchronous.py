@@ -1,14 +1,17 @@
 """Connects the engine's thread to event loops."""
 
 import asyncio
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Self
 
 from firstword.engine.job import Job
+from firstword.errors import RequestError
 from firstword.request import Piece
 from firstword.service.answer import Event
 from firstword.service.service import Params, Service
@@ -65,17 +68,34 @@ class Pieces:
 class AsyncService(Service):
     def __init__(self, model: str, given_options: Mapping[str, object]) -> None:
         self._outbox = _Outbox()
+        # Enough that quick requests pass those that wait for a grammar or a long text.
+        self._preparing = ThreadPoolExecutor(16, "firstword-prepare")
         super().__init__(model, given_options, self._outbox.send)
 
     async def start(
-        self, prompts: object, params: Params, streamed: bool, max_queue: int | None = None
+        self,
+        prompts: object,
+        params: Params,
+        streamed: bool,
+        max_queue: int | None = None,
+        max_weight: float = math.inf,
     ) -> Pieces:
         """Raises for a bad request or a full queue before anything runs."""
         self.loop.require_room(max_queue)
         events: asyncio.Queue[Event] = asyncio.Queue()
-        sink = partial(self._outbox.put, asyncio.get_running_loop(), events)
-        jobs = await asyncio.to_thread(
-            lambda: self.make_jobs(self.prepare(prompts, params), sink, streamed)
-        )
+        sink = partial(self._outbox.put, loop := asyncio.get_running_loop(), events)
+
+        def make_jobs() -> list[Job]:
+            self.loop.require_room(max_queue)  # it may have filled while this one waited
+            requests = self.prepare(prompts, params)
+            if sum(request.weight for request in requests) > max_weight:
+                raise RequestError(
+                    "These prompts, times n and their log-probabilities, are too large for one "
+                    "request. Send fewer at a time.",
+                    "prompt",
+                )
+            return self.make_jobs(requests, sink, streamed)
+
+        jobs = await loop.run_in_executor(self._preparing, make_jobs)
         self.loop.submit(jobs, max_queue)
         return Pieces(self, jobs, events)

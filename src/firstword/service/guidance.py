@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
@@ -20,7 +21,8 @@ class Guidance:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
         if not eos_ids:
             raise RequestError("This model has no EOS token, so it cannot follow a grammar.")
-        tokens, encode = tokenizer.all_token_bytes(vocab_size), tokenizer.encode_literally
+        tokens = tokenizer.all_token_bytes(vocab_size)
+        encode = partial(tokenizer.encode, add_special_tokens=False)
         self._vocabulary = Vocabulary(tokens, tokenizer.control, eos_ids, encode)
         self._compiler = Compiler(self._vocabulary)
         self._tokenizer = tokenizer
@@ -103,7 +105,7 @@ def _content(lark: Lark, params: SamplingParams) -> str:
         return lark.json(prepared(read_schema(params.schema, "schema"), "schema"))
     if params.choice is not None:
         check_size("|".join(params.choice), "choice")
-        return either(map(lark.text, params.choice))
+        return lark.one_of(params.choice)
     if params.regex is not None:
         check_size(params.regex, "regex")
         return regex_rule(params.regex) if params.regex else '""'

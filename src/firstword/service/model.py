@@ -17,7 +17,7 @@ from firstword.models.settings import Settings
 from firstword.ops.tracer import trace
 from firstword.service.defaults import Defaults
 from firstword.text.prompts import PromptEncoder
-from firstword.text.template import ChatTemplate
+from firstword.text.template import ChatTemplate, warm_up
 from firstword.text.tokenizer import Tokenizer
 from firstword.worker.loading import Setup, load_worker
 from firstword.worker.worker import Worker
@@ -77,6 +77,7 @@ def read_model(name: str, options: EngineOptions, refresh: bool = False) -> Mode
 def open_model(
     name: str, options: EngineOptions, refresh: bool = False, draft: OpenModel | None = None
 ) -> OpenModel:
+    warm_up()
     began, files = time.perf_counter(), read_model(name, options, refresh)
     tokenizer, decoder = files.tokenizer, files.decoder
     if draft and not tokenizer.has_the_tokens_of(draft.encoder.tokenizer):

@@ -43,6 +43,12 @@ class Request:
     layout: Layout
     guide: Guide | None  # at the answer's start
 
+    @property
+    def weight(self) -> int:
+        """What its jobs will hold of the prompt, in units of one token id."""
+        top = self.params.prompt_logprobs
+        return len(self.tokens) * self.params.n * (1 if top is None else 8 * (1 + top))
+
 
 def one_chat(messages: object, params: SamplingParams | None) -> Chat:
     if isinstance(params, SamplingParams) and params.n > 1:

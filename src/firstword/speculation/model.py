@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from firstword.errors import EngineError
+from firstword.errors import FirstwordError
 from firstword.ops.interface import Floats
 from firstword.sampling.sampler import Sampler, score
 from firstword.scheduling import prefix
@@ -168,7 +168,7 @@ class ModelDrafter:
             try:
                 token = run.sampler.choose(logits)
                 level = bisect.bisect(_EDGES, score(self._worker.isa, logits, token, 0).logprob)
-            except EngineError:  # a broken draft model costs only its guesses
+            except FirstwordError:  # a broken draft model costs only its guesses
                 run.shadow.acceptance.observe(_UNMADE, False)
                 continue
             run.shadow.guessed.append((run.shadow.fed_until, token, level))

@@ -39,6 +39,11 @@ class Lark:
     def text(self, text: str) -> str:
         return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
+    def one_of(self, texts: Iterable[str]) -> str:
+        """As one terminal, which may have far more alternatives than a rule."""
+        self._rules.append(f"{(name := f'T{len(self._rules)}')}: {either(map(self.text, texts))}")
+        return name
+
     def markup(self, text: str) -> str:
         """Text that may hold markers."""
         parts = re.split(f"({'|'.join(map(re.escape, self._control)) or '(?!)'})", text)

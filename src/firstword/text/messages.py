@@ -7,6 +7,7 @@ from typing import Any
 from firstword.errors import RequestError
 from firstword.text.schema import is_too_deep
 
+MAX_MESSAGES = 20_000
 Message = Mapping[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -14,6 +15,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 def normalize(messages: object) -> list[dict[str, Any]]:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
+    if len(messages) > MAX_MESSAGES:
+        raise RequestError(f"messages may hold {MAX_MESSAGES:,} messages at most.", "messages")
     return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
 
 

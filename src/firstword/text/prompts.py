@@ -61,6 +61,8 @@ class PromptEncoder:
             ids = list(prompt)
         else:
             raise RequestError("A prompt is text, a list of token ids or of messages.", param)
+        if len(ids) > self.max_context:
+            raise self.too_long(str(len(ids)), param)
         if not ids:
             raise RequestError(f"The {param} must give at least one token; this gives none.", param)
         return self.checked_ids(ids, param), layout
@@ -123,7 +125,9 @@ class PromptEncoder:
 
         try:
             effort = params.reasoning_effort
-            messages, variables = conversation.compose(normalize(chat.messages), tools, effort)
+            given = normalize(chat.messages)
+            self._check(given[-1]["content"], "messages")  # templates may drop others, but not this
+            messages, variables = conversation.compose(given, tools, effort)
             variables |= params.chat_template_kwargs or {}
             ids = self.tokenizer.encode_rendered(render)
         except RecursionError:

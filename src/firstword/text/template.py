@@ -1,59 +1,103 @@
-"""Chat templates, rendered in a sandbox with the settings and helpers that transformers gives."""
+"""Chat templates. They run in helper processes, which also keeps them off the engine's GIL."""
 
+import atexit
+import contextlib
 import json
+import os
+import subprocess
+import sys
+import threading
 from collections.abc import Mapping
-from datetime import datetime
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pathlib import Path
+from typing import Any
 
 from firstword.errors import ModelError, RequestError
 
-
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it on the instance)
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+MAX_CPU_S = 3.0
+_MAX_HELPERS = 4
+_SCRIPT = Path(__file__).with_name("renderer.py")
 
 
-def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **style: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **style)
+class _Helpers:
+    """Started as they are needed, and shared by all templates."""
+
+    def __init__(self) -> None:
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._turns = threading.Semaphore(_MAX_HELPERS)
+
+    def warm_up(self) -> None:
+        if not self._idle:
+            self._idle.append(self._start())
+
+    def ask(self, job: bytes) -> dict[str, str]:
+        with self._turns:
+            helper = self._take()
+            assert helper.stdin and helper.stdout
+            with contextlib.suppress(OSError):
+                helper.stdin.write(job)
+                helper.stdin.flush()
+            if not (line := helper.stdout.readline()).endswith(b"\n"):
+                self._stop(helper)
+                return {"error": f"it ran for more than {MAX_CPU_S:g} s, or was killed."}
+            self._idle.append(helper)
+        return dict(json.loads(line))
+
+    def stop_all(self) -> None:
+        while self._idle:
+            self._stop(self._idle.pop())
+
+    def _take(self) -> "subprocess.Popen[bytes]":
+        with contextlib.suppress(IndexError):
+            while (helper := self._idle.pop()).poll() is not None:
+                self._stop(helper)
+            return helper
+        return self._start()
+
+    @staticmethod
+    def _start() -> "subprocess.Popen[bytes]":
+        folders = os.pathsep.join(path for path in sys.path if path)
+        return subprocess.Popen(
+            [sys.executable, "-S", "-P", _SCRIPT],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": folders},
+            start_new_session=True,  # Ctrl-C is not for it; it ends with its input
+        )
+
+    @staticmethod
+    def _stop(helper: "subprocess.Popen[bytes]") -> None:
+        with contextlib.suppress(OSError), helper:
+            helper.kill()
 
 
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+_helpers = _Helpers()
+atexit.register(_helpers.stop_all)
+os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
+warm_up = _helpers.warm_up
 
 
 class ChatTemplate:
     def __init__(self, text: str, origin: str) -> None:
         self.text = text
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise
-        environment.globals["strftime_now"] = lambda style: datetime.now().strftime(style)
-        try:
-            self._template = environment.from_string(text)
-        except jinja2.TemplateSyntaxError as cause:
+        if error := self._run(None).get("error"):
             raise ModelError(
-                f"The chat template of {origin} is invalid at line {cause.lineno}: "
-                f"{cause.message} Give another with --chat-template."
-            ) from None
+                f"The chat template of {origin} is invalid: {error} "
+                "Give another with --chat-template."
+            )
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, object]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render({**defaults, **variables, "messages": messages})
-        except Exception as cause:  # a template is a program, and can fail in any way
+            answer = self._run({**defaults, **variables, "messages": messages})
+        except (TypeError, ValueError) as cause:
+            raise RequestError(f"The messages must be JSON values: {cause}.", "messages") from None
+        if "error" in answer:
             raise RequestError(
-                f"The chat template refused these messages: {cause}", "messages"
-            ) from None
+                f"The chat template refused these messages: {answer['error']}", "messages"
+            )
+        return answer["text"]
+
+    def _run(self, variables: dict[str, Any] | None) -> dict[str, str]:
+        job = {"source": self.text, "variables": variables, "seconds": MAX_CPU_S}
+        return _helpers.ask(json.dumps(job).encode() + b"\n")

@@ -5,11 +5,12 @@ import re
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 
 import tokenizers
 
-_LONG_TEXT_CHARS = 2000
-_ONE_LONG_TEXT = threading.Lock()  # tokenizing takes a few hundred times a text's size in memory
+_LONG_TEXT_CHARS, _HUGE_TEXT_CHARS = 2000, 50_000
+_ONE_HUGE_TEXT = threading.Lock()  # tokenizing takes a few hundred times a text's size in memory
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -90,10 +91,6 @@ class Tokenizer:
         # The mark stands in for the token before, since a text's very start may gain a space.
         return _encode(self._literal_backend, self._mark * follows + text, False)[follows:]
 
-    def encode_literally(self, text: str) -> list[int]:
-        """Text from the middle of an answer, in which nothing is a control token."""
-        return self._encode_literally(text, follows=True)
-
     def has_the_tokens_of(self, other: "Tokenizer") -> bool:
         """Added tokens may differ, as they do between a family's base and chat models."""
         return bool(self._backend.get_vocab(False) == other._backend.get_vocab(False))
@@ -130,7 +127,7 @@ class Tokenizer:
 def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
     # Only the batch call releases the GIL, but it also wakes a pool of threads.
     if len(text) > _LONG_TEXT_CHARS:
-        with _ONE_LONG_TEXT:
+        with _ONE_HUGE_TEXT if len(text) > _HUGE_TEXT_CHARS else nullcontext():
             [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             return list(encoding.ids)
     return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)

@@ -29,6 +29,8 @@ class StepWork:
     window_products: int = 0  # the same two in sliding-window layers
     window_kv_bytes: int = 0
     state_bytes: int = 0  # for each sequence
+    operations: int = 0
+    row_numbers: int = 0  # that norms, activations and the like write for each row
 
     @classmethod
     def of(cls, traced: Trace, layouts: Mapping[Matrix, str]) -> "StepWork":
@@ -37,6 +39,8 @@ class StepWork:
         for call in traced.calls:
             sizes = (math.prod(panels_shape(layouts[m], m.rows, m.columns)) for m in call.matrices)
             sums["expert_bytes" if call.kind == "experts" else "dense_bytes"] += sum(sizes)
+            if call.kind == "row" and not call.output.in_head:
+                sums["row_numbers"] += call.output.width * call.output.fanout
             if call.kind == "experts":
                 share = call.output.fanout / len(call.matrices)
             for matrix in call.matrices[: call.output.fanout]:
@@ -53,6 +57,7 @@ class StepWork:
         return cls(
             **sums,
             expert_share=share,
+            operations=len(traced.calls),
             kv_bytes=block_bytes(full) // BLOCK_TOKENS,
             window=max((cache.window for cache in windowed), default=0),
             window_kv_bytes=block_bytes(windowed) // BLOCK_TOKENS,
