@@ -29,7 +29,7 @@ BUILDS = {
 
 def digest(folder, architecture, header, flags):
     program = folder / "digest"
-    compile_it = [f"{architecture}-linux-gnu-g++", "-std=c++20", "-O1", "-ffp-contract=off"]
+    compile_it = [f"{architecture}-linux-gnu-g++", "-std=c++20", "-Og", "-ffp-contract=off"]
     compile_it += ["-static", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-o", program, *flags]
     compile_it += [f"-I{ROOT}/csrc", f"-I{ROOT}/tests/native", "-idirafter", "/usr/include"]
     compile_it += ["-DFW_ISA=tested", '-DFW_ISA_NAME=""', f'-DFW_ISA_HEADER="{header}"']

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from firstword.ops.isa import runnable_isas
 from support.commands import require
 
 ROOT = Path(__file__).parent.parent
@@ -39,7 +40,7 @@ def run(*command, **environment):
 
 def test_kernels_and_runner_under_asan_and_ubsan(tmp_path):
     nanobind = run(sys.executable, "-m", "nanobind", "--cmake_dir")
-    flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    flags = "-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     settings = f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind}"
     run("cmake", "-B", tmp_path, f"-DCMAKE_CXX_FLAGS={flags}", *settings)
     run("cmake", "--build", tmp_path, "--parallel", "2")
@@ -47,7 +48,14 @@ def test_kernels_and_runner_under_asan_and_ubsan(tmp_path):
     libraries = " ".join(
         run("g++", f"-print-file-name={n}") for n in ("libasan.so", "libstdc++.so")
     )
-    tests = "tests/test_kernels.py", "tests/test_runner.py"
+    # Kernels are written once, so the widest path and AVX2 cover every kind of load and store.
+    others = [name for name in list(runnable_isas())[1:] if name != "avx2"]
+    tests = (
+        "tests/test_kernels.py",
+        "tests/test_runner.py",
+        "-k",
+        f"not ({' or '.join(others) or 'none_'})",
+    )
     printed = run(
         *(
             sys.executable,

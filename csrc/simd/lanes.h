@@ -7,8 +7,12 @@
 // -2^(bits-1) * sum(activations), for the paths that multiply the codes as they are.
 #pragma once
 
-#define FW_INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__  // checks in every inlined copy take minutes to compile
+#define FW_LAMBDA
+#else
 #define FW_LAMBDA __attribute__((always_inline))
+#endif
+#define FW_INLINE inline FW_LAMBDA
 // Unrolling keeps a tile in registers. On the scalar path it would only slow the build.
 #ifdef FW_SCALAR
 #define FW_UNROLL

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import llguidance
 
 from firstword.errors import RequestError
+from firstword.sampling.guide import MAX_FORCED_BYTES
 
 _CACHED_GRAMMARS = 64
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote the whole grammar
@@ -107,6 +108,8 @@ def _compile(
             return f"it is neither Lark with a `start` rule nor GBNF ({cause!s:.200})."
     source = json.dumps({"grammars": grammars})
     matcher = llguidance.LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
-    trial = matcher.deep_copy()
-    trial.compute_bitmask()  # some faults show only now
-    return trial.get_error().partition("\n")[0][:300] if trial.is_error() else matcher
+    # Some faults show only at the first mask, which also fills the lexer's tables for every copy.
+    if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+        return f"it forces more than {MAX_FORCED_BYTES} bytes in a row."
+    matcher.compute_bitmask()
+    return matcher.get_error().partition("\n")[0][:300] if matcher.is_error() else matcher

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from firstword.sampling.grammars import Vocabulary
 
 _TAIL_BYTES = 256
-_MAX_FORCED_BYTES = 8192  # every step tokenizes what is left of them
+MAX_FORCED_BYTES = 8192  # every step tokenizes what is left of them
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,10 @@ class Guide:
 
     def restrict(self, logits: Floats) -> None:
         if self._matcher:
-            if len(self._matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
-                raise RequestError(f"A grammar may force {_MAX_FORCED_BYTES} bytes in a row at most.")
+            if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+                raise RequestError(
+                    f"A grammar may force {MAX_FORCED_BYTES} bytes in a row at most."
+                )
             allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
             self._check(self._matcher)
             np.copyto(logits, -np.inf, where=allowed == 0)
