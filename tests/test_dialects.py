@@ -113,6 +113,13 @@ def test_looser_calls_and_text_that_only_looks_like_one(name, text, content, cal
     assert parse(name, text) == ("", content, calls)
 
 
+@pytest.mark.parametrize("name", [name for name in SPOKEN if name != "llama"])
+def test_a_call_that_is_cut_short_is_never_content(name):
+    text = SPOKEN[name][1]
+    for end in range(len(dialects.detect(SPOKEN[name][0]).opener), len(text)):
+        assert parse(name, [text[:end]])[1] == ""
+
+
 @pytest.fixture(scope="module", params=[True, False], ids=["control tokens", "plain text"])
 def actor(request, tmp_path_factory):
     return save_actor(tmp_path_factory.mktemp("actor"), request.param)
@@ -155,12 +162,20 @@ def test_a_random_model_is_made_to_call(open_with, name):
     schema = {
         "type": "object",
         "properties": {
-            "a": {"type": "integer", "minimum": 0, "maximum": 99},
+            "a": {"type": "integer", "anyOf": [{"minimum": 0, "maximum": 99}]},
+            "dc:e": {"const": 1},
             "b": {"anyOf": [{"enum": ["é", "x y"]}, {"type": "null"}]},
             "c": {"type": "array", "items": {"$ref": "#/$defs/c"}, "maxItems": 2},
         },
-        "required": ["b"],
-        "$defs": {"c": {"type": "object", "properties": {"d": {"type": "boolean"}}}},
+        "allOf": [{"required": ["b"]}, {"required": ["dc:e"]}],
+        "additionalProperties": False,
+        "$defs": {
+            "c": {
+                "type": "object",
+                "properties": {"d": {"type": "boolean"}},
+                "additionalProperties": False,
+            }
+        },
     }
     tools = [*TOOLS, {"name": "pick", "parameters": schema, "strict": True}]
     params = [

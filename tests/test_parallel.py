@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -263,3 +264,21 @@ def test_two_hosts(tiny_llama, tmp_path, layout):
         assert run("two", prefix, flags, variables) == run("one")
         [link] = json.loads(ip("-n", prefix[-1], "-json", "-stats", "link", "show", "eth0"))
     assert link["stats64"]["tx"]["bytes"] + link["stats64"]["rx"]["bytes"] > 40_000
+
+
+def test_a_restart_waits_out_a_short_outage(tiny_llama, monkeypatch):
+    monkeypatch.setattr(cluster, "_PAUSE_S", 0.2)
+    with LLM(tiny_llama, tensor_parallel=2) as llm:
+        outage = [OptionError("Cannot reach b"), "127.0.0.1"]
+        with mock.patch.object(job.launch, "own_address", side_effect=outage):
+            os.kill(pids(llm._service)[0], signal.SIGKILL)
+            assert answers(llm) == alone(tiny_llama)
+
+
+def test_a_forked_child_does_not_end_the_ranks(tiny_llama):
+    with LLM(tiny_llama, tensor_parallel=2) as llm:
+        if (child := os.fork()) == 0:
+            llm._service.cluster.close()
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert llm.generate("a") and llm._service.cluster.restarts == 0

@@ -62,9 +62,19 @@ def test_sampled_answers_validate(smol):
 
 
 def test_a_pydantic_class_is_a_schema(smol):
+    kinds = enum.Enum("Kind", {"cat": "cat", "dog": "dog"})
+
     class Pet(pydantic.BaseModel):
-        kind: enum.Enum("Kind", {"cat": "cat", "dog": "dog"})
+        kind: kinds
         age: int = pydantic.Field(ge=0, le=30)
+
+    class Odd(pydantic.BaseModel):
+        id: pydantic.UUID4
+        big: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
+        by_kind: dict[kinds, bool]
+        secret: pydantic.SecretStr = pydantic.Field(max_length=5)
+
+    assert Odd.model_validate_json(smol.chat(ask("JSON."), SamplingParams(schema=Odd, seed=0)).text)
 
     result = smol.chat(ask("A pet, in JSON."), SamplingParams(schema=Pet, seed=0))
     assert Pet.model_validate_json(result.text) and len(json.loads(result.text)) == 2
@@ -76,6 +86,7 @@ def test_a_pydantic_class_is_a_schema(smol):
         ({"regex": r"\d{3}/[é-ü]{2}"}, r"\d{3}/[é-ü]{2}"),
         ({"choice": ['"a"\n', "über", "<|im_end|>"]}, r'"a"\n|über|<\|im_end\|>'),
         ({"grammar": 'start: "(" start ")" | /[xy]/'}, r"\(*[xy]\)*"),
+        ({"grammar": '?start: "a" | "b"'}, "a|b"),
         ({"grammar": 'root ::= "n=" [0-9] ("," [0-9])?'}, r"n=\d(,\d)?"),
     ],
 )
@@ -220,3 +231,15 @@ def test_run_takes_a_schema_file(tmp_path):
 
     path.write_text("{'type': 'object'}")
     assert_short_error(firstword("run", SMOL, "Hi", "--schema", path), "schema.json", "valid JSON")
+
+
+def test_a_pattern_that_cannot_be_compiled_costs_a_loose_tool_only_that(smol):
+    schema = record(zq={"const": "A"}, x={"type": "string", "pattern": "^(?!-)a$", "maxLength": 3})
+    params = SamplingParams(tools=[{"name": "f", "parameters": schema}], tool_choice="f", seed=0)
+    assert json.loads(smol.chat(ask("Call f."), params).tool_calls[0].arguments)["zq"] == "A"
+
+
+def test_a_call_that_was_cut_can_be_sent_back(smol):
+    cut = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": '}}]}
+    chat = [*ask("Hi"), cut, {"role": "tool", "content": "Try again."}]
+    assert smol.chat(chat, SamplingParams(max_tokens=1)).token_ids

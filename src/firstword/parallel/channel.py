@@ -8,7 +8,7 @@ import json
 import socket
 import threading
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
@@ -38,9 +38,13 @@ class Channel:
             for part in parts:
                 self._connection.send_bytes(part)
 
-    def receive(self) -> Message:
-        message: Message = json.loads(self._connection.recv_bytes())
-        message["parts"] = [self._connection.recv_bytes() for _ in range(message.get("count", 0))]
+    def receive(self, heard: Callable[[], None] = lambda: None) -> Message:
+        """`heard` is called for each part, since heartbeats wait behind a long message."""
+        message: Message = json.loads(self._connection.recv_bytes()) | {"parts": []}
+        heard()
+        for _ in range(message.get("count", 0)):
+            message["parts"].append(self._connection.recv_bytes())
+            heard()
         return message
 
     def send_plan(self, plan: StepPlan) -> None:

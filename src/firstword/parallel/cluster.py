@@ -1,8 +1,8 @@
 """Keeps an MPI job running, and gives the engine a worker for each of its replicas."""
 
 import logging
+import os
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -23,6 +23,7 @@ from firstword.worker.worker import Worker
 log = logging.getLogger("firstword")
 
 MAX_RESTARTS, _RESTART_WINDOW_S = 3, 600
+_PAUSE_S = 10
 
 
 class Cluster:
@@ -32,7 +33,7 @@ class Cluster:
         self._order: Message = {"model": model, "options": options.spelled(), "refresh": refresh}
         self._changed = threading.Condition()
         self._closed: str | None = None
-        self.restarts = 0
+        self.restarts, self._pid = 0, os.getpid()
         self.job = self._newest = Job(self.layout, self._hosts, self._order)
         try:
             self.setup = self._agreed_setup(self.job, None)
@@ -56,6 +57,8 @@ class Cluster:
             return self.job
 
     def close(self, reason: str = "The engine has been shut down.") -> None:
+        if os.getpid() != self._pid:  # a forked child shares the lines, but not the ranks
+            return
         with self._changed:
             self._closed = self._closed or reason
             self._changed.notify_all()
@@ -73,21 +76,30 @@ class Cluster:
 
     def _supervise(self) -> None:
         recent: deque[float] = deque(maxlen=MAX_RESTARTS)
+        served_s, seen = 0.0, None
         while self._newest.ended.wait() and not self._closed:
             cause = self._newest.error
-            if len(recent) == MAX_RESTARTS and time.monotonic() - recent[0] < _RESTART_WINDOW_S:
+            # Only time in service counts, or failures that take long would be retried for ever.
+            served_s += max(0, self._newest.last_step_at - self._newest.began_at) * (
+                cause is not seen
+            )
+            seen = cause
+            if len(recent) == MAX_RESTARTS and served_s - recent[0] < _RESTART_WINDOW_S:
                 reason = f"{cause} That is after {MAX_RESTARTS} restarts, so we have given up."
                 log.error("%s", reason)
                 return self.close(reason)
             log.warning("%s Restarting the ranks.", cause)
-            recent.append(time.monotonic())
+            recent.append(served_s)
             try:
                 with self._changed:
                     if self._closed:
                         return
                     self._newest = Job(self.layout, self._hosts, self._order)
                 self._agreed_setup(self._newest, self.setup)
-            except (FirstwordError, OSError):
+            except (FirstwordError, OSError) as error:
+                log.warning("%s", error)
+                with self._changed:  # a host or a link may need a moment to come back
+                    self._changed.wait_for(lambda: self._closed, _PAUSE_S * len(recent))
                 continue
             with self._changed:
                 self.job, self.restarts = self._newest, self.restarts + 1

@@ -9,7 +9,9 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 
 from firstword import errors
@@ -25,17 +27,25 @@ _STEP_TIMEOUT_S = 600
 _TAGS = 1 << 15  # as many as MPI promises
 
 
+@dataclass
+class _Move:
+    done: Callable[[int], None]
+    sizes: list[int] = field(default_factory=list)  # from the ranks that have their pages
+    beats: int = 0
+
+
 class Job:
     def __init__(self, layout: Layout, hosts: tuple[str, ...], order: Message) -> None:
         self._layout, self._order, self._key = layout, order, secrets.token_hex(32)
         self.ended = threading.Event()
+        self.began_at = self.last_step_at = time.monotonic()
         self.error: errors.FirstwordError | None = None  # why it ended
         self.reports: dict[int, Message] = {}  # of the ranks that are ready
         self._changed = threading.Condition()
         self._channels: dict[int, Channel] = {}
         self._silent = dict.fromkeys(range(layout.size), SILENT_BEATS - _STARTING_BEATS)
         self._results = [queue.SimpleQueue[Message | None]() for _ in range(layout.replicas)]
-        self._moves: dict[int, tuple[list[int], Callable[[int], None]]] = {}
+        self._moves: dict[int, _Move] = {}
         self._tags = itertools.cycle(range(_TAGS))
 
         address = launch.own_address(hosts)
@@ -70,6 +80,7 @@ class Job:
             self.end(errors.RanksLostError(f"A step took over {_STEP_TIMEOUT_S} s."))
         if message is None:
             raise errors.RanksLostError(str(self.error))
+        self.last_step_at = time.monotonic()
         return read_logits(message)
 
     def move_pages(
@@ -81,7 +92,7 @@ class Job:
         """From one replica's blocks to the other's. `done` gets the bytes moved, or -1."""
         with self._changed:
             tag = next(self._tags)
-            self._moves[tag] = [], done
+            self._moves[tag] = _Move(done)
         for side, replica in enumerate(replicas):
             fields = {"blocks": blocks[side], "replica": replicas[1 - side], "tag": tag}
             for rank in self._layout.ranks_of(replica):
@@ -96,6 +107,12 @@ class Job:
                 return
             self.error = error
             self._changed.notify_all()
+        try:
+            self._tear_down()
+        finally:
+            self.ended.set()
+
+    def _tear_down(self) -> None:
         for results in self._results:
             results.put(None)
         for channel in list(self._channels.values()):
@@ -104,10 +121,6 @@ class Job:
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         self._drop_moves()
-        self._stop_mpiexec()
-        self.ended.set()
-
-    def _stop_mpiexec(self) -> None:
         for stop in (0, signal.SIGTERM, signal.SIGKILL):
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                 if self._process.poll() is None:
@@ -118,8 +131,8 @@ class Job:
     def _drop_moves(self) -> None:
         with self._changed:
             moves, self._moves = self._moves, {}
-        for _, done in moves.values():
-            done(-1)
+        for move in moves.values():
+            move.done(-1)
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -128,17 +141,20 @@ class Job:
                 threading.Thread(target=self._listen, args=[line], daemon=True).start()
 
     def _listen(self, line: socket.socket) -> None:
-        rank = None
+        rank: int | None = None
+
+        def heard() -> None:
+            if rank is not None:
+                self._silent[rank] = 0
+
         with line, contextlib.suppress(OSError, EOFError, AuthenticationError, AssertionError):
             channel = Channel(line, self._key.encode(), is_rank=False)
             channel.send("load", **self._order)
             while not self.error:
-                message = channel.receive()
+                message = channel.receive(heard)
                 if message["kind"] == "hello":
                     rank = message["rank"]
                     self._channels[rank] = channel
-                if rank is not None:
-                    self._silent[rank] = 0
                 self._take(rank or 0, message)
         if rank is not None:
             self.end(errors.RanksLostError(f"Rank {rank} has died."))
@@ -153,12 +169,13 @@ class Job:
                     self._changed.notify_all()
             case "moved":
                 with self._changed:
-                    sizes, done = self._moves.get(message["tag"], ([], None))
-                    sizes.append(message["bytes"])
-                    if whole := len(sizes) == self._layout.replica_size:
-                        self._moves.pop(message["tag"], None)
-                if whole and done:
-                    done(sum(sizes))
+                    if (move := self._moves.get(message["tag"])) is None:
+                        return
+                    move.sizes.append(message["bytes"])
+                    if len(move.sizes) < self._layout.replica_size:
+                        return
+                    del self._moves[message["tag"]]
+                move.done(sum(move.sizes))
             case "failed":
                 kinds = {"OptionError": errors.OptionError, "ModelError": errors.ModelError}
                 self.end(kinds.get(message["error"], errors.RanksLostError)(message["text"]))
@@ -173,6 +190,10 @@ class Job:
                         "with firstword, at the same path."
                     )
                 )
+            for move in list(self._moves.values()):
+                move.beats += 1
+                if move.beats * HEARTBEAT_S > _STEP_TIMEOUT_S:
+                    return self.end(errors.RanksLostError("A transfer of KV has stalled."))
             for rank in self._silent:
                 self._silent[rank] += 1
                 if self._silent[rank] > SILENT_BEATS:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -103,7 +104,8 @@ def _compile(
         from llguidance.gbnf_to_lark import any_to_lark
 
         try:
-            grammars.append({"name": "own", "lark_grammar": any_to_lark(own)})
+            is_lark = re.search(r"(?m)^[ \t]*\?start\s*:", own)  # which it would take for GBNF
+            grammars.append({"name": "own", "lark_grammar": own if is_lark else any_to_lark(own)})
         except Exception as cause:  # its parser raises nothing more specific
             return f"it is neither Lark with a `start` rule nor GBNF ({cause!s:.200})."
     source = json.dumps({"grammars": grammars})

@@ -10,7 +10,7 @@ from firstword.sampling.grammars import Compiler, Vocabulary, regex_rule
 from firstword.sampling.guide import Exit, Guide, Stage
 from firstword.text.lark import Lark, either
 from firstword.text.parser import Layout
-from firstword.text.schema import check_size, prepared, read_schema
+from firstword.text.schema import check_size, loosened, prepared, read_schema
 from firstword.text.tokenizer import Tokenizer
 from firstword.text.tools import Tool
 
@@ -87,7 +87,7 @@ class Guidance:
         return Stage(self._compiler.compile(lark.document(calls), None, "tools"))
 
     def _enforceable(self, layout: Layout, tools: Sequence[Tool]) -> Sequence[Tool]:
-        """Unless it is strict, a tool whose schema we cannot compile takes any object."""
+        """Unless it is strict, a schema that we cannot compile is loosened until we can."""
         try:
             self._calls(layout, tools)
         except RequestError as error:
@@ -96,7 +96,10 @@ class Guidance:
                 return [tool for half in halves for tool in self._enforceable(layout, half)]
             if tools[0].strict:
                 raise RequestError(f"{tools[0].name}: {error}", "tools") from None
-            return [replace(tools[0], schema={"type": "object"})]
+            looser = replace(tools[0], schema=loosened(tools[0].schema))
+            if looser == tools[0]:
+                return [replace(looser, schema={"type": "object"})]
+            return self._enforceable(layout, [looser])
         return tools
 
 

@@ -57,9 +57,11 @@ def one_chat(messages: object, params: SamplingParams | None) -> Chat:
 
 
 def _close(router: Router, cluster: "Cluster | None") -> None:
-    if cluster:  # first, since an engine may be waiting for it
-        cluster.close()
-    router.close()
+    try:
+        if cluster:  # first, since an engine may be waiting for it
+            cluster.close()
+    finally:
+        router.close()
 
 
 class Service:

@@ -26,8 +26,10 @@ _EDGES = [math.log(probability) for probability in (0.15, 0.3, 0.5, 0.7, 0.9)]
 _PRIORS = (0.3, 0.45, 0.55, 0.7, 0.8, 0.93, 0.65)
 _UNMADE = len(_PRIORS) - 1
 _LEAST_CATCH_UP_ROWS = 32
-# Its timings may be from a busier moment, so after this many idle steps it gets a free round.
+# Its timings may be from a busier moment, so after this many idle steps it tries one sequence.
 _RETRY_STEPS = 64
+# Reading a prompt must pay for itself within this many steps, plus as many as have gone by.
+_LEAST_PAYBACK_STEPS = 32
 
 
 @dataclass(eq=False)
@@ -121,10 +123,18 @@ class ModelDrafter:
         runs = [
             r for r in runs if len(r.draft.guesses) < r.draft.room and budget.is_worth(hopes[r])
         ]
-        load = Load()
-        for run in runs:
-            load = load.plus(len(run.draft.sequence.tokens), 1, 1)
-        drafting_s = self._cost.predict_s(load) if self._idle_steps < _RETRY_STEPS else 0
+        drafting_s = 0.0
+        if self._idle_steps < _RETRY_STEPS:
+            load, behind = Load(), 0.0
+            for run in runs:
+                sequence = run.draft.sequence
+                load = load.plus(len(sequence.tokens), 1, 1)
+                if not run.draft.guesses:
+                    ahead = _LEAST_PAYBACK_STEPS + len(sequence.tokens) - sequence.prompt_length
+                    behind += run.shadow.sequence.num_pending_tokens / ahead
+            drafting_s = self._cost.predict_s(load._replace(rows=load.rows + int(behind)))
+        else:
+            runs = sorted(runs, key=lambda run: run.shadow.sequence.num_pending_tokens)[:1]
         total = sum(hopes[run] for run in runs)
         return runs if runs and budget.is_worth(total, len(runs), drafting_s) else []
 

@@ -64,8 +64,8 @@ def _tool_call(call: object, where: str) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        raise RequestError(f"The arguments in {where} are not valid JSON.", where) from None
+    except (ValueError, RecursionError):  # agents replay a call that max_tokens has cut
+        arguments = {"invalid_json": arguments}
     if is_too_deep(arguments):
         raise RequestError(f"The arguments in {where} are nested too deeply.", "messages")
     return {**call, "function": {**function, "arguments": arguments}}

@@ -80,8 +80,10 @@ class Parser:
         reader, layout, dialect = self._reader, self._layout, self._layout.dialect
         if layout.thinking:
             yield from self._read_reasoning(layout.thinking)
-        if dialect and ((yield from reader.accept(dialect.opener)) or dialect.bare):
+        if dialect and (yield from reader.accept(dialect.opener)):
             yield from self._read_calls(dialect)
+        elif dialect and dialect.bare:
+            yield from self._read_calls(dialect, sure=bool(layout.tools and layout.tools.required))
         markers = () if layout.constrained and not self.calls else layout.markers
         trim = SPACE if dialect and markers else ""
         while not self.finished:
@@ -107,14 +109,16 @@ class Parser:
             self.is_thinking = False
             yield from reader.skip("\n")
 
-    def _read_calls(self, dialect: Dialect) -> Wait[None]:
-        """Text that turns out to be no call is read again, as content."""
+    def _read_calls(self, dialect: Dialect, sure: bool = True) -> Wait[None]:
+        """Text that turns out to be no call is read again, as content. One cut short is not."""
         start, before = self._reader.at, len(self.calls)
         try:
             yield from dialect.read(self._reader, self)
             self._close()
         except MalformedError:
-            if len(self.calls) == before:
+            if self._reader.ended and sure:
+                self._reader.at = len(self._reader.text)
+            elif len(self.calls) == before:
                 self._reader.at = start
                 return
         self.finished = not self._parallel

@@ -49,6 +49,11 @@ class Reader:
         self.at = start
         return None
 
+    def accept_closer(self, marker: str) -> Wait[None]:
+        """It may be missing, or cut short by the end."""
+        if not (yield from self.accept(marker)) and self.ended:
+            self.at = len(self.text)
+
     def expect(self, *options: str) -> Wait[str]:
         if (found := (yield from self.accept(*options))) is None:
             raise MalformedError

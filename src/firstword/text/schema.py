@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,6 +17,10 @@ _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _CHILDREN = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _COMBINING = {"$ref", "anyOf", "oneOf", "allOf"}
 _OPEN = {"additionalProperties", "patternProperties", "minProperties"}
+_LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+_LARGEST_BOUND = 10**15
+_ANY_STRING = ("binary", "password", "path", "file-path", "directory-path")
+_MAX_FORMS = 256
 
 
 def check_size(text: str, param: str) -> None:
@@ -91,26 +96,50 @@ def referent(node: Schema, root: Schema) -> Schema | None:
 
 
 def alternatives(node: object, root: Schema) -> list[Schema]:
-    """The plain schemas behind references, unions and lists of types."""
-    found, seen, stack = [], set(), [node]
-    while stack:
-        top = stack.pop()
-        if top is False or id(top) in seen:
-            continue
-        seen.add(id(top))
-        if not isinstance(top, dict):
-            top = {}
-        branches = listed(top, "anyOf") + listed(top, "oneOf") + listed(top, "allOf")[:1]
-        if "properties" in top:
-            branches = []
-        elif (target := referent(top, root)) is not None:
-            branches = [target]
-        stack += reversed(branches)
-        if not branches:
-            values = {"enum": [top["const"]]} if "const" in top else {}
-            kinds = listed(top, "type") or ["object" if "properties" in top else None]
-            found += [top | values | {"type": kind} for kind in kinds]
-    return found
+    """The plain schemas, each of one type or None, behind references, unions and `allOf`."""
+    known: dict[int, list[Schema]] = {}
+
+    def expand(part: object) -> list[Schema]:
+        if not isinstance(part, dict):
+            return [] if part is False else [{"type": None}]
+        if id(part) not in known:
+            known[id(part)] = []  # so a cycle adds nothing
+            own = {key: value for key, value in part.items() if key not in _COMBINING}
+            own |= {"enum": [part["const"]]} if "const" in part else {}
+            kinds = listed(part, "type") or ["object" if "properties" in part else None]
+            forms, target = [own | {"type": kind} for kind in kinds], referent(part, root)
+            groups = [[each] for each in (target, *listed(part, "allOf")) if each is not None]
+            for group in filter(None, [*groups, listed(part, "anyOf"), listed(part, "oneOf")]):
+                others = [form for branch in group for form in expand(branch)][:_MAX_FORMS]
+                both = (_both(form, other) for form in forms for other in others)
+                forms = list(islice(filter(None, both), _MAX_FORMS))
+            known[id(part)] = forms
+        return known[id(part)]
+
+    return expand(node)
+
+
+def _both(a: Schema, b: Schema) -> Schema | None:
+    kinds = sorted({str(form["type"]) for form in (a, b) if form["type"]})
+    if len(kinds) > 1 and kinds != ["integer", "number"]:
+        return None
+    merged = a | b | {"type": kinds[0] if kinds else None}
+    if "properties" in merged:
+        merged["properties"] = members(a) | members(b)
+    if "required" in merged:
+        merged["required"] = listed(a, "required") + listed(b, "required")
+    return merged
+
+
+def loosened(schema: Schema) -> Schema:
+    """Its fields and types, without what the compiler most often cannot take."""
+    copy: Schema = json.loads(json.dumps(schema))
+    for part in list(nodes(copy)):
+        for key in ("pattern", "patternProperties", "format", "multipleOf", *_LOWER, *_UPPER):
+            part.pop(key, None)
+        if referent(part, copy) is None:
+            part.pop("$ref", None)
+    return copy
 
 
 def prepared(schema: Schema, param: str) -> Schema:
@@ -126,10 +155,31 @@ def prepared(schema: Schema, param: str) -> Schema:
     )
     for part in parts:
         part.pop("x-guidance", None)  # the compiler's options are not the client's to set
+        _respell(part, schema)
         known = all(isinstance(n, str) and n in members(part) for n in listed(part, "required"))
         if members(part) and known and not merges and not part.keys() & _OPEN:
             part["additionalProperties"] = False
     return schema
+
+
+def _respell(part: Schema, root: Schema) -> None:
+    """What pydantic writes and the compiler does not know. No new value becomes valid."""
+    form = part.get("format")
+    if form in _ANY_STRING:
+        del part["format"]
+    elif form in [f"uuid{version}" for version in range(1, 9)] and "pattern" not in part:
+        part |= {"format": "uuid", "pattern": f"^.{{14}}{form[-1]}.{{4}}[89ab]"}
+    for keys, sign in ((_LOWER, -1), (_UPPER, 1)):
+        for key in keys:
+            if type(part.get(key)) in (int, float) and sign * part[key] > _LARGEST_BOUND:
+                part[key] = sign * _LARGEST_BOUND
+    names = part.get("propertyNames")
+    if isinstance(names, dict) and not part.keys() & {"properties", "patternProperties"}:
+        keys_allowed = listed(referent(names, root) or names, "enum")
+        if keys_allowed and all(isinstance(key, str) for key in keys_allowed):
+            part["properties"] = dict.fromkeys(keys_allowed, part.get("additionalProperties", {}))
+            part["additionalProperties"] = False
+            del part["propertyNames"]
 
 
 def _has_finite_value(root: Schema, parts: list[Schema]) -> bool:

@@ -33,13 +33,16 @@ class _Helpers:
         with self._turns:
             helper = self._take()
             assert helper.stdin and helper.stdout
-            with contextlib.suppress(OSError):
-                helper.stdin.write(job)
-                helper.stdin.flush()
-            if not (line := helper.stdout.readline()).endswith(b"\n"):
-                self._stop(helper)
-                return {"error": f"it ran for more than {MAX_CPU_S:g} s, or was killed."}
-            self._idle.append(helper)
+            line = b""
+            try:
+                with contextlib.suppress(OSError):
+                    helper.stdin.write(job)
+                    helper.stdin.flush()
+                line = helper.stdout.readline()
+            finally:
+                (self._idle.append if line.endswith(b"\n") else self._stop)(helper)
+        if not line.endswith(b"\n"):
+            return {"error": f"it ran for more than {MAX_CPU_S:g} s, or was killed."}
         return dict(json.loads(line))
 
     def stop_all(self) -> None:

@@ -13,7 +13,12 @@ class Answer {
       onclick: ({ target }) => target.dataset.token && this.select(Number(target.dataset.token)),
       onkeydown: ({ key }) => key === "Escape" && this.select(-1),
     });
-    walkWithKeys(this.body, () => this.tokens.length, () => this.selected, (i) => this.select(i));
+    walkWithKeys(
+      this.body,
+      () => this.tokens.length,
+      () => this.selected,
+      (i) => this.select(i),
+    );
     this.choices = h("div", { class: "choices", "aria-live": "polite" });
     this.footer = h("footer", {}, "…");
     const parts = [this.thoughts, this.body, this.choices, this.footer];
@@ -44,7 +49,9 @@ class Answer {
         if (token.end <= start) continue;
         const classes = [token.scores?.logprob < -2 && "unsure", index === this.selected && "on"];
         const part = this.text.slice(Math.max(start, token.start), Math.min(end, token.end));
-        nodes.push(h("span", { "data-token": index, class: classes.filter(Boolean).join(" ") }, part));
+        nodes.push(
+          h("span", { "data-token": index, class: classes.filter(Boolean).join(" ") }, part),
+        );
       }
       return nodes;
     };
@@ -63,7 +70,9 @@ class Answer {
       h("code", { class: isChosen(entry) ? "on" : "" }, visible(entry.token)),
       bar(Math.exp(entry.logprob)),
     ]);
-    this.choices.replaceChildren(table([`Token ${index + 1}`, "Probability before sampling"], rows));
+    this.choices.replaceChildren(
+      table([`Token ${index + 1}`, "Probability before sampling"], rows),
+    );
     this.choices.scrollIntoView({ block: "nearest" });
   }
 
@@ -76,7 +85,7 @@ class Answer {
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", part; !(part = await reader.read()).done; ) {
+  for (let rest = "", part; !(part = await reader.read()).done;) {
     const lines = (rest + part.value).split("\n");
     rest = lines.pop();
     for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
@@ -119,7 +128,11 @@ class Chat {
   }
 
   async send() {
-    const [turn, answer, history] = [{ role: "user", content: this.box.value }, new Answer(), this.history];
+    const [turn, answer, history] = [
+      { role: "user", content: this.box.value },
+      new Answer(),
+      this.history,
+    ];
     const began = performance.now();
     this.log.append(h("article", { class: "question plain" }, turn.content), answer.element);
     this.log.scrollTop = this.log.scrollHeight;
@@ -128,7 +141,11 @@ class Chat {
     byId("send").textContent = "Stop";
     let first, cut, last;
     try {
-      const response = await this.api("v1/chat/completions", this.request(turn), this.running.signal);
+      const response = await this.api(
+        "v1/chat/completions",
+        this.request(turn),
+        this.running.signal,
+      );
       for await (last of events(response)) {
         if (last.error) throw new Error(last.error.message);
         first ??= performance.now();

@@ -37,8 +37,17 @@ function bar(share, label = percent(share)) {
 }
 
 function table(headings, rows) {
-  const cells = (tag, row) => h("tr", {}, row.map((cell) => h(tag, {}, cell)));
-  const body = h("tbody", {}, rows.map((row) => cells("td", row)));
+  const cells = (tag, row) =>
+    h(
+      "tr",
+      {},
+      row.map((cell) => h(tag, {}, cell)),
+    );
+  const body = h(
+    "tbody",
+    {},
+    rows.map((row) => cells("td", row)),
+  );
   return h("div", { class: "scroll" }, h("table", {}, h("thead", {}, cells("th", headings)), body));
 }
 

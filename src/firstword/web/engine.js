@@ -24,7 +24,10 @@ function chart(title, values, format) {
 
 function blockMap({ cells, blocks_a_cell: step, shown, blocks }) {
   const columns = 48;
-  const canvas = h("canvas", { width: 12 * columns, height: 12 * Math.ceil(cells.length / columns) });
+  const canvas = h("canvas", {
+    width: 12 * columns,
+    height: 12 * Math.ceil(cells.length / columns),
+  });
   const pen = canvas.getContext("2d");
   const totals = Object.entries(BLOCK_STATES).map(([letter, name]) => {
     pen.fillStyle = colour(name);
@@ -54,19 +57,30 @@ class EngineView {
     const figures = {
       Waiting: count(status.waiting),
       Running: count(status.running),
-      "Rows a step": since("steps") > 0 ? (since("computed_tokens") / since("steps")).toFixed(1) : "–",
+      "Rows a step":
+        since("steps") > 0 ? (since("computed_tokens") / since("steps")).toFixed(1) : "–",
       "KV in use": size(status.kv_used_bytes),
       "Prefix hits": share("cached_tokens", "prompt_tokens"),
       "Drafts accepted": share("accepted_tokens", "drafted_tokens"),
     };
     byId("figures").replaceChildren(
-      ...Object.entries(figures).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))),
+      ...Object.entries(figures).map(([name, value]) =>
+        h("div", {}, h("dt", {}, name), h("dd", {}, value)),
+      ),
     );
     byId("maps").replaceChildren(...status.maps.flatMap(blockMap));
     byId("charts").replaceChildren(
       chart("Tokens a second, all users", this.speeds, count),
-      chart("TTFT of each answer", status.answers.map(([ttft]) => ttft), duration),
-      chart("TPOT of each answer", status.answers.map(([, tpot]) => tpot), duration),
+      chart(
+        "TTFT of each answer",
+        status.answers.map(([ttft]) => ttft),
+        duration,
+      ),
+      chart(
+        "TPOT of each answer",
+        status.answers.map(([, tpot]) => tpot),
+        duration,
+      ),
     );
     this.showFindings(status.findings);
     this.before = status;
@@ -74,7 +88,10 @@ class EngineView {
 
   showFindings(findings) {
     if (JSON.stringify(findings) === JSON.stringify(this.before?.findings)) return;
-    const withFlags = (text) => text.split(/(--[a-z-]+(?: (?:q\d|turbo\d))?)/).map((part, i) => (i % 2 ? h("code", {}, part) : part));
+    const withFlags = (text) =>
+      text
+        .split(/(--[a-z-]+(?: (?:q\d|turbo\d))?)/)
+        .map((part, i) => (i % 2 ? h("code", {}, part) : part));
     const cards = findings.map(({ kind, title, cause, remedy }) =>
       h(
         "div",

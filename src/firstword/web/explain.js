@@ -6,7 +6,9 @@ const darkScheme = matchMedia("(prefers-color-scheme: dark)");
 
 function section(title, about, ...content) {
   const number = byId("sections").querySelectorAll("section").length + 1;
-  byId("sections").append(h("section", {}, h("h2", {}, `${number}. ${title}`), h("p", {}, about), content));
+  byId("sections").append(
+    h("section", {}, h("h2", {}, `${number}. ${title}`), h("p", {}, about), content),
+  );
 }
 
 /** Paints now, and again when the colour scheme changes. */
@@ -21,9 +23,17 @@ function painted(canvas, paint) {
 }
 
 function strip(values) {
-  const start = values.slice(0, 4).map((value) => value.toFixed(2)).join("  ");
+  const start = values
+    .slice(0, 4)
+    .map((value) => value.toFixed(2))
+    .join("  ");
   const largest = [...values].map(Math.abs).sort((a, b) => b - a)[Math.floor(values.length / 20)];
-  const canvas = h("canvas", { class: "strip", width: values.length, height: 1, "aria-hidden": true });
+  const canvas = h("canvas", {
+    class: "strip",
+    width: values.length,
+    height: 1,
+    "aria-hidden": true,
+  });
   painted(canvas, (pen) => {
     const [up, down] = [colour("used"), colour("shared")];
     values.forEach((value, i) => {
@@ -36,7 +46,9 @@ function strip(values) {
 }
 
 function summary() {
-  const [prefill, decode] = ["prefill", "decode"].map((n) => report.phases.find((p) => p.name === n));
+  const [prefill, decode] = ["prefill", "decode"].map((n) =>
+    report.phases.find((p) => p.name === n),
+  );
   const facts = [
     report.model,
     `${report.weights} weights`,
@@ -53,7 +65,11 @@ function tokens() {
   section(
     "Text becomes tokens",
     `The chat template wraps the prompt, and the tokenizer cuts that into ${promptLength} pieces, each with its id.`,
-    h("div", { class: "chips" }, report.prompt_token_ids.map((id, i) => h("span", {}, token(pieces[i]), h("small", {}, id)))),
+    h(
+      "div",
+      { class: "chips" },
+      report.prompt_token_ids.map((id, i) => h("span", {}, token(pieces[i]), h("small", {}, id))),
+    ),
   );
   const first = report.embedded_until - report.embeddings.length;
   const { steps } = report.phases.find((phase) => phase.name === "prefill");
@@ -61,7 +77,10 @@ function tokens() {
     "Tokens become vectors",
     `Each id picks a row of ${report.embeddings[0].length} numbers: blue above zero, orange below. Prefill takes ` +
       `all ${promptLength} rows through the layers in ${steps} step${steps > 1 ? "s" : ""}, and a step reads the weights once.`,
-    table(["Token", "Embedding"], report.embeddings.map((row, i) => [token(pieces[first + i]), strip(row)])),
+    table(
+      ["Token", "Embedding"],
+      report.embeddings.map((row, i) => [token(pieces[first + i]), strip(row)]),
+    ),
   );
 }
 
@@ -74,7 +93,8 @@ function oneHead() {
     strip(head.values[i]),
   ];
   const ranked = [...head.scores.keys()].sort((a, b) => head.softmax[b] - head.softmax[a]);
-  const rows = (indexes) => table(["Token", "Key", "Score", "Softmax", "Value"], indexes.sort((a, b) => a - b).map(row));
+  const rows = (indexes) =>
+    table(["Token", "Key", "Score", "Softmax", "Value"], indexes.sort((a, b) => a - b).map(row));
   section(
     "One head of attention",
     [
@@ -85,7 +105,13 @@ function oneHead() {
     ],
     table(["Query", "Output"], [[strip(head.query), strip(head.output)]]),
     rows(ranked.slice(0, 8)),
-    ranked.length > 8 && h("details", {}, h("summary", {}, `The other ${ranked.length - 8} tokens`), rows(ranked.slice(8))),
+    ranked.length > 8 &&
+      h(
+        "details",
+        {},
+        h("summary", {}, `The other ${ranked.length - 8} tokens`),
+        rows(ranked.slice(8)),
+      ),
   );
 }
 
@@ -109,7 +135,13 @@ function heatMaps() {
     }
     pen.globalAlpha = 1;
   };
-  const large = h("canvas", { id: "heat", width: heat.size * cell, height: heat.size * cell, role: "img", "aria-label": "Attention weights" });
+  const large = h("canvas", {
+    id: "heat",
+    width: heat.size * cell,
+    height: heat.size * cell,
+    role: "img",
+    "aria-label": "Attention weights",
+  });
   painted(large, (pen) => {
     paint(pen, shown, cell);
     pen.strokeStyle = colour("shared");
@@ -117,12 +149,24 @@ function heatMaps() {
     pen.strokeRect(1, row * cell, (row + 1) * cell - 1, cell);
   });
   large.addEventListener("pointermove", ({ offsetY }) => {
-    row = queries.value = Math.max(0, Math.min(heat.size - 1, Math.floor((offsetY / large.clientHeight) * heat.size)));
+    row = queries.value = Math.max(
+      0,
+      Math.min(heat.size - 1, Math.floor((offsetY / large.clientHeight) * heat.size)),
+    );
     update();
   });
   const [heads, reading] = [h("div", { class: "heads" }), h("div", { id: "reading" })];
-  const layers = h("select", { onchange: () => showLayer() }, report.heat.map((each) => h("option", {}, each.layer)));
-  const queries = h("input", { type: "range", max: heat.size - 1, value: row, oninput: () => ((row = Number(queries.value)), update()) });
+  const layers = h(
+    "select",
+    { onchange: () => showLayer() },
+    report.heat.map((each) => h("option", {}, each.layer)),
+  );
+  const queries = h("input", {
+    type: "range",
+    max: heat.size - 1,
+    value: row,
+    oninput: () => ((row = Number(queries.value)), update()),
+  });
   layers.value = heat.layer;
 
   function update() {
@@ -130,7 +174,10 @@ function heatMaps() {
     [...heads.children].forEach((button, i) => button.setAttribute("aria-pressed", i === shown));
     const own = weights(shown, row);
     const top = [...own.keys()].sort((a, b) => own[b] - own[a]).slice(0, 6);
-    const rows = top.map((key) => [[h("small", {}, `${key} `), token(pieces[key])], bar((own[key] / 255) ** 2)]);
+    const rows = top.map((key) => [
+      [h("small", {}, `${key} `), token(pieces[key])],
+      bar((own[key] / 255) ** 2),
+    ]);
     reading.replaceChildren(table([[token(pieces[row], "on"), " looks at"], "Weight"], rows));
   }
 
@@ -138,8 +185,15 @@ function heatMaps() {
     heat = report.heat[layers.selectedIndex];
     shown = Math.min(shown, heat.heads - 1);
     const button = (_, i) => {
-      const canvas = painted(h("canvas", { width: heat.size, height: heat.size }), (pen) => paint(pen, i, 1));
-      return h("button", { "aria-label": `Head ${i}`, onclick: () => ((shown = i), update()) }, canvas, `${i}`);
+      const canvas = painted(h("canvas", { width: heat.size, height: heat.size }), (pen) =>
+        paint(pen, i, 1),
+      );
+      return h(
+        "button",
+        { "aria-label": `Head ${i}`, onclick: () => ((shown = i), update()) },
+        canvas,
+        `${i}`,
+      );
     };
     heads.replaceChildren(...Array.from({ length: heat.heads }, button));
     update();
@@ -159,34 +213,86 @@ function heatMaps() {
 function drawing() {
   let step = 0;
   const [blocks, details] = [h("div"), h("div", { "aria-live": "polite" })];
-  const answer = h("div", { id: "answer", class: "chips", role: "group", "aria-label": "The answer's tokens" });
-  const slider = h("input", { type: "range", max: draws.length - 1, value: 0, oninput: () => select(Number(slider.value)) });
+  const answer = h("div", {
+    id: "answer",
+    class: "chips",
+    role: "group",
+    "aria-label": "The answer's tokens",
+  });
+  const slider = h("input", {
+    type: "range",
+    max: draws.length - 1,
+    value: 0,
+    oninput: () => select(Number(slider.value)),
+  });
   const { block_tokens: blockTokens, bytes_per_token: tokenBytes } = report.kv;
 
   function select(index) {
     slider.value = step = index;
     const { candidates, chosen, kept, blocks: held } = draws[step];
     [...answer.children].forEach((chip, i) => chip.classList.toggle("on", i === step));
-    const state = (at) => (at < promptLength ? "used" : at < promptLength + step ? "shared" : "free");
+    const state = (at) =>
+      at < promptLength ? "used" : at < promptLength + step ? "shared" : "free";
     const block = (number, i) =>
-      h("span", {}, h("small", {}, `block ${number}`), h("span", {}, Array.from({ length: blockTokens }, (_, slot) => h("i", { class: state(i * blockTokens + slot) }))));
+      h(
+        "span",
+        {},
+        h("small", {}, `block ${number}`),
+        h(
+          "span",
+          {},
+          Array.from({ length: blockTokens }, (_, slot) =>
+            h("i", { class: state(i * blockTokens + slot) }),
+          ),
+        ),
+      );
     blocks.replaceChildren(
       h("div", { class: "blocks" }, held.map(block)),
-      h("p", { class: "quiet" }, `${promptLength + step} tokens take ${size((promptLength + step) * tokenBytes)}.`),
+      h(
+        "p",
+        { class: "quiet" },
+        `${promptLength + step} tokens take ${size((promptLength + step) * tokenBytes)}.`,
+      ),
     );
-    const rows = candidates.map((each) => [[token(each.piece, each.id === chosen ? "on" : ""), each.id === chosen && " chosen"], bar(each.before), bar(each.after)]);
-    details.replaceChildren(table(["Candidate", "From the model", `After the filters, which keep ${count(kept)}`], rows));
+    const rows = candidates.map((each) => [
+      [token(each.piece, each.id === chosen ? "on" : ""), each.id === chosen && " chosen"],
+      bar(each.before),
+      bar(each.after),
+    ]);
+    details.replaceChildren(
+      table(["Candidate", "From the model", `After the filters, which keep ${count(kept)}`], rows),
+    );
   }
 
-  answer.append(...draws.map((_, i) => h("code", { onclick: () => select(i) }, visible(pieces[promptLength + i]))));
-  walkWithKeys(answer, () => draws.length, () => step, select);
+  answer.append(
+    ...draws.map((_, i) =>
+      h("code", { onclick: () => select(i) }, visible(pieces[promptLength + i])),
+    ),
+  );
+  walkWithKeys(
+    answer,
+    () => draws.length,
+    () => step,
+    select,
+  );
   select(0);
   const { cache, sampling } = report;
   section(
     "The KV cache fills",
     `Keys and values are kept, so each later step computes one token only: ${count(cache.tokens_computed)} in all. Without the ` +
       `cache it would be ${count(cache.tokens_without_cache)}, or ${duration(cache.seconds_saved)} more at this prefill's pace.`,
-    h("div", { class: "row" }, h("label", {}, "Step ", slider), h("p", { class: "legend" }, h("span", { class: "used" }, "prompt"), h("span", { class: "shared" }, "answer"), h("span", { class: "free" }, "free"))),
+    h(
+      "div",
+      { class: "row" },
+      h("label", {}, "Step ", slider),
+      h(
+        "p",
+        { class: "legend" },
+        h("span", { class: "used" }, "prompt"),
+        h("span", { class: "shared" }, "answer"),
+        h("span", { class: "free" }, "free"),
+      ),
+    ),
     blocks,
   );
   section(
@@ -209,7 +315,10 @@ function timeline() {
     return [name, span, bound ? `${percent(least / seconds)} of the ${bound} limit` : ""];
   });
   const operations = ({ name, seconds, operations: spent }) =>
-    table([`In ${name}`, "Time"], spent.slice(0, 9).map(([operation, own]) => [operation, bar(own / seconds, duration(own))]));
+    table(
+      [`In ${name}`, "Time"],
+      spent.slice(0, 9).map(([operation, own]) => [operation, bar(own / seconds, duration(own))]),
+    );
   const { bandwidth_bytes_per_s: bandwidth, int8_multiply_adds_per_s: products } = report.limits;
   section(
     "Where the time went",
@@ -220,4 +329,5 @@ function timeline() {
   );
 }
 
-for (const part of [summary, tokens, ...(head ? [oneHead, heatMaps] : []), drawing, timeline]) part();
+for (const part of [summary, tokens, ...(head ? [oneHead, heatMaps] : []), drawing, timeline])
+  part();

@@ -63,7 +63,7 @@ function markdown(source, text) {
       const belongs = (line) =>
         ITEM.test(line.text) && indent(line) <= indent(first) && numbered(line) === numbered(first);
       const items = [];
-      for (next--; next < lines.length && belongs(lines[next]); ) {
+      for (next--; next < lines.length && belongs(lines[next]);) {
         const head = after(lines[next++], ITEM);
         const rest = take((line) => !line.text.trim() || indent(line) > indent(first));
         const margin = Math.min(...rest.filter((line) => line.text.trim()).map(indent));
@@ -88,7 +88,16 @@ function markdown(source, text) {
         nodes.push(h("hr"));
       } else if (QUOTE.test(line.text) && depth < 8) {
         const quoted = [line, ...take((each) => QUOTE.test(each.text))];
-        nodes.push(h("blockquote", {}, blocks(quoted.map((q) => after(q, QUOTE)), depth + 1)));
+        nodes.push(
+          h(
+            "blockquote",
+            {},
+            blocks(
+              quoted.map((q) => after(q, QUOTE)),
+              depth + 1,
+            ),
+          ),
+        );
       } else if (ITEM.test(line.text) && depth < 8) {
         nodes.push(list(line));
       } else if (line.text.includes("|") && UNDERLINE.test(lines[next]?.text ?? "")) {
@@ -102,6 +111,8 @@ function markdown(source, text) {
   }
 
   let at = 0;
-  const lines = source.split("\n").map((line) => ({ at: (at += line.length + 1) - line.length - 1, text: line }));
+  const lines = source
+    .split("\n")
+    .map((line) => ({ at: (at += line.length + 1) - line.length - 1, text: line }));
   return blocks(lines, 0);
 }

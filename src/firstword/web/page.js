@@ -6,7 +6,10 @@ async function api(path, body, signal) {
   const bytes = key && String.fromCharCode(...new TextEncoder().encode(key));
   const response = await fetch(path, {
     method: body ? "POST" : "GET",
-    headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${bytes}` }) },
+    headers: {
+      "Content-Type": "application/json",
+      ...(key && { Authorization: `Bearer ${bytes}` }),
+    },
     body: body && JSON.stringify(body),
     signal,
   });

@@ -6,11 +6,12 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from firstword.text.dialects.dialect import Calls, Dialect, read_raw_string, repeated
 from firstword.text.lark import Lark, either
 from firstword.text.reader import MalformedError, Reader, Wait
-from firstword.text.schema import MAX_DEPTH, Schema, alternatives, listed, members
+from firstword.text.schema import MAX_DEPTH, Schema, alternatives, listed, members, nodes
 from firstword.text.tools import Tool
 
 _QUOTE, _CLOSER, _COMMA = '<|"|>', "<tool_call|>", '","'
@@ -29,9 +30,10 @@ class Gemma(Dialect):
 
     def read(self, reader: Reader, calls: Calls) -> Wait[None]:
         yield from reader.expect("call:")
-        calls.open((yield from reader.word("{"))[0])
-        yield from _read_items(reader, calls, "{}", MAX_DEPTH)
-        yield from reader.accept(_CLOSER)
+        schema = calls.open((yield from reader.word("{"))[0])
+        keys = [f"{key}:" for node in nodes(schema) for key in members(node) if ":" in key]
+        yield from _Values(reader, calls, sorted(keys, reverse=True)).items("{}", MAX_DEPTH)
+        yield from reader.accept_closer(_CLOSER)
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
         string = f"{lark.markup(_QUOTE)} {lark.until(_QUOTE)}"
@@ -42,31 +44,38 @@ class Gemma(Dialect):
         return repeated(lark.rule(f"{call} {lark.markup(_CLOSER)}"), lark.markup(self.opener), many)
 
 
-def _read_items(reader: Reader, calls: Calls, brackets: str, depth: int) -> Wait[None]:
-    calls.write(brackets[0])
-    more = not (yield from reader.accept(brackets[1]))
-    while more:
-        if brackets == "{}":
-            key, _ = yield from reader.word(":")
-            calls.write(json.dumps(key.strip().replace(_QUOTE, ""), ensure_ascii=False) + ": ")
-        yield from _read_value(reader, calls, depth)
-        if more := (yield from reader.expect(",", brackets[1])) == ",":
-            calls.write(", ")
-    calls.write(brackets[1])
+@dataclass(frozen=True)
+class _Values:
+    reader: Reader
+    calls: Calls
+    keys_with_colons: list[str]  # each before any that it starts with
 
+    def items(self, brackets: str, depth: int) -> Wait[None]:
+        reader, calls = self.reader, self.calls
+        calls.write(brackets[0])
+        more = not (yield from reader.accept(brackets[1]))
+        while more:
+            if brackets == "{}":
+                known = yield from reader.accept(*self.keys_with_colons)
+                key = known[:-1] if known else (yield from reader.word(":"))[0].strip()
+                calls.write(json.dumps(key.replace(_QUOTE, ""), ensure_ascii=False) + ": ")
+            yield from self._value(depth)
+            if more := (yield from reader.expect(",", brackets[1])) == ",":
+                calls.write(", ")
+        calls.write(brackets[1])
 
-def _read_value(reader: Reader, calls: Calls, depth: int) -> Wait[None]:
-    start = yield from reader.accept(_QUOTE, "{", "[")
-    if start == _QUOTE:
-        yield from read_raw_string(reader, calls, _QUOTE)
-    elif start and depth:
-        yield from _read_items(reader, calls, "{}" if start == "{" else "[]", depth - 1)
-    else:
-        yield from reader.skip()
-        word = (yield from reader.scalar()).replace("None", "null")
-        if start or not _SCALAR.fullmatch(word):
-            raise MalformedError
-        calls.write(word)
+    def _value(self, depth: int) -> Wait[None]:
+        start = yield from self.reader.accept(_QUOTE, "{", "[")
+        if start == _QUOTE:
+            yield from read_raw_string(self.reader, self.calls, _QUOTE)
+        elif start and depth:
+            yield from self.items("{}" if start == "{" else "[]", depth - 1)
+        else:
+            yield from self.reader.skip()
+            word = (yield from self.reader.scalar()).replace("None", "null")
+            if start or not _SCALAR.fullmatch(word):
+                raise MalformedError
+            self.calls.write(word)
 
 
 def _within(brackets: str, items: Iterable[str]) -> str:
@@ -115,7 +124,7 @@ class _Rules:
     def _object(self, form: Schema) -> str:
         others = form.get("additionalProperties")
         if not members(form) and others is not False:
-            pair = f"/[\\w-]+:/ {self.of(others)}"
+            pair = f"/[^:,{{}}<\\s][^:,{{}}<]*:/ {self.of(others)}"
             return _within("{}", [f"({pair} ({_COMMA} {pair})*)?"])
         fields = [
             (f"{self._lark.text(f'{name}:')} {self.of(schema)}", name in listed(form, "required"))

@@ -23,7 +23,7 @@ class Hermes(Dialect):
 
     def read(self, reader: Reader, calls: Calls) -> Wait[None]:
         yield from read_json_call(reader, calls)
-        yield from reader.accept("</tool_call>")
+        yield from reader.accept_closer("</tool_call>")
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
         parts = lark.text("\n"), json_call(lark, tools), lark.markup("}\n</tool_call>")

@@ -45,7 +45,7 @@ class QwenXML(Dialect):
             else:
                 calls.write(_as_json((yield from reader.word(_END))[0], forms))
         calls.write("{}" if before == "{" else "}")
-        yield from reader.accept("</tool_call>")
+        yield from reader.accept_closer("</tool_call>")
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
         text = lark.until(_END)
