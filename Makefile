@@ -15,7 +15,7 @@ run: $(VENV)/.installed
 
 test: lint
 	$(BIN)/python tests/fetch_models.py
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.test-tools $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -37,5 +37,5 @@ $(VENV)/.installed: $(NATIVE) $(MODULES) | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.test-tools: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[test]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[test]'
 	@touch $@ $(VENV)/.installed

@@ -3,7 +3,7 @@ import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
-os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
 for name in [name for name in os.environ if name.startswith("FIRSTWORD_")]:
     del os.environ[name]
 
@@ -16,6 +16,13 @@ from support import checkpoints  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Long files first, so that the workers end together."""
+    longest = ["soak", "sanitizers", "same_bits", "parallel", "clients", "instruction_sets"]
+    ranks = {f"test_{name}": rank for rank, name in enumerate(longest)}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -39,9 +39,9 @@ def test_limits_follow_from_the_models_shape(smol):
     limits, setup = Limits(10e9, 100e9, 50e9), smol._service.setup
     layers = 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536)
     weight_bytes = (layers + 49152 * 576) * 34 / 32
-    seconds, bound = limits.least_seconds(setup, Work(True, 1, depth=999).load())
+    seconds, bound = limits.least_seconds(setup.step, Work(True, 1, depth=999).load())
     assert (seconds, bound) == (pytest.approx((weight_bytes + 1000 * 23040) / 10e9), "bandwidth")
-    seconds, bound = limits.least_seconds(setup, Work(False, 512).load())
+    seconds, bound = limits.least_seconds(setup.step, Work(False, 512).load())
     attention = 512 * 513 / 2 * 30 * 2 * 576
     assert (seconds, bound) == (pytest.approx(512 * layers / 100e9 + attention / 50e9), "compute")
 

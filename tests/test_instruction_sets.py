@@ -1,5 +1,6 @@
 """Every instruction set equals the scalar path, also those that this machine lacks."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -25,6 +26,10 @@ BUILDS = {
     "neon": ("aarch64", "simd/neon.h", ["-march=armv8.2-a+dotprod"]),
     "scalar": (HOST, "simd/scalar.h", ["-DFW_SCALAR"]),
 }
+# Those that run here are compared natively, by the start-up check and by the other tests.
+if not os.environ.get("EMULATE_ALL"):
+    NATIVE = isa.runnable_isas().keys() - {"scalar"}
+    BUILDS = {name: build for name, build in BUILDS.items() if name.split()[0] not in NATIVE}
 
 
 def digest(folder, architecture, header, flags):

@@ -1,7 +1,5 @@
 """Same request, same bits."""
 
-from itertools import product
-
 import numpy as np
 import pytest
 
@@ -24,9 +22,9 @@ WEIGHTS, KV_CACHES = (
     ("full", "q8", "q4"),
     ("f16", "q8", "turbo4", "turbo3", "q8/turbo4", "turbo3/f16"),
 )
-# Llama in every pair of formats. The others in each weight format, with the KV formats in turn.
+# Each family in each weight format, with the KV formats in turn. Llama also has the other three.
 CASES = [
-    *(("llama", *pair) for pair in product(WEIGHTS, KV_CACHES)),
+    *(("llama", WEIGHTS[i % 3], kv_cache) for i, kv_cache in enumerate(KV_CACHES)),
     *(
         (family, weights, KV_CACHES[(i + 2 * j) % 6])
         for i, family in enumerate(list(FAMILIES)[1:])

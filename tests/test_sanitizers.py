@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from firstword.ops.isa import runnable_isas
 from support.commands import require
 
 ROOT = Path(__file__).parent.parent
@@ -42,20 +41,15 @@ def test_kernels_and_runner_under_asan_and_ubsan(tmp_path):
     nanobind = run(sys.executable, "-m", "nanobind", "--cmake_dir")
     flags = "-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     settings = f"-DPython_EXECUTABLE={sys.executable}", f"-Dnanobind_DIR={nanobind}"
+    # Kernels are written once, so one vector width stands for the others.
+    settings += "-Dcompiler_has_avx512=OFF", "-Dcompiler_has_avxvnni=OFF"
     run("cmake", "-B", tmp_path, f"-DCMAKE_CXX_FLAGS={flags}", *settings)
     run("cmake", "--build", tmp_path, "--parallel", "2")
     [module] = tmp_path.glob("_native*.so")
     libraries = " ".join(
         run("g++", f"-print-file-name={n}") for n in ("libasan.so", "libstdc++.so")
     )
-    # Kernels are written once, so the widest path and AVX2 cover every kind of load and store.
-    others = [name for name in list(runnable_isas())[1:] if name != "avx2"]
-    tests = (
-        "tests/test_kernels.py",
-        "tests/test_runner.py",
-        "-k",
-        f"not ({' or '.join(others) or 'none_'})",
-    )
+    tests = "tests/test_kernels.py", "tests/test_runner.py", "-k", "not scalar"
     printed = run(
         *(
             sys.executable,
@@ -69,6 +63,8 @@ def test_kernels_and_runner_under_asan_and_ubsan(tmp_path):
             *tests,
         ),
         LD_PRELOAD=libraries,
+        PYTEST_ADDOPTS="",
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
         ASAN_OPTIONS="detect_leaks=0",
     )
     assert " passed" in printed

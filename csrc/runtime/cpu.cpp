@@ -35,11 +35,13 @@ std::vector<const Kernels*> simd_kernels() {
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c >> 29 & 1);
   if (!f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
   std::vector<const Kernels*> found;
+#ifdef FW_HAS_AVX512
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512::kKernels);
     found.push_back(&avx512bw::kKernels);
   }
+#endif
 #ifdef FW_HAS_AVXVNNI
   if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1)) found.push_back(&avxvnni::kKernels);
 #endif
