@@ -11,6 +11,8 @@ from firstword.checkpoint.gguf.tokenizer import read_vocabulary
 from firstword.errors import ModelError
 from firstword.text.tokenizer import Tokenizer
 
+SEPARATOR = "\n__ggml_vocab_test__\n"
+
 
 def check(inputs: Path) -> bool:
     path = inputs.with_suffix("")
@@ -20,7 +22,7 @@ def check(inputs: Path) -> bool:
         print(f"refused: {error}")
         return True
     tokenizer = Tokenizer(vocabulary.backend, vocabulary.named)
-    texts = inputs.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = inputs.read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = inputs.with_suffix(".out").read_text().splitlines()
     wrong = [
         text

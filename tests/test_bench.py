@@ -43,7 +43,8 @@ def test_limits_follow_from_the_models_shape(smol):
     assert (seconds, bound) == (pytest.approx((weight_bytes + 1000 * 23040) / 10e9), "bandwidth")
     seconds, bound = limits.least_seconds(setup.step, Work(False, 512).load())
     attention = 512 * 513 / 2 * 30 * 2 * 576
-    assert (seconds, bound) == (pytest.approx(512 * layers / 100e9 + attention / 50e9), "compute")
+    products = 512 * layers + 49152 * 576  # the last token needs logits
+    assert (seconds, bound) == (pytest.approx(products / 100e9 + attention / 50e9), "compute")
 
 
 def test_a_sweep_of_our_server(tmp_path):

@@ -13,7 +13,10 @@ from firstword.cli import app
 from support.checkpoints import TEMPLATE
 from support.commands import FIRSTWORD, require
 
-ROWS = [{"id": 1, "prompt": "thé"}, {"id": 2, "messages": [{"role": "user", "content": "a"}]}]
+ROWS = [
+    {"id": 1, "prompt": "thé", "max_tokens": 9.0},
+    {"id": 2, "messages": [{"role": "user", "content": "a"}]},
+]
 FILES = {
     "rows.jsonl": "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS),
     "schema.json": json.dumps({"enum": ["é", "ü"]}, indent=1, ensure_ascii=False) + "\n",

@@ -36,7 +36,8 @@ _RANGES: dict[str, tuple[bool, float, float]] = {
 
 
 def check_number(value: object, param: str, whole: bool, least: float, most: float) -> None:
-    kind = numbers.Integral if whole else numbers.Real
+    is_round = isinstance(value, float) and value.is_integer()  # as data frames export them
+    kind = numbers.Integral if whole and not is_round else numbers.Real
     if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
         span = f"of at least {least}" if most == 2**63 - 1 else f"from {least} to {most}"
         noun = "a whole number" if whole else "a number"
