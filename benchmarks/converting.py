@@ -12,6 +12,16 @@ from firstword.insight.quality import compare
 from firstword.service.model import open_model
 from harness import hub_id, output_of
 
+# For some families transformers swaps in their own tokenizer class, and the converter would then
+# no longer recognize SmolLM2's.
+_CONVERTER = """
+import sys
+sys.path.insert(0, sys.argv.pop(1))
+import convert_hf_to_gguf, conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda *_: "smollm"
+convert_hf_to_gguf.main()
+"""
+
 
 def add_padded_tokenizer(folder: Path, vocab_size: int) -> None:
     """SmolLM2's, which the converter knows."""
@@ -26,7 +36,7 @@ def add_padded_tokenizer(folder: Path, vocab_size: int) -> None:
 def convert(source: Path, folder: Path, path: Path, float_type: str) -> Path:
     recurrent = "qwen3_5" in json.loads((folder / "config.json").read_text())["model_type"]
     flags = ["--outtype", float_type, "--outfile", path, *["--no-mtp"] * recurrent]
-    output_of([sys.executable, source / "convert_hf_to_gguf.py", folder, *flags])
+    output_of([sys.executable, "-c", _CONVERTER, source, folder, *flags])
     return path
 
 

@@ -19,8 +19,14 @@ def check(source: Path, family: str) -> bool:
         if family.startswith("gemma4"):  # its converter wants byte fallback
             save_tiny(family, folder, vocab_size=290, vocab_size_per_layer_input=290)
         else:
-            add_padded_tokenizer(save_tiny(family, folder, vocab_size=49152), 49152)
-        path = convert(source, folder, Path(name, "model.gguf"), "f32")
+            # The converter needs an old key of GPT-2's, and does not record Mistral's window.
+            own = {"gpt2": {"n_ctx": 1024}, "mistral": {"sliding_window": None}}.get(family, {})
+            add_padded_tokenizer(save_tiny(family, folder, vocab_size=49152, **own), 49152)
+        try:
+            path = convert(source, folder, Path(name, "model.gguf"), "f32")
+        except SystemExit as failure:
+            print(f"{family}: not converted: {str(failure).splitlines()[-1]}", flush=True)
+            return False
         found = divergence(path, folder, 200, Path(name))
     print(f"{family}: KL {found:.1e}", flush=True)
     return found < 1e-6
