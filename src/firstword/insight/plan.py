@@ -17,7 +17,7 @@ from firstword.step import BLOCK_TOKENS, WINDOW_SLACK_TOKENS, blocks_for
 from firstword.worker.memory import room_for_pools
 from firstword.worker.work import StepWork
 
-# How close our kernels come to the limits. Fitted to `firstword bench`; see docs/performance.md.
+# How close our kernels come to the limits. docs/performance.md compares this with `bench`.
 _BANDWIDTH_SHARE, _COMPUTE_SHARE, _OVERLAP = 0.92, 0.75, 3
 _OPERATION_S, _PRODUCTS_A_NUMBER = 1.5e-6, 40
 _GATHERS_A_LAYER = 4
