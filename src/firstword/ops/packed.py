@@ -28,6 +28,10 @@ class PackedMatrix:
     def _panels_for(self, first_row: int, rows: int) -> Bytes:
         return self.panels[first_row // PANEL_ROWS :][: -(-rows // PANEL_ROWS)]
 
+    def part(self, first_row: int, rows: int) -> "PackedMatrix":
+        """A view of these rows, which start at a panel's edge."""
+        return PackedMatrix(self.layout, rows, self.columns, self._panels_for(first_row, rows))
+
     def fill(
         self,
         isa: Isa,

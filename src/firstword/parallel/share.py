@@ -10,7 +10,7 @@ from firstword.config import EngineOptions
 from firstword.models.decoder import Decoder
 from firstword.ops.compression import compressed, needs_statistics
 from firstword.ops.interface import Bytes, Matrix, Vector, Weight
-from firstword.ops.packed import PANEL_ROWS, PackedMatrix, Weights
+from firstword.ops.packed import PackedMatrix, Weights
 from firstword.ops.pages import allocate, block_bytes
 from firstword.ops.program import Program, scratch_bytes
 from firstword.ops.tracer import Call, Trace, Tracer, trace
@@ -91,11 +91,6 @@ def _origin(matrix: Matrix, origins: Origins) -> tuple[Matrix, int]:
     return whole, first_row
 
 
-def _rows_of(packed: PackedMatrix, first_row: int, rows: int) -> PackedMatrix:
-    panels = packed.panels[first_row // PANEL_ROWS :][: -(-rows // PANEL_ROWS)]
-    return PackedMatrix(packed.layout, rows, packed.columns, panels)
-
-
 def _sliced(whole: Weights, calls: list[Call], origins: Origins) -> Weights:
     own = Weights({}, dict(whole.vectors))
     for part, (origin, first_row) in origins.items():
@@ -103,7 +98,7 @@ def _sliced(whole: Weights, calls: list[Call], origins: Origins) -> Weights:
             own.vectors[part] = whole.vectors[origin][first_row:][: part.rows]
     for matrix in (m for call in calls for m in (call.table, *call.matrices) if m):
         source, first_row = _origin(matrix, origins)
-        own.matrices[matrix] = _rows_of(whole.matrices[source], first_row, matrix.rows)
+        own.matrices[matrix] = whole.matrices[source].part(first_row, matrix.rows)
     return own
 
 
@@ -120,5 +115,5 @@ def _copied(mapped: Weights, origins: Origins) -> tuple[Weights, int]:
         own.matrices[matrix] = PackedMatrix(packed.layout, packed.rows, packed.columns, panels)
     for matrix in shared:  # a tied output layer is part of the embeddings
         source, first_row = _origin(matrix, origins)
-        own.matrices[matrix] = _rows_of(own.matrices[source], first_row, matrix.rows)
+        own.matrices[matrix] = own.matrices[source].part(first_row, matrix.rows)
     return own, size

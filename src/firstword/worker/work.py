@@ -1,12 +1,12 @@
 """What a model's steps must read and compute at the least, from which hardware limits follow."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from firstword.checkpoint.packing import packed_bytes
 from firstword.ops.interface import Matrix
-from firstword.ops.packed import FLOAT_LAYOUTS, panels_shape
+from firstword.ops.packed import FLOAT_LAYOUTS
 from firstword.ops.pages import block_bytes, by_reach, slot_bytes
 from firstword.ops.tracer import Trace
 from firstword.step import BLOCK_TOKENS
@@ -37,8 +37,8 @@ class StepWork:
         sums: Counter[str] = Counter()
         share = 0.0
         for call in traced.calls:
-            sizes = (math.prod(panels_shape(layouts[m], m.rows, m.columns)) for m in call.matrices)
-            sums["expert_bytes" if call.kind == "experts" else "dense_bytes"] += sum(sizes)
+            size = packed_bytes({m: layouts[m] for m in call.matrices})
+            sums["expert_bytes" if call.kind == "experts" else "dense_bytes"] += size
             if call.kind == "row" and not call.output.in_head:
                 sums["row_numbers"] += call.output.width * call.output.fanout
             if call.kind == "experts":
