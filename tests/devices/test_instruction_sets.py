@@ -14,7 +14,7 @@ from firstword import OptionError
 from firstword.ops import isa
 from support.commands import require
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 RUNTIME = [ROOT / f"csrc/runtime/{name}.cpp" for name in ("cpu", "sampler", "self_check")]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 HOST = platform.machine()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def test_a_minute_of_the_soak():
-    script = Path(__file__).parent.parent / "benchmarks/soak.py"
+    script = Path(__file__).parents[2] / "benchmarks/soak.py"
     done = subprocess.run(
         [sys.executable, script, "--minutes", "1"], capture_output=True, text=True
     )

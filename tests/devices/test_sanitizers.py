@@ -11,7 +11,7 @@ import pytest
 
 from support.commands import require
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 # Puts the sanitized module in the place of the installed one.
 RUNNER = """
 import importlib.util, sys, pytest
@@ -49,7 +49,8 @@ def test_kernels_and_runner_under_asan_and_ubsan(tmp_path):
     libraries = " ".join(
         run("g++", f"-print-file-name={n}") for n in ("libasan.so", "libstdc++.so")
     )
-    tests = "tests/test_kernels.py", "tests/test_runner.py", "-k", "not scalar"
+    files = "tests/devices/test_kernels.py", "tests/devices/test_native_program.py"
+    tests = *files, "-k", "not scalar"
     printed = run(
         *(
             sys.executable,
