@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from firstword import LLM, ModelError, SamplingParams
 from firstword.checkpoint.safetensors import _read_header
-from firstword.sampling.guide import Guide
+from firstword.structured.guide import Guide
 from firstword.text.detokenizer import Detokenizer
 from firstword.text.parser import Parser
 from firstword.text.reader import Reader

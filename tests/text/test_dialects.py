@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firstword import LLM, SamplingParams
+from firstword.structured.tools import read_tools
 from firstword.text import dialects
-from firstword.text.parser import Layout, Parser, Thinking, whole_calls
-from firstword.text.tools import read_tools
+from firstword.text.parser import AnswerFormat, Parser, Thinking, whole_calls
 from support.acting import ARGUMENTS, MARKERS, TOOLS, save_actor, saying
 from support.checkpoints import TEMPLATE
 
@@ -64,7 +64,7 @@ HI = [{"role": "user", "content": "Hi"}]
 
 def parse(name, pieces):
     tools = read_tools(SamplingParams(tools=TOOLS))
-    parser = Parser(Layout(THINK, False, dialects.detect(SPOKEN[name][0]), tools))
+    parser = Parser(AnswerFormat(THINK, False, dialects.detect(SPOKEN[name][0]), tools))
     for piece in pieces:
         parser.feed(piece)
     parser.end()

@@ -14,7 +14,7 @@ from firstword.cli.terminal import has_piped_input, notice, write_aside, write_t
 from firstword.errors import RequestError
 from firstword.files import decode_text, read_text
 from firstword.request import Result, SamplingParams, result_fields
-from firstword.text.schema import read_schema
+from firstword.structured.schema import read_schema
 
 if TYPE_CHECKING:
     from firstword.llm import LLM

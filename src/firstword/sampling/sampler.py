@@ -13,7 +13,7 @@ from firstword.errors import EngineError
 from firstword.ops.interface import Floats
 from firstword.ops.isa import Isa
 from firstword.request import Logprob, SamplingParams
-from firstword.sampling.guide import Guide
+from firstword.structured.guide import Guide
 
 _NOT_FINITE = "The model's logits are not finite. Its weights may be damaged, or may overflow."
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from firstword.engine.job import Job
 from firstword.request import FinishReason, Logprob, Piece, Result, SamplingParams
 from firstword.text.detokenizer import Detokenizer, StopMatcher
-from firstword.text.parser import Layout, Parser, whole_calls
+from firstword.text.parser import AnswerFormat, Parser, whole_calls
 from firstword.text.tokenizer import Tokenizer
 
 Event = Piece | Exception
@@ -23,7 +23,7 @@ class Answer:
         self,
         choice: int,
         params: SamplingParams,
-        layout: Layout,
+        answer_format: AnswerFormat,
         tokenizer: Tokenizer,
         eos_ids: Collection[int],
         sink: Sink,
@@ -32,8 +32,8 @@ class Answer:
         self._choice, self._params, self._eos_ids = choice, params, eos_ids
         self._sink, self._streamed = sink, streamed
         self._detokenizer = Detokenizer(tokenizer)
-        self._control, self._markers = tokenizer.control, layout.markers
-        self._parser, self._stops = Parser(layout), StopMatcher(params.stop)
+        self._control, self._markers = tokenizer.control, answer_format.markers
+        self._parser, self._stops = Parser(answer_format), StopMatcher(params.stop)
         self._tokens: list[int] = []
         self._texts: list[str] = []
         self._logprobs: list[Logprob] = []

@@ -16,7 +16,7 @@ from firstword.models.decoder import Decoder
 from firstword.models.settings import Settings
 from firstword.ops.tracer import trace
 from firstword.service.defaults import Defaults
-from firstword.text.prompts import PromptEncoder
+from firstword.text.prompts import PromptBuilder
 from firstword.text.template import ChatTemplate, warm_up
 from firstword.text.tokenizer import Tokenizer
 from firstword.worker.loading import Setup, load_worker
@@ -42,7 +42,7 @@ class ModelFiles:
 @dataclass(frozen=True)
 class OpenModel:
     name: str
-    encoder: PromptEncoder
+    encoder: PromptBuilder
     defaults: Defaults
     workers: list[Worker]  # one for each replica
     setup: Setup
@@ -105,7 +105,7 @@ def open_model(
         *(setup.max_context, where if options.backend == "native" else "reference backend"),
         time.perf_counter() - began,
     )
-    encoder = PromptEncoder(tokenizer, template, decoder.vocab_size, setup.max_context)
+    encoder = PromptBuilder(tokenizer, template, decoder.vocab_size, setup.max_context)
     return OpenModel(name, encoder, files.defaults, workers, setup, cluster)
 
 

@@ -14,18 +14,18 @@ from firstword.engine.job import Job
 from firstword.engine.router import Router
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
-from firstword.sampling.guide import Guide
 from firstword.sampling.sampler import Sampler
 from firstword.scheduling import sequence
 from firstword.scheduling.scheduler import DEFAULT_SLOWDOWN, Scheduler
 from firstword.service.answer import Answer, Sink
 from firstword.service.drafting import open_with_drafters
-from firstword.text.parser import Layout
+from firstword.structured.guide import Guide
+from firstword.text.parser import AnswerFormat
 from firstword.text.prompts import Chat, as_chat, as_list
 
 if TYPE_CHECKING:
     from firstword.parallel.cluster import Cluster
-    from firstword.service.guidance import Guidance
+    from firstword.structured.guidance import Guidance
 
 _COMPLETION_TOKENS = 16
 # With replicas for prefill, the others see only the ends of prompts, which need not slow them.
@@ -40,7 +40,7 @@ class Request:
     tokens: list[int]
     params: SamplingParams
     max_length: int
-    layout: Layout
+    answer_format: AnswerFormat
     guide: Guide | None  # at the answer's start
 
     @property
@@ -97,7 +97,7 @@ class Service:
 
     def guidance(self) -> "Guidance":
         """Made at its first use, since it reads the whole vocabulary."""
-        from firstword.service.guidance import Guidance
+        from firstword.structured.guidance import Guidance
 
         with self._making_guidance:
             self._guidance = self._guidance or Guidance(
@@ -118,16 +118,16 @@ class Service:
     def _prepare(self, prompt: object, params: SamplingParams) -> Request:
         self.encoder.checked_ids(list(params.logit_bias), "logit_bias")
         params = self.defaults.fill(params, self.options.reasoning_effort)
-        tokens, layout = self.encoder.encode(prompt, params)
+        tokens, answer_format = self.encoder.encode(prompt, params)
         context, wanted, is_chat = self.setup.max_context, params.max_tokens, as_chat(prompt)
         if wanted is None:
-            unlimited = is_chat or layout.constrained
+            unlimited = is_chat or answer_format.constrained
             wanted = context if unlimited else max(_COMPLETION_TOKENS, params.min_tokens)
         if len(tokens) + min(wanted, 1) > context:
             raise self.encoder.too_long(str(len(tokens)), "messages" if is_chat else "prompt")
-        guided = layout.constrained or layout.tools
-        guide = self.guidance().guide(params, layout) if guided else None
-        return Request(tokens, params, min(len(tokens) + wanted, context), layout, guide)
+        guided = answer_format.constrained or answer_format.tools
+        guide = self.guidance().guide(params, answer_format) if guided else None
+        return Request(tokens, params, min(len(tokens) + wanted, context), answer_format, guide)
 
     def make_jobs(self, requests: Sequence[Request], sink: Sink, streamed: bool) -> list[Job]:
         """One for each choice. Choices are numbered through all the requests."""
@@ -136,13 +136,15 @@ class Service:
             params, salt = request.params, self._salt(request.params)
             eos_ids = frozenset() if params.ignore_eos else self.defaults.eos_ids
             for index in range(params.n):
-                guide, layout = request.guide and request.guide.fork(), request.layout
+                guide, answer_format = request.guide and request.guide.fork(), request.answer_format
                 job = Job(
                     sequence.Sequence(list(request.tokens), salt, params.prompt_logprobs),
                     Sampler(self._isa, params, request.tokens, index, eos_ids, guide),
                     request.max_length,
                     eos_ids,
-                    Answer(len(jobs), params, layout, self.tokenizer, eos_ids, sink, streamed),
+                    Answer(
+                        len(jobs), params, answer_format, self.tokenizer, eos_ids, sink, streamed
+                    ),
                 )
                 jobs.append(job)
         return jobs

@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from firstword.errors import RequestError
+from firstword.structured.tools import ToolUse
 from firstword.text import dialects
 from firstword.text.dialects.dialect import Dialect
 from firstword.text.dialects.hermes import Hermes
-from firstword.text.parser import Layout, Thinking
+from firstword.text.parser import AnswerFormat, Thinking
 from firstword.text.template import ChatTemplate
-from firstword.text.tools import ToolUse
 
 Messages = list[dict[str, Any]]
 
@@ -71,14 +71,14 @@ class Conversation:
         opened = thinking and end.removesuffix(thinking.label).endswith(thinking.opener)
         return thinking if opened else None
 
-    def layout(self, prompt: str, tools: ToolUse | None, constrained: bool) -> Layout:
+    def answer_format(self, prompt: str, tools: ToolUse | None, constrained: bool) -> AnswerFormat:
         thinking, starts = self._thinking, self.opened_by(prompt) is not None
         bound = constrained or (tools and tools.required)
         if thinking and bound and prompt[-100:].rstrip().endswith(thinking.closer):
             thinking = None  # it is turned off, so the grammar need not allow it
         if tools:
             tools = replace(tools, parallel=tools.parallel and self.dialect.parallel)
-        return Layout(thinking, starts, self.dialect if tools else None, tools, constrained)
+        return AnswerFormat(thinking, starts, self.dialect if tools else None, tools, constrained)
 
     def _with_instructions(self, messages: Messages, declarations: list[Any]) -> Messages:
         lines = (json.dumps(each["function"], ensure_ascii=False) for each in declarations)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from firstword.errors import RequestError
-from firstword.text.schema import is_too_deep
+from firstword.structured.schema import is_too_deep
 
 MAX_MESSAGES = 20_000
 Message = Mapping[str, Any]

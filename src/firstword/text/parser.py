@@ -4,11 +4,11 @@ import secrets
 from dataclasses import dataclass, replace
 
 from firstword.request import ToolCall
+from firstword.structured.schema import Schema
+from firstword.structured.tools import ToolUse
 from firstword.text.detokenizer import start_of_partial
 from firstword.text.dialects.dialect import Dialect
 from firstword.text.reader import SPACE, MalformedError, Reader, Wait
-from firstword.text.schema import Schema
-from firstword.text.tools import ToolUse
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Thinking:
 
 
 @dataclass(frozen=True)
-class Layout:
+class AnswerFormat:
     """What an answer may consist of."""
 
     thinking: Thinking | None = None
@@ -37,15 +37,17 @@ class Layout:
 class Parser:
     """Appends to its three lists. Each of `calls` is the next part of a call's arguments."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, answer_format: AnswerFormat) -> None:
         self.reasoning: list[str] = []
         self.content: list[str] = []
         self.calls: list[ToolCall] = []
-        self.is_thinking = layout.starts_thinking
+        self.is_thinking = answer_format.starts_thinking
         self.finished = False  # it has made the one call that it may
-        self._layout, self._reader = layout, Reader()
-        self._schemas = {t.name: t.schema for t in layout.tools.allowed} if layout.tools else {}
-        self._parallel = bool(layout.tools and layout.tools.parallel)
+        self._answer_format, self._reader = answer_format, Reader()
+        self._schemas = (
+            {t.name: t.schema for t in answer_format.tools.allowed} if answer_format.tools else {}
+        )
+        self._parallel = bool(answer_format.tools and answer_format.tools.parallel)
         self._lacks_arguments = False
         self._said = ""  # the end of the content
         self._steps = self._read()
@@ -77,14 +79,20 @@ class Parser:
             self.write("{}")
 
     def _read(self) -> Wait[None]:
-        reader, layout, dialect = self._reader, self._layout, self._layout.dialect
-        if layout.thinking:
-            yield from self._read_reasoning(layout.thinking)
+        reader, answer_format, dialect = (
+            self._reader,
+            self._answer_format,
+            self._answer_format.dialect,
+        )
+        if answer_format.thinking:
+            yield from self._read_reasoning(answer_format.thinking)
         if dialect and (yield from reader.accept(dialect.opener)):
             yield from self._read_calls(dialect)
         elif dialect and dialect.bare:
-            yield from self._read_calls(dialect, sure=bool(layout.tools and layout.tools.required))
-        markers = () if layout.constrained and not self.calls else layout.markers
+            yield from self._read_calls(
+                dialect, sure=bool(answer_format.tools and answer_format.tools.required)
+            )
+        markers = () if answer_format.constrained and not self.calls else answer_format.markers
         trim = SPACE if dialect and markers else ""
         while not self.finished:
             marker = yield from reader.until(markers, self._say, trim)

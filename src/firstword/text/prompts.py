@@ -7,12 +7,12 @@ from functools import cached_property
 
 from firstword.errors import RequestError
 from firstword.request import SamplingParams, check_text
+from firstword.structured.tools import ToolUse, read_tools
 from firstword.text.conversation import Conversation
 from firstword.text.messages import Message, map_strings, normalize
-from firstword.text.parser import Layout
+from firstword.text.parser import AnswerFormat
 from firstword.text.template import ChatTemplate
 from firstword.text.tokenizer import Tokenizer
-from firstword.text.tools import ToolUse, read_tools
 
 _HUGE_CHARS = 100_000
 
@@ -39,19 +39,19 @@ def as_list(prompts: object) -> list[object]:
 
 
 @dataclass(frozen=True)
-class PromptEncoder:
+class PromptBuilder:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     vocab_size: int
     max_context: int
 
-    def encode(self, prompt: object, params: SamplingParams) -> tuple[list[int], Layout]:
+    def encode(self, prompt: object, params: SamplingParams) -> tuple[list[int], AnswerFormat]:
         """Also gives what the answer may consist of."""
         chat, tools = as_chat(prompt), read_tools(params)
         param = "messages" if chat else "prompt"
-        layout = Layout(constrained=params._constraint is not None)
+        answer_format = AnswerFormat(constrained=params._constraint is not None)
         if chat:
-            ids, layout = self._encode_chat(chat, params, tools)
+            ids, answer_format = self._encode_chat(chat, params, tools)
         elif tools:
             raise RequestError("tools need chat messages, not a plain prompt.", "tools")
         elif isinstance(prompt, str):
@@ -65,7 +65,7 @@ class PromptEncoder:
             raise self.too_long(str(len(ids)), param)
         if not ids:
             raise RequestError(f"The {param} must give at least one token; this gives none.", param)
-        return self.checked_ids(ids, param), layout
+        return self.checked_ids(ids, param), answer_format
 
     def too_long(self, size: str, param: str) -> RequestError:
         return RequestError(
@@ -104,7 +104,7 @@ class PromptEncoder:
 
     def _encode_chat(
         self, chat: Chat, params: SamplingParams, tools: ToolUse | None
-    ) -> tuple[list[int], Layout]:
+    ) -> tuple[list[int], AnswerFormat]:
         template, conversation = self.template, self._conversation
         if template is None or conversation is None:
             raise RequestError(
@@ -132,4 +132,4 @@ class PromptEncoder:
             ids = self.tokenizer.encode_rendered(render)
         except RecursionError:
             raise RequestError("The messages are nested too deeply.", "messages") from None
-        return ids, conversation.layout(text, tools, params._constraint is not None)
+        return ids, conversation.answer_format(text, tools, params._constraint is not None)

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from firstword.text.lark import Lark, either
+from firstword.structured.lark import Lark, either
+from firstword.structured.schema import Schema
+from firstword.structured.tools import Tool
 from firstword.text.reader import MalformedError, Reader, Wait
-from firstword.text.schema import Schema
-from firstword.text.tools import Tool
 
 
 class Calls(Protocol):

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from firstword.structured.lark import Lark, either
+from firstword.structured.schema import MAX_DEPTH, Schema, alternatives, listed, members, nodes
+from firstword.structured.tools import Tool
 from firstword.text.dialects.dialect import Calls, Dialect, read_raw_string, repeated
-from firstword.text.lark import Lark, either
 from firstword.text.reader import MalformedError, Reader, Wait
-from firstword.text.schema import MAX_DEPTH, Schema, alternatives, listed, members, nodes
-from firstword.text.tools import Tool
 
 _QUOTE, _CLOSER, _COMMA = '<|"|>', "<tool_call|>", '","'
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", re.ASCII)

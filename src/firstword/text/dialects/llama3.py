@@ -5,10 +5,10 @@
 
 from collections.abc import Sequence
 
+from firstword.structured.lark import Lark
+from firstword.structured.tools import Tool
 from firstword.text.dialects.dialect import Calls, Dialect, json_call, read_json_call
-from firstword.text.lark import Lark
 from firstword.text.reader import Reader, Wait
-from firstword.text.tools import Tool
 
 
 class Llama3(Dialect):

@@ -10,6 +10,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from firstword.structured.lark import Lark, either
+from firstword.structured.tools import Tool
 from firstword.text.dialects.dialect import (
     Calls,
     Dialect,
@@ -18,9 +20,7 @@ from firstword.text.dialects.dialect import (
     read_json_call,
     repeated,
 )
-from firstword.text.lark import Lark, either
 from firstword.text.reader import Reader, Wait
-from firstword.text.tools import Tool
 
 _ID = "[a-zA-Z0-9]{9}"
 

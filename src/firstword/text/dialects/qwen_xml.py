@@ -12,11 +12,11 @@ Oslo
 import json
 from collections.abc import Sequence
 
+from firstword.structured.lark import Lark, either
+from firstword.structured.schema import Schema, alternatives, listed, members, nodes
+from firstword.structured.tools import Tool
 from firstword.text.dialects.dialect import Calls, Dialect, read_raw_string, repeated
-from firstword.text.lark import Lark, either
 from firstword.text.reader import Reader, Wait
-from firstword.text.schema import Schema, alternatives, listed, members, nodes
-from firstword.text.tools import Tool
 
 _END = "\n</parameter>"
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as the template prints them

@@ -7,64 +7,21 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 
 from firstword.errors import RequestError
-from firstword.sampling.guide import MAX_FORCED_BYTES
+from firstword.structured.guide import MAX_FORCED_BYTES
+from firstword.structured.vocabulary import GrammarVocabulary
 
 _CACHED_GRAMMARS = 64
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote the whole grammar
 _NICENESS = 10
 
 
-class Vocabulary:
-    """As llguidance's TokenizerWrapper reads it."""
-
-    bos_token_id = None
-
-    def __init__(
-        self,
-        tokens: Sequence[bytes],
-        control: Collection[int],
-        eos_ids: Collection[int],
-        encode: Callable[[str], list[int]],
-    ) -> None:
-        self.tokens, self._encode = tokens, encode
-        self.hidden = frozenset([*control, *eos_ids])
-        self.special_token_ids = sorted(token for token in self.hidden if token < len(tokens))
-        self.eos_ids = sorted(eos_ids)
-        self.eos_token_id = self.eos_ids[0]
-        self._of_byte = {t: i for i, t in enumerate(tokens) if len(t) == 1 and i not in self.hidden}
-        self._overshooting: dict[bytes, dict[bytes, list[int]]] = {}
-
-    def __call__(self, data: bytes) -> list[int]:
-        """Forced text is spelled as the tokenizer would, unless that would change it."""
-        for before in ("", "\x02"):  # some put a space at the start of a text
-            ids = self._encode(before + data.decode())[len(self._encode(before)) :]
-            usable = all(token < len(self.tokens) and token not in self.hidden for token in ids)
-            if usable and b"".join(self.tokens[token] for token in ids) == data:
-                return ids
-        singles = (data[i : i + 1] for i in range(len(data)))
-        return [self._of_byte[byte] for byte in singles if byte in self._of_byte]
-
-    def overshooting(self, marker: bytes) -> dict[bytes, list[int]]:
-        """For each start of the marker, the tokens that would complete it and go on."""
-        if marker not in self._overshooting:
-            found: dict[bytes, list[int]] = {}
-            for token, data in enumerate(self.tokens):
-                if marker[-1] in data[:-1]:
-                    for start in (marker[:length] for length in range(len(marker))):
-                        if marker in (start + data)[:-1]:
-                            found.setdefault(start, []).append(token)
-            self._overshooting[marker] = found
-        return self._overshooting[marker]
-
-
 class Compiler:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
         tokenizer = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(vocabulary),
             n_vocab=len(vocabulary.tokens),

@@ -7,7 +7,7 @@ from typing import Any
 
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
-from firstword.text.schema import Schema, prepared, read_schema
+from firstword.structured.schema import Schema, prepared, read_schema
 
 MAX_TOOLS = 256
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from firstword.text.schema import Schema
+from firstword.structured.schema import Schema
 
 # Enough for any indentation. Without a bound, a model can write whitespace for ever.
 _SPACED = {"whitespace_pattern": r"[ \n\t]{1,20}"}

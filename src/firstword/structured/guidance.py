@@ -1,0 +1,140 @@
+"""Turns a request's constraint and tools into the phases that guide its answer."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+from firstword.errors import RequestError
+from firstword.request import SamplingParams
+from firstword.structured.grammars import Compiler, regex_rule
+from firstword.structured.guide import Guide, Phase, Transition
+from firstword.structured.lark import Lark, either
+from firstword.structured.protocols import AnswerSyntax, ByteTokenizer
+from firstword.structured.schema import check_size, loosened, prepared, read_schema
+from firstword.structured.tools import Tool
+from firstword.structured.vocabulary import GrammarVocabulary
+
+_AFTER_THINKING = r"/\n{1,2}/?"
+
+
+class Guidance:
+    """Makes the guides of one model. It is slow to create, as it reads the whole vocabulary."""
+
+    def __init__(self, tokenizer: ByteTokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+        if not eos_ids:
+            raise RequestError("This model has no EOS token, so it cannot follow a grammar.")
+        tokens = tokenizer.all_token_bytes(vocab_size)
+        encode = partial(tokenizer.encode, add_special_tokens=False)
+        self._vocabulary = GrammarVocabulary(tokens, tokenizer.control, eos_ids, encode)
+        self._compiler = Compiler(self._vocabulary)
+        self._tokenizer = tokenizer
+        self._control = {text: token for token, text in tokenizer.control.items()}
+
+    def guide(self, params: SamplingParams, syntax: AnswerSyntax) -> Guide:
+        """Returns a guide at the answer's start. A constraint binds only what follows reasoning."""
+        thinking = syntax.thinking
+        if not thinking:
+            return Guide(self._vocabulary, self._answer_phase(params, syntax))
+        answer = self._answer_phase(params, syntax, prefix=_AFTER_THINKING)
+        # If a grammar binds the answer, the model may not stop before it has reached it.
+        banned = self._vocabulary.eos_ids if answer.grammar else []
+        reasoning = Phase(transitions=[self._transition(thinking.closer, answer)], banned=banned)
+        if syntax.starts_thinking:
+            return Guide(self._vocabulary, reasoning)
+        # The model chooses whether to reason first or to answer at once.
+        to_reasoning = replace(self._transition(thinking.opener, reasoning), at_start=True)
+        start = self._answer_phase(params, syntax, alternative=thinking.opener)
+        start = replace(start, transitions=[to_reasoning, *start.transitions])
+        return Guide(self._vocabulary, start)
+
+    def _transition(self, marker: str, to: Phase) -> Transition:
+        # This scans the vocabulary, so fill its cache here and not on the engine's thread.
+        self._vocabulary.overshooting(marker.encode())
+        return Transition(marker.encode(), to)
+
+    def _answer_phase(
+        self, params: SamplingParams, syntax: AnswerSyntax, prefix: str = "", alternative: str = ""
+    ) -> Phase:
+        """Returns the phase in which content or tool calls begin.
+
+        If a grammar binds that phase, it starts with the Lark expression `prefix`, and it also
+        accepts the marker `alternative` in place of the whole answer.
+        """
+        tools, dialect = syntax.tools, syntax.dialect
+        if syntax.constrained or (tools and tools.required):
+            return self._constrained_phase(params, syntax, prefix=prefix, alternative=alternative)
+        assert tools and dialect
+        if not tools.allowed:
+            *_, last = self._tokenizer.encode(dialect.opener, add_special_tokens=False)
+            is_one_token = self._tokenizer.token_bytes(last) == dialect.opener.encode()
+            return Phase(banned=[last] if is_one_token else [])
+        # The text is free until the model opens a call.
+        calls = self._calls_phase(syntax, self._enforceable(syntax, tools.allowed))
+        return Phase(transitions=[self._transition(dialect.opener, calls)])
+
+    def _constrained_phase(
+        self, params: SamplingParams, syntax: AnswerSyntax, *, prefix: str, alternative: str
+    ) -> Phase:
+        """Returns a phase that allows only content which meets the constraint, or tool calls."""
+        tools, dialect, lark = syntax.tools, syntax.dialect, self._lark(syntax)
+        options, param, client_grammar = [], "tools", None
+        if syntax.constrained and not (tools and tools.required):
+            param, client_grammar = str(params._constraint), params.grammar
+            options.append(_content(lark, params))
+        if tools and dialect and tools.allowed:
+            opener = f"({lark.markup(dialect.opener)})"
+            if dialect.bare:
+                opener += "?"
+            calls = dialect.grammar(lark, self._enforceable(syntax, tools.allowed), tools.parallel)
+            options.append(f"{opener} {calls}")
+        start = f"{prefix} {either(options)}"
+        if alternative:
+            start += f" | {lark.markup(alternative)}"
+        return Phase(self._compiler.compile(lark.document(start), client_grammar, param))
+
+    def _lark(self, syntax: AnswerSyntax) -> Lark:
+        return Lark({m: self._control[m] for m in syntax.markers if m in self._control})
+
+    def _calls_phase(self, syntax: AnswerSyntax, tools: Sequence[Tool]) -> Phase:
+        """Returns the phase that follows the marker which opens the first tool call."""
+        assert syntax.dialect and syntax.tools
+        lark = self._lark(syntax)
+        try:
+            calls = syntax.dialect.grammar(lark, tools, syntax.tools.parallel)
+        except RecursionError:
+            raise RequestError("The references in tools are nested too deeply.", "tools") from None
+        return Phase(self._compiler.compile(lark.document(calls), None, "tools"))
+
+    def _enforceable(self, syntax: AnswerSyntax, tools: Sequence[Tool]) -> Sequence[Tool]:
+        """Returns the tools with schemas that compile.
+
+        Bisection finds each tool that does not. Its schema is loosened, and replaced by "any
+        object" if that is not enough. A strict tool is refused instead.
+        """
+        try:
+            self._calls_phase(syntax, tools)
+        except RequestError as error:
+            if len(tools) > 1:
+                halves = tools[: len(tools) // 2], tools[len(tools) // 2 :]
+                return [tool for half in halves for tool in self._enforceable(syntax, half)]
+            if tools[0].strict:
+                raise RequestError(f"{tools[0].name}: {error}", "tools") from None
+            looser = replace(tools[0], schema=loosened(tools[0].schema))
+            if looser == tools[0]:
+                return [replace(looser, schema={"type": "object"})]
+            return self._enforceable(syntax, [looser])
+        return tools
+
+
+def _content(lark: Lark, params: SamplingParams) -> str:
+    """Returns the Lark expression for the request's schema, choice, regex or grammar."""
+    if params.schema is not None:
+        return lark.json(prepared(read_schema(params.schema, "schema"), "schema"))
+    if params.choice is not None:
+        check_size("|".join(params.choice), "choice")
+        return lark.one_of(params.choice)
+    if params.regex is not None:
+        check_size(params.regex, "regex")
+        return regex_rule(params.regex) if params.regex else '""'
+    check_size(params.grammar or "", "grammar")
+    return "@own"
