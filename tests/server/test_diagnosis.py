@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from firstword.config import EngineOptions
-from firstword.server.diagnosis import Pressure, Sample, diagnose
+from firstword.server.monitor.diagnosis import Pressure, Sample, diagnose
 
 QUICK = Sample(
     0, 0, ttft_s=0.1, tpot_s=0.01, prompt_tokens=50, cached_tokens=0, output_tokens=50, running=1

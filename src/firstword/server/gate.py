@@ -1,69 +1,85 @@
-"""Every request passes here: the API key, errors, counting and the log line."""
+"""The middleware that checks each request's API key, answers its errors, counts it and logs it."""
 
 import hmac
 import logging
 import time
+from collections.abc import Sequence
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from firstword.server import page
-from firstword.server.failures import error_response
+from firstword.server.api import Api, Credential
+from firstword.server.monitor import web
 from firstword.server.state import State
 
 log = logging.getLogger("firstword")
 
-NOTE = "firstword.note"  # in the scope: what a route adds to the log line
-_OPEN = ("/live", "/health", *page.FILES)
-_UNLOGGED = (*_OPEN, "/metrics", page.STATUS_PATH)
-_CLIENT_LEFT = 499
+_API, _LOG_NOTE = "firstword.api", "firstword.note"  # keys in a request's ASGI scope
+_PATHS_WITHOUT_KEY = ("/live", "/health", *web.FILES)
+_UNLOGGED_PATHS = (*_PATHS_WITHOUT_KEY, "/metrics", web.STATUS_PATH)
+_CLIENT_LEFT = 499  # nginx's status for a request that was never answered
+
+
+def api_of(request: Request) -> Api:
+    """Returns the API whose credential and error shape apply to the request."""
+    api: Api = request.scope[_API]
+    return api
+
+
+def add_to_log_line(request: Request, note: str) -> None:
+    request.scope[_LOG_NOTE] = f", {note}"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, state: State) -> None:
-        self._app, self._state = app, state
+    """Wraps the application. A path that no API owns is treated as the first API's."""
+
+    def __init__(self, app: ASGIApp, state: State, apis: Sequence[Api]) -> None:
+        self._app, self._state, self._apis = app, state, apis
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        default, *others = self._apis
+        api = scope[_API] = next((api for api in others if api.owns(scope)), default)
         began, status = time.perf_counter(), _CLIENT_LEFT
 
-        async def watched(message: Message) -> None:
+        async def send_and_note_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         self._state.open_requests += 1
         try:
-            self._check_key(scope)
-            await self._app(scope, receive, watched)
+            self._check_key(scope, api.credential)
+            await self._app(scope, receive, send_and_note_status)
         except ClientDisconnect:
             pass
         except Exception as error:
-            if status != _CLIENT_LEFT:  # too late for another response
+            if status != _CLIENT_LEFT:  # a response has begun, so no other can be sent
                 raise
-            await error_response(error)(scope, receive, watched)
+            await api.error_response(error)(scope, receive, send_and_note_status)
         finally:
             self._state.open_requests -= 1
-            self._state.live.refusals += status == 429
-            if scope["path"] not in _UNLOGGED or status == 401:
+            if status == 429:
+                self._state.live.refusals += 1
+            if scope["path"] not in _UNLOGGED_PATHS or status == 401:
                 self._state.metrics.responses.labels(status).inc()
                 elapsed_s, path = time.perf_counter() - began, quote(scope["path"])[:100]
-                note = scope.get(NOTE, "")
+                note = scope.get(_LOG_NOTE, "")
                 log.info("%s %s %d %.2f s%s", scope["method"], path, status, elapsed_s, note)
 
-    def _check_key(self, scope: Scope) -> None:
+    def _check_key(self, scope: Scope, credential: Credential) -> None:
         key = self._state.options.api_key
-        if key is None or scope["path"] in _OPEN:
+        if key is None or scope["path"] in _PATHS_WITHOUT_KEY:
             return
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        right = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
-        if scheme.lower() != "bearer" or not right:
+        given = credential.read(Headers(scope=scope))
+        # Starlette decodes headers as Latin-1, so encoding them so gives back the bytes sent.
+        if given is None or not hmac.compare_digest(given.encode("latin-1"), key.encode()):
             raise HTTPException(
                 401,
-                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
-                {"WWW-Authenticate": "Bearer"},
+                f"The API key is missing or wrong. Send it as `{credential.usage}`.",
+                {"WWW-Authenticate": credential.challenge},
             )

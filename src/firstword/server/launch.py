@@ -1,4 +1,4 @@
-"""The server's life: bind, load, serve, drain."""
+"""Runs the server: binds its port, loads the model, serves, and drains on a signal."""
 
 import asyncio
 import ipaddress
@@ -12,7 +12,7 @@ from types import FrameType
 import uvicorn
 
 from firstword.errors import OptionError
-from firstword.server.routes import create_app
+from firstword.server.app import create_app
 from firstword.server.state import ServerOptions, State
 from firstword.service.asynchronous import AsyncService
 
@@ -29,7 +29,7 @@ def _bind(options: ServerOptions) -> socket.socket:
             f"Cannot listen on {options.host} port {options.port}: {reason}. "
             "Choose another --host or --port."
         ) from None
-    # Accepted connections inherit it. Without it a token can wait 40 ms for an acknowledgement.
+    # Accepted connections inherit TCP_NODELAY. Without it a token can wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if options.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
         log.warning("Anybody who can reach this port can use the model. --api-key prevents that.")
@@ -37,6 +37,8 @@ def _bind(options: ServerOptions) -> socket.socket:
 
 
 class Server(uvicorn.Server):
+    """Listens at once and calls `load` in the background, so that /live answers meanwhile."""
+
     def __init__(self, options: ServerOptions, load: Callable[[], AsyncService]) -> None:
         self.state, self._load = State(options), load
         self._listener = _bind(options)
@@ -66,7 +68,8 @@ class Server(uvicorn.Server):
         try:
             service = self._load()
             if service.defaults.eos_ids:
-                service.guidance()  # later, making it would stall the streams
+                # Building this for the first request with a grammar would stall other streams.
+                service.guidance()
         except Exception as error:
             self._failure, self.should_exit = error, True
             return
@@ -75,7 +78,7 @@ class Server(uvicorn.Server):
         log.info("Serving the OpenAI API at %s/v1", self.url)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """The first signal drains; a second ends the drain."""
+        """Starts draining at the first signal, and stops waiting for requests at the second."""
         self.force_exit, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -87,6 +90,6 @@ class Server(uvicorn.Server):
         while state.open_requests and time.monotonic() < deadline and not self.force_exit:
             await asyncio.sleep(0.05)
         if state.service:
-            await asyncio.to_thread(state.service.close)  # what is left gets an error
+            await asyncio.to_thread(state.service.close)  # unfinished requests get an error
         self.force_exit = False
         await super().shutdown(sockets)

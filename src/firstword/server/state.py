@@ -1,10 +1,12 @@
-"""What the routes, the middleware and the launcher share."""
+"""The server's options, and the state that its routes, middleware and launcher share."""
 
 from dataclasses import dataclass, field
 
+from starlette.requests import Request
+
 from firstword.errors import UnavailableError
-from firstword.server.live import Live
-from firstword.server.metrics import Metrics
+from firstword.server.monitor.live import Live
+from firstword.server.monitor.metrics import Metrics
 from firstword.service.asynchronous import AsyncService
 
 
@@ -21,16 +23,22 @@ class ServerOptions:
 @dataclass
 class State:
     options: ServerOptions
-    service: AsyncService | None = None  # None while it loads
-    draining: bool = False
+    service: AsyncService | None = None  # None while the model loads
+    draining: bool = False  # the server finishes its open requests, and takes no new ones
     open_requests: int = 0
     metrics: Metrics = field(default_factory=Metrics)
     live: Live = field(default_factory=Live)
 
     def ready(self) -> AsyncService:
+        """Returns the service, or raises if it cannot take requests."""
         if self.service is None:
             raise UnavailableError("The model is still loading.")
         if self.draining:
             raise UnavailableError("The server is shutting down.")
         self.service.router.require_room(None)
         return self.service
+
+
+def state_of(request: Request) -> State:
+    state: State = request.app.state.shared
+    return state

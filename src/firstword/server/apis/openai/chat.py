@@ -1,17 +1,20 @@
-"""The shapes of /v1/chat/completions."""
+"""Shapes the replies of /v1/chat/completions."""
 
 from firstword.request import Piece, ToolCall
-from firstword.server.replies import ChoicesReply, Json
-from firstword.server.schemas import ChatBody
+from firstword.server.apis.openai.bodies import ChatBody
+from firstword.server.apis.openai.replies import ChoicesReply
+from firstword.server.json_text import Json
 from firstword.service.service import Service
 
 
 class ChatReply(ChoicesReply):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatBody) -> None:
         super().__init__(service, body)
-        self._begun: set[str] = set()  # the ids of calls
+        self._announced_call_ids: set[str] = set()
 
     def _choice(self, piece: Piece) -> Json:
         content = piece.text or (None if piece.tool_calls else "")
@@ -21,12 +24,12 @@ class ChatReply(ChoicesReply):
         if piece.tool_calls:
             message["tool_calls"] = list(map(_whole_call, piece.tool_calls))
         reason = piece.result and piece.result.finish_reason
-        return self._tokens(piece) | {"message": message, "finish_reason": reason}
+        return self._token_fields(piece) | {"message": message, "finish_reason": reason}
 
     def _deltas(self, piece: Piece) -> list[Json]:
         blank = {"index": piece.choice, "delta": {}, "logprobs": None, "finish_reason": None}
         deltas = []
-        if piece.prompt_token_ids:
+        if piece.prompt_token_ids:  # only an answer's first piece has them
             deltas.append(blank | {"delta": {"role": "assistant", "content": ""}})
         delta: Json = {"content": piece.text} if piece else {}
         if piece.reasoning:
@@ -34,24 +37,25 @@ class ChatReply(ChoicesReply):
         if piece.tool_calls:
             delta["tool_calls"] = list(map(self._call_delta, piece.tool_calls))
         if delta or piece.logprobs or self._wants_ids:
-            deltas.append(blank | self._tokens(piece) | {"delta": delta or {"content": ""}})
+            deltas.append(blank | self._token_fields(piece) | {"delta": delta or {"content": ""}})
         if piece.result:
             deltas.append(blank | {"finish_reason": piece.result.finish_reason})
         return deltas
 
     def _call_delta(self, call: ToolCall) -> Json:
-        if call.id in self._begun:
+        """Returns the next part of a tool call. Only its first part has the id and the name."""
+        if call.id in self._announced_call_ids:
             return {"index": call.index, "function": {"arguments": call.arguments}}
-        self._begun.add(call.id)
+        self._announced_call_ids.add(call.id)
         return {"index": call.index, **_whole_call(call)}
 
     def _prompt_fields(self, piece: Piece) -> Json:
         return {"prompt_token_ids": piece.prompt_token_ids} if self._wants_ids else {}
 
-    def _tokens(self, piece: Piece) -> Json:
+    def _token_fields(self, piece: Piece) -> Json:
         fields: Json = {"index": piece.choice, "logprobs": None}
         if piece.logprobs is not None:
-            fields["logprobs"] = {"content": self._scores(piece.logprobs), "refusal": None}
+            fields["logprobs"] = {"content": self._logprob_entries(piece.logprobs), "refusal": None}
         if self._wants_ids:
             fields["token_ids"] = piece.token_ids
         return fields

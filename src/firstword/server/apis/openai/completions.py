@@ -1,10 +1,11 @@
-"""The shapes of /v1/completions."""
+"""Shapes the replies of /v1/completions."""
 
 from dataclasses import dataclass
 
 from firstword.request import Logprob, Piece
-from firstword.server.replies import ChoicesReply, Json
-from firstword.server.schemas import CompletionBody
+from firstword.server.apis.openai.bodies import CompletionBody
+from firstword.server.apis.openai.replies import ChoicesReply
+from firstword.server.json_text import Json
 from firstword.service.service import Service
 from firstword.text.detokenizer import Detokenizer
 from firstword.text.prompts import as_list
@@ -12,14 +13,15 @@ from firstword.text.prompts import as_list
 
 @dataclass
 class _Cursor:
-    """Where a choice's next token starts. As with OpenAI, offsets count from the prompt's start."""
+    """The text offset of a choice's next token. As at OpenAI, it counts from the prompt's start."""
 
     detokenizer: Detokenizer
     offset: int = 0
 
 
 class CompletionReply(ChoicesReply):
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
         super().__init__(service, body)
@@ -42,10 +44,12 @@ class CompletionReply(ChoicesReply):
             choice |= {"token_ids": piece.token_ids, "prompt_token_ids": piece.prompt_token_ids}
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         if piece.prompt_token_ids and (self._echo or piece.logprobs is not None):
-            given = self._prompts[piece.choice // self._n]
+            given = self._prompts[piece.choice // self._choices_per_prompt]
             parts = self._prompt_parts(piece.prompt_token_ids, given)
             prompt = given if isinstance(given, str) else "".join(parts)
-            cursor = self._cursors[piece.choice] = _Cursor(Detokenizer(self._tokenizer, True))
+            cursor = self._cursors[piece.choice] = _Cursor(
+                Detokenizer(self._tokenizer, show_control=True)
+            )
             for part, entry in zip(parts, piece.prompt_logprobs or (), strict=False):
                 self._append(table, cursor, part, entry)
             cursor.offset = len(prompt)
@@ -55,13 +59,14 @@ class CompletionReply(ChoicesReply):
             cursor, choice["logprobs"] = self._cursors[piece.choice], table
             for entry in piece.logprobs:
                 self._append(table, cursor, cursor.detokenizer.feed(entry.token_id), entry)
-                if entry.token_id in self._tokenizer.control:  # listed, but not in the text
+                if entry.token_id in self._tokenizer.control:
+                    # A control token is listed, but takes up no room in the text.
                     cursor.offset = table["text_offset"][-1]
         return choice
 
     def _prompt_parts(self, tokens: list[int], given: object) -> list[str]:
-        """Each token's share of the text. A character belongs to the token that completes it."""
-        parts = list(map(Detokenizer(self._tokenizer, True).feed, tokens))
+        """Splits the prompt's text by token. A character belongs to the token that completes it."""
+        parts = list(map(Detokenizer(self._tokenizer, show_control=True).feed, tokens))
         decoded = "".join(parts)
         if isinstance(given, str) and decoded.endswith(given):
             added = len(decoded) - len(given)  # a BOS or a space that the tokenizer put in front
@@ -70,11 +75,14 @@ class CompletionReply(ChoicesReply):
         return parts
 
     def _append(self, table: Json, cursor: _Cursor, text: str, entry: Logprob | None) -> None:
+        """Adds one token to the `logprobs` table. A prompt's first token has no `entry`."""
         top: dict[str, float] | None = None
         if entry:
             top = {}
             for token, logprob in (*entry.top, (entry.token_id, entry.logprob)):
-                top.setdefault(text if token == entry.token_id else self._spelling(token), logprob)
+                top.setdefault(
+                    text if token == entry.token_id else self._token_text(token), logprob
+                )
         table["tokens"].append(text)
         table["token_logprobs"].append(entry and entry.logprob)
         table["top_logprobs"].append(top)

@@ -1,8 +1,14 @@
-"""Prometheus metrics. The engine only counts; its numbers are read when somebody asks."""
+"""Prometheus metrics. The engine keeps plain counters, which are read at each scrape."""
 
 from collections.abc import Iterable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Metric,
+    ProcessCollector,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -12,6 +18,7 @@ from firstword.service.status import read_status
 
 _BUCKETS_S = [0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2, 5, 10]
 _BUCKETS_S += [20, 40, 80, 160, 320, 640]
+# Each row has a metric's name, its key in the service's status, and its help text.
 _COUNTERS = [
     ("prompt_tokens", "prompt_tokens", "Prompt tokens admitted, cached or not."),
     ("prefix_hit_tokens", "cached_tokens", "Prompt tokens found in the cache."),
@@ -56,9 +63,11 @@ class Metrics:
         )
 
     def watch(self, service: Service) -> None:
+        """Adds the engine's counters and gauges, once the model has loaded."""
         self.registry.register(_EngineCollector(service))
 
     def observe(self, results: Iterable[Result]) -> None:
+        """Records the timings of finished answers."""
         for result in results:
             self._answers.labels(result.finish_reason).inc()
             self._ttft.observe(result.timings.ttft_s)

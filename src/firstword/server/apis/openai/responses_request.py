@@ -6,7 +6,7 @@ from typing import Any
 
 from firstword.errors import RequestError
 from firstword.request import SamplingParams, check_number
-from firstword.server.schemas import Talk
+from firstword.server.apis.openai.bodies import ConversationBody
 from firstword.service.fields import read_constraint, refuse
 from firstword.text.messages import MAX_MESSAGES
 
@@ -14,7 +14,7 @@ _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
 
 
-class ResponsesBody(Talk):
+class ResponsesBody(ConversationBody):
     input: str | list[dict[str, Any]]
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -35,14 +35,14 @@ class ResponsesBody(Talk):
     def params(self) -> SamplingParams:
         for name in filter((self.model_extra or {}).get, _STATEFUL):
             refuse(name, "Nothing is stored: send the whole conversation as input.")
-        own: dict[str, Any] = {"n": 1}
+        overrides: dict[str, Any] = {"n": 1}
         if self.max_output_tokens is not None:
             check_number(self.max_output_tokens, "max_output_tokens", True, 0, 2**63 - 1)
-            own["max_tokens"] = self.max_output_tokens
+            overrides["max_tokens"] = self.max_output_tokens
         if effort := (self.reasoning or {}).get("effort"):
-            own["reasoning_effort"] = effort
-        scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
-        return self._talk_params(bool(scored), **own)
+            overrides["reasoning_effort"] = effort
+        with_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
+        return self._conversation_params(bool(with_logprobs), **overrides)
 
     def messages(self) -> list[dict[str, Any]]:
         items = self.input
@@ -56,7 +56,7 @@ class ResponsesBody(Talk):
         if not messages:
             raise RequestError("input must hold at least one message.", "input")
         turns = groupby(messages, itemgetter("role"))
-        return [message for role, own in turns for message in _joined(role, list(own))]
+        return [message for role, run in turns for message in _joined(role, list(run))]
 
 
 def _as_message(item: dict[str, Any], where: str) -> dict[str, Any]:
@@ -95,7 +95,10 @@ def _text(content: object, where: str) -> str:
 
 
 def _joined(role: str, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """An assistant's turn comes as several items. Many templates take only one system message."""
+    """Merges consecutive messages of the assistant, or of the system, into one.
+
+    An assistant's turn arrives as several items, and many templates take only one system message.
+    """
     if role not in ("assistant", "system"):
         return messages
     texts = {

@@ -1,33 +1,26 @@
-"""Request bodies. Unknown fields are ignored; those we know and cannot honour are refused."""
+"""The request bodies of OpenAI's API, and their translation into SamplingParams.
 
-from typing import Any, Self
+Unknown fields are ignored, and known fields that cannot be honoured are refused. The name and the
+docstring of a class that a route parses are published in /openapi.json.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+from abc import abstractmethod
+from typing import Any
+
+from pydantic import BaseModel, Field, SkipValidation
 
 from firstword.errors import RequestError
 from firstword.request import MAX_TOP_LOGPROBS, SamplingParams, check_number
+from firstword.server.bodies import Body
 from firstword.service.fields import read_constraint, refuse, refuse_unsupported
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            return cls.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
-        except ValidationError as failure:
-            error = failure.errors()[0]
-            param = str(error["loc"][0]) if error["loc"] else None
-            raise RequestError(f"{param or 'The body'}: {error['msg']}.", param) from None
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Generation(Body):
-    """SamplingParams checks the ranges."""
+class GenerationBody(Body):
+    """The fields that every generating route takes. SamplingParams checks their ranges."""
 
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -52,35 +45,41 @@ class Generation(Body):
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
 
+    @abstractmethod
+    def params(self) -> SamplingParams:
+        """Returns the request's settings, or raises RequestError."""
+
     def constraint(self) -> tuple[dict[str, Any], str | None]:
+        """Returns any constraint as SamplingParams fields, and the name that the client used."""
         return read_constraint(dict(self))
 
-    def _params(self, **own: Any) -> SamplingParams:
+    def _params(self, **overrides: Any) -> SamplingParams:
         extra = self.model_extra or {}
         refuse_unsupported(extra | {"n": self.n})
         if extra.get("prompt_logprobs") is not None:
             refuse("prompt_logprobs", "Use /v1/completions with echo and logprobs.")
-        shared = Generation.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+        shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         given = {name: getattr(self, name) for name in shared}
         if self.max_completion_tokens is not None:
             check_number(self.max_completion_tokens, "max_completion_tokens", True, 0, 2**63 - 1)
             given["max_tokens"] = self.max_completion_tokens
-        return SamplingParams(**given | self.constraint()[0] | own)
+        return SamplingParams(**given | self.constraint()[0] | overrides)
 
 
-class CompletionBody(Generation):
+class CompletionBody(GenerationBody):
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     echo: bool | None = None
     logprobs: int | bool | None = None
 
     def params(self) -> SamplingParams:
+        # Zero still asks for the sampled token's log-probability, so it differs from false.
         top = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
         tools = (self.model_extra or {}).get("tools")
         return self._params(logprobs=top, prompt_logprobs=top if self.echo else None, tools=tools)
 
 
-class Talk(Generation):
-    """What chat and the Responses API share."""
+class ConversationBody(GenerationBody):
+    """The fields that chat completions and the Responses API share."""
 
     top_logprobs: int | None = None
     tools: list[dict[str, Any]] | None = None
@@ -89,22 +88,22 @@ class Talk(Generation):
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def _talk_params(self, with_logprobs: bool, **own: Any) -> SamplingParams:
+    def _conversation_params(self, with_logprobs: bool, **overrides: Any) -> SamplingParams:
         count = self.top_logprobs or 0
         check_number(count, "top_logprobs", True, 0, MAX_TOP_LOGPROBS)
-        names = Talk.model_fields.keys() - Generation.model_fields.keys() - {"top_logprobs"}
-        given = {name: getattr(self, name) for name in names}
-        return self._params(**given | own, logprobs=count if with_logprobs else None)
+        added = ConversationBody.model_fields.keys() - GenerationBody.model_fields.keys()
+        given = {name: getattr(self, name) for name in added - {"top_logprobs"}}
+        return self._params(**given | overrides, logprobs=count if with_logprobs else None)
 
 
-class ChatBody(Talk):
+class ChatBody(ConversationBody):
     messages: SkipValidation[list[dict[str, Any]]]
     logprobs: bool | None = None
 
     def params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        return self._talk_params(bool(self.logprobs))
+        return self._conversation_params(bool(self.logprobs))
 
 
 class TokenizeBody(Body):

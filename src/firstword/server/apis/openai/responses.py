@@ -1,23 +1,30 @@
-"""The shapes of /v1/responses. A whole response is what its stream of events would build."""
+"""Shapes the replies of /v1/responses. A whole response is what its events would build."""
 
 import secrets
 import time
 
 from firstword.request import Piece, ToolCall
-from firstword.server.replies import Json, Reply
-from firstword.server.responses_request import ResponsesBody
+from firstword.server.apis.openai.replies import OpenAIReply
+from firstword.server.apis.openai.responses_request import ResponsesBody
+from firstword.server.apis.openai.sse import NAMED_EVENTS
+from firstword.server.json_text import Json
 from firstword.service.service import Service
 
 
-class ResponsesReply(Reply):
+class ResponsesReply(OpenAIReply):
+    """Builds the response's output items, of which only the last is open at any time."""
+
+    framing = NAMED_EVENTS
+
     def __init__(self, service: Service, body: ResponsesBody) -> None:
-        super().__init__(service, choices=1)
+        super().__init__(service, choices_per_prompt=1)
         self._items: list[Json] = []
-        self._texts: list[str] = []  # of the last item, while it is open
-        self._logprobs: list[Json] = []
-        self._unplaced: list[Json] = []  # the scores of tokens that have given no text yet
+        self._texts: list[str] = []  # the text of the open item so far
+        self._logprobs: list[Json] = []  # the log-probabilities of that text
+        # A token's log-probability waits here until there is message text to send it with.
+        self._pending_logprobs: list[Json] = []
         self._events: list[Json] = []
-        self._sequence = 0
+        self._sequence_number = 0
         echoed = ("instructions", "max_output_tokens", "reasoning", "temperature", "top_p")
         self._response: Json = {
             "id": f"resp_{secrets.token_hex(16)}",
@@ -46,7 +53,7 @@ class ResponsesReply(Reply):
         return self._take_events()
 
     def chunks(self, piece: Piece) -> list[Json]:
-        self._unplaced += self._scores(piece.logprobs or [])
+        self._pending_logprobs += self._logprob_entries(piece.logprobs or [])
         if piece.reasoning:
             self._add_text("reasoning", piece.reasoning)
         if piece.text:
@@ -55,7 +62,7 @@ class ResponsesReply(Reply):
             self._add_arguments(call)
         if piece.result:
             self.results.append(piece.result)
-            self._finish(cut=piece.result.finish_reason == "length")
+            self._finish(truncated=piece.result.finish_reason == "length")
         return self._take_events()
 
     def failure_chunks(self, error: Json) -> list[Json]:
@@ -63,22 +70,21 @@ class ResponsesReply(Reply):
         self._emit("failed", response=self._response | {"status": "failed", "error": reason})
         return self._take_events()
 
-    def frame(self, chunk: Json) -> str:
-        return f"event: {chunk['type']}\n{super().frame(chunk)}"
-
     def _add_text(self, kind: str, text: str) -> None:
         if not self._items or self._items[-1]["type"] != kind:
-            own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
-            self._open({"type": kind, "content": [], **own}, "msg" if kind == "message" else "rs")
-            self._emit_here("content_part.added", content_index=0, part=self._part(""))
+            if kind == "message":
+                self._open({"type": kind, "content": [], "role": "assistant"}, "msg")
+            else:
+                self._open({"type": kind, "content": [], "summary": []}, "rs")
+            self._emit_for_item("content_part.added", content_index=0, part=self._part(""))
         if not text:
             return
         self._texts.append(text)
         if kind == "reasoning":
-            return self._emit_here("reasoning_text.delta", content_index=0, delta=text)
-        scores, self._unplaced = self._unplaced, []
-        self._logprobs += scores
-        self._emit_here("output_text.delta", content_index=0, delta=text, logprobs=scores)
+            return self._emit_for_item("reasoning_text.delta", content_index=0, delta=text)
+        logprobs, self._pending_logprobs = self._pending_logprobs, []
+        self._logprobs += logprobs
+        self._emit_for_item("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
     def _add_arguments(self, call: ToolCall) -> None:
         if not self._items or self._items[-1].get("call_id") != call.id:
@@ -86,7 +92,7 @@ class ResponsesReply(Reply):
             self._open(item, "fc")
         if call.arguments:
             self._texts.append(call.arguments)
-            self._emit_here("function_call_arguments.delta", delta=call.arguments)
+            self._emit_for_item("function_call_arguments.delta", delta=call.arguments)
 
     def _open(self, item: Json, prefix: str) -> None:
         if self._items:
@@ -99,49 +105,50 @@ class ResponsesReply(Reply):
         item, text = self._items[-1] | {"status": status}, "".join(self._texts)
         if item["type"] == "function_call":
             item["arguments"] = text
-            self._emit_here("function_call_arguments.done", name=item["name"], arguments=text)
+            self._emit_for_item("function_call_arguments.done", name=item["name"], arguments=text)
         else:
             item["content"] = [part := self._part(text)]
-            scores = {"logprobs": self._logprobs} if item["type"] == "message" else {}
-            self._emit_here(f"{part['type']}.done", content_index=0, text=text, **scores)
-            self._emit_here("content_part.done", content_index=0, part=part)
+            extra = {"logprobs": self._logprobs} if item["type"] == "message" else {}
+            self._emit_for_item(f"{part['type']}.done", content_index=0, text=text, **extra)
+            self._emit_for_item("content_part.done", content_index=0, part=part)
         self._items[-1], self._texts, self._logprobs = item, [], []
         self._emit("output_item.done", output_index=len(self._items) - 1, item=item)
 
     def _part(self, text: str) -> Json:
         if self._items[-1]["type"] == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        scores = list(self._logprobs)
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": scores}
+        logprobs = list(self._logprobs)
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
-    def _finish(self, cut: bool) -> None:
-        status, usage = "incomplete" if cut else "completed", self.usage()
+    def _finish(self, truncated: bool) -> None:
+        status = "incomplete" if truncated else "completed"
+        counts = self.token_counts()
         if not self._items:
             self._add_text("message", "")
-        self._logprobs += self._unplaced
+        self._logprobs += self._pending_logprobs
         self._close(status)
         self._response = self._response | {
             "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
             "output": self._items,
             "timings": self._timings(),
             "usage": {
-                "input_tokens": usage["prompt_tokens"],
-                "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
-                "output_tokens": usage["completion_tokens"],
-                "output_tokens_details": usage["completion_tokens_details"],
-                "total_tokens": usage["total_tokens"],
+                "input_tokens": counts.prompt,
+                "input_tokens_details": {"cached_tokens": counts.cached, "cache_write_tokens": 0},
+                "output_tokens": counts.generated,
+                "output_tokens_details": {"reasoning_tokens": counts.reasoning},
+                "total_tokens": counts.prompt + counts.generated,
             },
         }
         self._emit(status, response=self._response)
 
-    def _emit_here(self, kind: str, **fields: object) -> None:
+    def _emit_for_item(self, kind: str, **fields: object) -> None:
         self._emit(kind, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
 
     def _emit(self, kind: str, **fields: object) -> None:
-        event = {"type": f"response.{kind}", "sequence_number": self._sequence, **fields}
+        event = {"type": f"response.{kind}", "sequence_number": self._sequence_number, **fields}
         self._events.append(event)
-        self._sequence += 1
+        self._sequence_number += 1
 
     def _take_events(self) -> list[Json]:
         events, self._events = self._events, []

@@ -14,24 +14,24 @@ SLOW_START_S, SLOW_TOKEN_S = 1.0, 0.05
 class Sample:
     """A finished answer, without its text, and the server's state at that moment."""
 
-    at: float
+    at: float  # when it finished, by time.monotonic()
     queue_s: float
     ttft_s: float
     tpot_s: float
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
-    running: int  # itself included
+    running: int  # how many answers were running, including this one
 
 
 @dataclass(frozen=True)
 class Pressure:
-    """Over the same period as the samples."""
+    """Signs of overload during the period that the samples cover."""
 
     preemptions: int
     refusals: int
-    pool_is_full: bool  # of blocks in use or cached
-    batch_slowdown: float  # a step for the usual crowd, over one for a single user
+    pool_is_full: bool  # nearly every KV block is in use or cached
+    batch_slowdown: float  # a decode step's time at the median batch size, over that at size 1
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ def diagnose(
     if not samples:
         return []
 
-    def usual(figure: Callable[[Sample], float]) -> float:
+    def median(figure: Callable[[Sample], float]) -> float:
         return statistics.median(map(figure, samples))
 
-    running, tpot_s = usual(lambda s: s.running), usual(lambda s: s.tpot_s)
+    running, tpot_s = median(lambda s: s.running), median(lambda s: s.tpot_s)
     smaller_kv = "--kv-cache q8" if options.kv_cache == "f16" else "--kv-cache turbo4"
     found = []
     if pressure.preemptions:
@@ -60,24 +60,22 @@ def diagnose(
         )
         remedy = f"Raise --kv-memory, or fit more tokens with {smaller_kv}."
         found.append(Finding("preemption", "Collapsing under load", cause, remedy))
-    crowded = tpot_s > SLOW_TOKEN_S and pressure.batch_slowdown > 2
-    if crowded or pressure.refusals:
+    compute_bound = tpot_s > SLOW_TOKEN_S and pressure.batch_slowdown > 2
+    if compute_bound or pressure.refusals:
         cause = (
             f"With {running:.0f} answers at once, a step takes {pressure.batch_slowdown:.1f} times "
             "as long as for one: the cores are the limit."
         )
         if pressure.refusals:
-            cause = (
-                f"{pressure.refusals} requests were turned away from a full queue. "
-                + cause * crowded
-            )
+            refused = f"{pressure.refusals} requests were turned away from a full queue."
+            cause = f"{refused} {cause}" if compute_bound else refused
         remedy = "Add --threads, or hosts with --replicas. --max-queue sets how many may wait."
-        found.append(Finding("compute", "Collapsing under load", cause.strip(), remedy))
-    if usual(lambda s: s.ttft_s) > SLOW_START_S:
-        found.append(_slow_start(samples, usual, pressure, options))
-    if tpot_s > SLOW_TOKEN_S and not crowded:
+        found.append(Finding("compute", "Collapsing under load", cause, remedy))
+    if median(lambda s: s.ttft_s) > SLOW_START_S:
+        found.append(_slow_start(samples, median, pressure, options))
+    if tpot_s > SLOW_TOKEN_S and not compute_bound:
         weights = setup.step.matrix_bytes(running)
-        kv = running * usual(lambda s: s.prompt_tokens + s.output_tokens) * setup.step.kv_bytes
+        kv = running * median(lambda s: s.prompt_tokens + s.output_tokens) * setup.step.kv_bytes
         cause = (
             f"Each step reads {weights / 1e9:.1f} GB of weights and {kv / 1e9:.1f} GB of KV from "
             f"memory, and a token takes {tpot_s * 1000:.0f} ms."
@@ -87,13 +85,13 @@ def diagnose(
                 Finding("kv size", "Slow to stream", cause, f"Shrink the KV with {smaller_kv}.")
             )
         else:
-            is_small = 8 * setup.weight_bytes < 7 * setup.parameters
+            is_small = 8 * setup.weight_bytes < 7 * setup.parameters  # under 7 bits a weight
             remedy = "Get more tokens from each read with --draft and a small model of this family"
             remedy += "." if is_small else ", or halve the weights with --weights q4."
             found.append(Finding("bandwidth", "Slow to stream", cause, remedy))
     if not found:
         cause = (
-            f"Answers start in {usual(lambda s: s.ttft_s) * 1000:.0f} ms, and a token takes "
+            f"Answers start in {median(lambda s: s.ttft_s) * 1000:.0f} ms, and a token takes "
             f"{tpot_s * 1000:.0f} ms."
         )
         found.append(Finding("well", "Running well", cause, ""))
@@ -102,18 +100,22 @@ def diagnose(
 
 def _slow_start(
     samples: Sequence[Sample],
-    usual: Callable[[Callable[[Sample], float]], float],
+    median: Callable[[Callable[[Sample], float]], float],
     pressure: Pressure,
     options: EngineOptions,
 ) -> Finding:
-    queue_s, ttft_s, title = usual(lambda s: s.queue_s), usual(lambda s: s.ttft_s), "Slow to start"
+    queue_s, ttft_s, title = (
+        median(lambda s: s.queue_s),
+        median(lambda s: s.ttft_s),
+        "Slow to start",
+    )
     if queue_s > ttft_s / 2:
         cause = f"Requests wait {queue_s:.1f} s behind others before their prompt is begun."
         remedy = "Give prompts more of each step with a higher --tpot-target, or add --replicas."
         return Finding("queue", title, cause, remedy)
     hits = sum(s.cached_tokens for s in samples) / sum(s.prompt_tokens for s in samples)
     cause = (
-        f"Prompts have {usual(lambda s: s.prompt_tokens):,.0f} tokens and take {ttft_s:.1f} s; "
+        f"Prompts have {median(lambda s: s.prompt_tokens):,.0f} tokens and take {ttft_s:.1f} s; "
         f"{hits:.0%} of their tokens were found in the prefix cache."
     )
     if not options.prefix_cache:

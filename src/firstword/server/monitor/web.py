@@ -1,13 +1,13 @@
-"""The web page at /. Its files hold nothing secret, so they need no key; its data does."""
+"""Serves the web page at /. Its files need no API key, but the status that it polls does."""
 
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 
-from firstword.server.replies import to_json
-from firstword.server.state import State
+from firstword.server.json_text import to_json
+from firstword.server.monitor.routes import monitored
 
-_WEB = Path(__file__).parent.parent / "web"
+_WEB = Path(__file__).parents[2] / "web"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _SCRIPTS = ("dom.js", "markdown.js", "chat.js", "engine.js", "page.js")
 FILES = {"/": "index.html"} | {f"/ui/{name}": name for name in ("style.css", *_SCRIPTS)}
@@ -33,5 +33,5 @@ for _path in FILES:
 
 @router.get(STATUS_PATH)
 async def status(request: Request) -> Response:
-    state: State = request.app.state.shared
+    state = monitored(request)
     return Response(to_json(state.live.snapshot(state.ready())), media_type="application/json")

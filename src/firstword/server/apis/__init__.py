@@ -1,0 +1,11 @@
+"""The APIs that the server speaks, one folder each.
+
+A folder owns its routes, request bodies, replies and error shape, and exports them as one
+`server.api.Api`. It may import the server's plumbing, but not another API's folder.
+"""
+
+from firstword.server.api import Api
+from firstword.server.apis.openai import OPENAI
+
+# The first also sets the credential and the error shape of paths that belong to no API.
+APIS: tuple[Api, ...] = (OPENAI,)

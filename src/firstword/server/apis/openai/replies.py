@@ -1,0 +1,113 @@
+"""What the replies of OpenAI's routes share: usage, timings, log-probabilities and choices."""
+
+import secrets
+import time
+from abc import abstractmethod
+from dataclasses import asdict, replace
+
+from firstword.request import Logprob, Piece
+from firstword.server.apis.openai.bodies import GenerationBody
+from firstword.server.apis.openai.sse import DATA_EVENTS
+from firstword.server.json_text import Json
+from firstword.server.reply import Reply
+from firstword.service.service import Service
+
+
+class OpenAIReply(Reply):
+    """The parts that all three generating routes write in the same way."""
+
+    def __init__(self, service: Service, choices_per_prompt: int) -> None:
+        super().__init__(choices_per_prompt)
+        self._tokenizer = service.tokenizer
+
+    def _timings(self) -> Json:
+        """Returns the timings of the choice that began first, with the longest total time."""
+        each = [result.timings for result in self.results]
+        first = min(each, key=lambda timings: timings.ttft_s)
+        return asdict(replace(first, total_s=max(timings.total_s for timings in each)))
+
+    def _token_text(self, token: int) -> str:
+        """Returns a token's text, or its escaped bytes if they are not whole characters."""
+        data = self._tokenizer.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _logprob_entries(self, logprobs: list[Logprob]) -> list[Json]:
+        def entry(token: int, logprob: float) -> Json:
+            data = list(self._tokenizer.token_bytes(token))
+            return {"token": self._token_text(token), "logprob": logprob, "bytes": data}
+
+        return [
+            entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*t) for t in each.top]}
+            for each in logprobs
+        ]
+
+
+class ChoicesReply(OpenAIReply):
+    """The reply of a chat or text completion, which is a list of choices in an envelope."""
+
+    framing = DATA_EVENTS
+    id_prefix: str
+    whole_object: str  # the "object" field of a whole reply
+    chunk_object: str  # the "object" field of a chunk
+
+    def __init__(self, service: Service, body: GenerationBody) -> None:
+        super().__init__(service, body.n or 1)
+        self._wants_ids = body.return_token_ids
+        self._wants_usage = body.stream_options and body.stream_options.include_usage
+        self._envelope = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "created": int(time.time()),
+            "model": service.name,
+            "system_fingerprint": service.setup.fingerprint,
+        }
+
+    @abstractmethod
+    def _choice(self, piece: Piece) -> Json:
+        """Returns the choice for a piece that holds a whole answer."""
+
+    @abstractmethod
+    def _deltas(self, piece: Piece) -> list[Json]:
+        """Returns one choice for each of the chunks that stream a piece."""
+
+    def _prompt_fields(self, piece: Piece) -> Json:
+        """Returns the fields that an answer's first piece adds to the envelope."""
+        return {}
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        pieces.sort(key=lambda piece: piece.choice)
+        self.results = [piece.result for piece in pieces if piece.result]
+        choices = [self._choice(piece) for piece in pieces]
+        fields = {"object": self.whole_object, "choices": choices, **self._totals()}
+        return self._envelope | fields | self._prompt_fields(pieces[0])
+
+    def chunks(self, piece: Piece) -> list[Json]:
+        chunks = [self._chunk([delta]) for delta in self._deltas(piece)]
+        if piece.prompt_token_ids and chunks:
+            chunks[0] |= self._prompt_fields(piece)
+        if piece.result:
+            self.results.append(piece.result)
+            chunks[-1]["timings"] = asdict(piece.result.timings)
+        return chunks
+
+    def last_chunks(self) -> list[Json]:
+        return [self._chunk([]) | self._totals()] if self._wants_usage else []
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        chunk: Json = {**self._envelope, "object": self.chunk_object, "choices": choices}
+        if self._wants_usage:
+            chunk["usage"] = None
+        return chunk
+
+    def _totals(self) -> Json:
+        counts = self.token_counts()
+        usage = {
+            "prompt_tokens": counts.prompt,
+            "completion_tokens": counts.generated,
+            "total_tokens": counts.prompt + counts.generated,
+            "prompt_tokens_details": {"cached_tokens": counts.cached},
+            "completion_tokens_details": {"reasoning_tokens": counts.reasoning},
+        }
+        return {"usage": usage, "timings": self._timings()}

@@ -1,0 +1,89 @@
+"""The routes under /v1. A route's name and docstring are published in /openapi.json."""
+
+import time
+
+from fastapi import APIRouter, Request, Response
+
+from firstword.errors import RequestError
+from firstword.request import CONSTRAINTS
+from firstword.server.apis.openai.bodies import ChatBody, CompletionBody, GenerationBody
+from firstword.server.apis.openai.chat import ChatReply
+from firstword.server.apis.openai.completions import CompletionReply
+from firstword.server.apis.openai.responses import ResponsesReply
+from firstword.server.apis.openai.responses_request import ResponsesBody
+from firstword.server.bodies import describe_body, read_body
+from firstword.server.generation import generate
+from firstword.server.json_text import Json
+from firstword.server.reply import Reply
+from firstword.server.state import state_of
+from firstword.text.prompts import Chat, as_chat, as_list
+
+_STARTED = int(time.time())
+_HELLO = {"role": "user", "content": "Hello"}
+
+router = APIRouter()
+
+
+async def _generate(
+    request: Request, body: GenerationBody, prompts: list[object], reply: Reply
+) -> Response:
+    try:
+        params, streamed = body.params(), bool(body.stream)
+        return await generate(request, prompts, params, reply=reply, streamed=streamed)
+    except RequestError as error:
+        # The error names a field of SamplingParams. Report the field that the client sent.
+        if error.param in CONSTRAINTS:
+            _, name = body.constraint()
+            raise RequestError(f"{name}: {error}", name) from None
+        raise
+
+
+@router.post(
+    "/v1/chat/completions",
+    openapi_extra=describe_body(ChatBody, {"messages": [_HELLO]}, ChatReply.framing),
+)
+async def chat_completions(request: Request) -> Response:
+    body = await read_body(request, ChatBody)
+    reply = ChatReply(state_of(request).ready(), body)
+    return await _generate(request, body, [Chat(body.messages)], reply)
+
+
+@router.post(
+    "/v1/responses",
+    openapi_extra=describe_body(ResponsesBody, {"input": "Hello"}, ResponsesReply.framing),
+)
+async def responses(request: Request) -> Response:
+    body = await read_body(request, ResponsesBody)
+    reply = ResponsesReply(state_of(request).ready(), body)
+    return await _generate(request, body, [Chat(body.messages())], reply)
+
+
+@router.post(
+    "/v1/completions",
+    openapi_extra=describe_body(CompletionBody, {"prompt": "Once"}, CompletionReply.framing),
+)
+async def completions(request: Request) -> Response:
+    body = await read_body(request, CompletionBody)
+    prompts = as_list(body.prompt)
+    if any(map(as_chat, prompts)):
+        raise RequestError("prompt must be text or token ids.", "prompt")
+    reply = CompletionReply(state_of(request).ready(), body)
+    return await _generate(request, body, prompts, reply)
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Json:
+    return {"object": "list", "data": [await model(request, "")]}
+
+
+@router.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Json:
+    """The one model answers to any name."""
+    service = state_of(request).ready()
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "firstword",
+        "max_model_len": service.setup.max_context,
+    }

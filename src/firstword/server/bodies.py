@@ -1,0 +1,62 @@
+"""Reads a request's JSON body within the server's limits, and describes it in /openapi.json."""
+
+from typing import Any, Self, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.exceptions import HTTPException
+
+from firstword.errors import RequestError
+from firstword.server.reply import Framing
+
+MAX_BODY_BYTES = 16 << 20
+MAX_BODY_VALUES = 1_000_000  # parsing holds the GIL, which stalls the engine
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+class Body(BaseModel):
+    """The base of every request body. Unknown fields are kept in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            return cls.model_validate_json(data.removeprefix(_BYTE_ORDER_MARK))
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            param = str(error["loc"][0]) if error["loc"] else None
+            raise RequestError(f"{param or 'The body'}: {error['msg']}.", param) from None
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_body(request: Request, kind: type[B]) -> B:
+    """Parses the body as JSON whatever its content type, since `curl -d` labels it a form."""
+    data = bytearray()
+    async for part in request.stream():
+        data += part
+        if len(data) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+    if data.count(b",") + data.count(b"[") > MAX_BODY_VALUES:
+        raise HTTPException(413, f"The body has more than {MAX_BODY_VALUES:,} values or commas.")
+    return kind.parse(bytes(data))
+
+
+def describe_body(
+    kind: type[Body], example: dict[str, object], stream: Framing | None = None
+) -> dict[str, Any]:
+    """Returns the `openapi_extra` of a route that calls `read_body`, which FastAPI cannot see."""
+    schema = kind.model_json_schema(union_format="primitive_type_array")
+    # Nested models are inlined, because `#/$defs` would point into the whole OpenAPI document.
+    for name, part in schema.pop("$defs", {}).items():
+        reference = {"$ref": f"#/$defs/{name}"}
+        for field in schema["properties"].values():
+            if reference in field.get("anyOf", ()):
+                field["anyOf"][field["anyOf"].index(reference)] = part
+    content = {"application/json": {"schema": schema, "example": example}}
+    described: dict[str, Any] = {"requestBody": {"required": True, "content": content}}
+    if stream:
+        described["responses"] = {"200": {"content": {stream.media_type: {}}}}
+    return described

@@ -1,0 +1,49 @@
+"""The routes that programs poll: liveness, readiness and Prometheus metrics."""
+
+from typing import Protocol
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from firstword.errors import UnavailableError
+from firstword.server.json_text import Json
+from firstword.server.monitor.live import Live
+from firstword.server.monitor.metrics import Metrics
+from firstword.service.service import Service
+
+router = APIRouter()
+
+
+class Monitored(Protocol):
+    """The part of `server.state.State` that this package, which lies below it, reads."""
+
+    metrics: Metrics
+    live: Live
+
+    def ready(self) -> Service: ...
+
+
+def monitored(request: Request) -> Monitored:
+    state: Monitored = request.app.state.shared
+    return state
+
+
+@router.get("/live")
+async def live() -> Json:
+    return {"status": "live"}
+
+
+@router.get("/health")
+async def health(request: Request) -> Json:
+    cluster = monitored(request).ready().cluster
+    # While a cluster restarts, requests are still accepted, and wait for it.
+    if cluster and (trouble := cluster.trouble()):
+        raise UnavailableError(trouble)
+    return {"status": "ready"}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    registry = monitored(request).metrics.registry
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
