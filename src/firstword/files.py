@@ -1,6 +1,5 @@
 """Reads files as people save them (a BOM, UTF-16, Windows line ends), and writes them whole."""
 
-import codecs
 import json
 import os
 import secrets
@@ -13,18 +12,8 @@ from firstword.errors import FirstwordError, ModelError
 
 
 def decode_text(data: bytes, source: str, error: type[FirstwordError]) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data[1:4:2] == b"\0\0":
-        encoding = "utf-16-le"
-    elif data[0:3:2] == b"\0\0":
-        encoding = "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as cause:
         raise error(
             f"{source} is not valid {cause.encoding.upper()} at byte {cause.start}. "

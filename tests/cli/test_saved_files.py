@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from firstword import FirstwordError
 from firstword.cli import app
+from firstword.files import decode_text
 from support.checkpoints import TEMPLATE
 from support.commands import FIRSTWORD, require
 
@@ -64,6 +65,13 @@ def test_a_way_of_saving(tiny_llama, tmp_path, way):
 def test_another_encoding_is_named(tiny_llama, tmp_path):
     with pytest.raises(FirstwordError, match=r"schema.json is not valid UTF-8 .* Save it as UTF-8"):
         results(tiny_llama, tmp_path / "model", lambda text: text.encode("cp1252", "replace"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("bom", ["", "\ufeff"], ids=["no BOM", "BOM"])
+def test_short_texts_in_every_encoding(encoding, bom):
+    for text in ("", "a", "é", "ab", "abc", "a語"):
+        assert decode_text((bom + text).encode(encoding), "text", FirstwordError) == text
 
 
 def test_a_read_only_mount(tiny_llama, tmp_path):
