@@ -1,10 +1,11 @@
-// Causal attention over pages in place, with an online softmax.
+// Causal attention that reads the paged KV cache in place, with an online softmax.
 //
-// Positions fall into spans of kSpanTokens, counted from position 0. A query's result for one
-// span depends on nothing else, and its spans are merged from first to last. So it gets the same
-// bits whichever queries share its tile and whichever threads take its spans.
+// Positions are divided into spans of kSpanTokens, counted from position 0. A query's result for
+// one span depends on nothing else, and its spans are merged from first to last. So its output is
+// bit-identical whichever queries share its tile and whichever threads take its spans.
 //
-// Pages before a sliding window may belong to somebody else by now. No result depends on them.
+// KV blocks before a sliding window may already belong to another sequence. No result depends on
+// their contents.
 #pragma once
 
 #include "kernels/matmul.h"
@@ -15,23 +16,27 @@ namespace firstword::FW_ISA {
 constexpr int kSpanBlocks = kSpanTokens / kLanes;
 constexpr int kTileQueries = kFloatRows;
 
-// How many vectors of keys or values fit beside this many queries. It divides kSpanBlocks.
+// Returns how many vectors of keys or values to process at once, so that the sums for this many
+// queries stay in registers. The result divides kSpanBlocks.
 constexpr int tile_width(int queries) {
   return kFloatAccumulators >= 4 * queries ? 4 : kFloatAccumulators >= 2 * queries ? 2 : 1;
 }
 
-// Softmax over some positions, not yet divided by its sum.
+// The running state of a softmax over some positions: their largest score, and the sum of their
+// weights, 2^(score - max).
 struct Softmax {
   float max, sum;
 };
 
-// A few queries against one span.
+// The inputs, scratch space and results for a few queries that attend to one span together.
 struct SpanTile {
-  // The next span's follow, to be prefetched. Past the task's end, its last page repeats.
+  // This span's pages come first, and then the next span's, for prefetching. Entries past the end
+  // of the task repeat its last page.
   const uint8_t* pages[2 * kSpanBlocks];
-  bool first_reader;  // of this span: its pages come from memory
+  // The first tile to read a span finds its pages outside the CPU's caches, so it prefetches.
+  bool first_reader;
   const float* queries[kTileQueries];
-  // Each query sees the span's positions from `hidden` up to `visible`. Neither decreases.
+  // Query q sees the span's positions in [hidden[q], visible[q]). Neither bound decreases with q.
   int hidden[kTileQueries], visible[kTileQueries];
   Softmax softmax[kTileQueries];
   alignas(64) float scores[kTileQueries][kSpanTokens];
@@ -42,7 +47,8 @@ FW_INLINE void prefetch_range(const uint8_t* base, size_t begin, size_t end) {
   for (size_t line = begin; line < end; line += 64) prefetch(base, line);
 }
 
-// While it reads keys it fetches their values; weigh_values then fetches the next span's keys.
+// Computes the queries' scores against the keys of kBlocks KV blocks. Meanwhile it prefetches those
+// blocks' values, and weigh_values in turn prefetches the next span's keys.
 template <class Keys, int kQueries, int kBlocks>
 void score_blocks(const Attention& op, SpanTile& tile, int block) {
   constexpr int kRun = 8;
@@ -72,7 +78,7 @@ void score_blocks(const Attention& op, SpanTile& tile, int block) {
     for (; first < dim; ++first) add_dimension(first, 0);
   }
   FW_UNROLL for (int b = 0; b < kBlocks; ++b) {
-    F32 scale = splat(op.scale * 1.44269504f);  // softmax works in base 2
+    F32 scale = splat(op.scale * 1.44269504f);  // log2(e): the softmax works in base 2.
     if constexpr (Keys::kScaled) scale = scale * load_f16(pages[b] + scales_at<Keys>(dim));
     FW_UNROLL for (int q = 0; q < kQueries; ++q) {
       store(tile.scores[q] + (block + b) * kLanes, sums[q][b] * scale);
@@ -91,8 +97,9 @@ void score_span(const Attention& op, SpanTile& tile) {
   }
 }
 
-// Turns scores into weights. Positions that a query cannot see may hold anything; they get weight
-// 0, which changes no sum. The queries go side by side because each is one long dependent chain.
+// Turns scores into softmax weights in place, without dividing by their sum. Positions that a query
+// cannot see may hold anything, so they are masked to weight 0, which changes no sum. The loops
+// interleave the queries, because the work for one query is a long chain of dependent operations.
 template <int kQueries>
 void soften(SpanTile& tile) {
   const int begin = tile.hidden[0] / kLanes * kLanes, end = tile.visible[kQueries - 1];
@@ -126,6 +133,8 @@ void soften(SpanTile& tile) {
   FW_UNROLL for (int q = 0; q < kQueries; ++q) tile.softmax[q].sum = sum_of(totals[q]);
 }
 
+// Sums the span's values times their weights, for kVectors vectors of the head's dimensions.
+// Positions that every query sees go four at a time without checks, and the others one at a time.
 template <class Values, int kQueries, int kVectors>
 void weigh_values(const Attention& op, SpanTile& tile, int run) {
   const size_t vector = static_cast<size_t>(run) * kVectors;
@@ -151,7 +160,8 @@ void weigh_values(const Attention& op, SpanTile& tile, int run) {
       FW_UNROLL for (int i = 0; i < 4; ++i) add_position(from + i * stride, position + i, true);
     }
     const uint8_t* from = tile.pages[position / kLanes] + key_bytes + position % kLanes * stride;
-    add_position(from, position++, false);  // past the last, no query sees it
+    // The loop above may have reached the end. No query sees that position, so it adds nothing.
+    add_position(from, position++, false);
   }
   FW_UNROLL for (int q = 0; q < kQueries; ++q) {
     FW_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -163,6 +173,7 @@ void weigh_values(const Attention& op, SpanTile& tile, int run) {
 template <class Values, int kQueries>
 void weigh_span(const Attention& op, SpanTile& tile) {
   constexpr int kWidth = tile_width(kQueries);
+  // Compressed values have a scale for each position, which is folded into the weights.
   if constexpr (Values::kScaled) {
     const size_t offset = op.pages.key_bytes + scales_at<Values>(op.pages.head_dim);
     for (int q = 0; q < kQueries; ++q) {
@@ -188,7 +199,7 @@ FW_INLINE int first_seen(const Pages& pages, int position) {
   return pages.window ? greater(0, position + 1 - pages.window) : 0;
 }
 
-// One query of a task. Its output row holds the running sum until `finish`.
+// One query head of one token. Its output row holds the unnormalized sum until `finish` divides it.
 struct Query {
   const float* vector;
   float* out;
@@ -204,6 +215,7 @@ struct Query {
     first_position = first_seen(op.pages, position);
   }
 
+  // Adds one span's result to the running one, after rescaling both to the larger maximum.
   void merge(int span, Softmax next, const float* outputs, int dim) {
     if (span == first_position / kSpanTokens) {
       softmax = next;
@@ -232,6 +244,8 @@ FW_INLINE float* partial_of(const AttentionTask& task, int span, int query, int 
   return task.partials + ((span - task.first_span) * count + query) * (2 + dim);
 }
 
+// Runs one task: its queries against its spans, a tile at a time. The results are merged into the
+// output, or left in task.partials if other tasks have the rest of these queries' spans.
 inline void attend(const Attention& op, const Step& step, const AttentionTask& task) {
   const int dim = op.pages.head_dim, count = task.queries.end - task.queries.begin;
   Query queries[kTaskQueries];
@@ -242,7 +256,7 @@ inline void attend(const Attention& op, const Step& step, const AttentionTask& t
       lesser(queries[count - 1].position / kLanes, task.spans.end * kSpanBlocks - 1);
 
   SpanTile tile;
-  int first = 0, end = 0;  // the queries that see some of the span
+  int first = 0, end = 0;  // The queries in [first, end) see part of the current span.
   for (int span = task.spans.begin; span < task.spans.end; ++span) {
     for (int b = 0, block = span * kSpanBlocks; b < 2 * kSpanBlocks; ++b, ++block) {
       tile.pages[b] = key_page(op.pages, table[lesser(block, last_block)], task.kv_head);
@@ -280,7 +294,8 @@ inline void attend(const Attention& op, const Step& step, const AttentionTask& t
   for (int i = 0; i < count; ++i) queries[i].finish(dim);
 }
 
-// Completes queries whose spans went to several tasks, given any one of those.
+// Merges the partial results of queries whose spans were divided among several tasks. `task` may be
+// any one of those tasks.
 inline void merge_spans(const Attention& op, const Step& step, const AttentionTask& task) {
   const int dim = op.pages.head_dim;
   for (int index = task.queries.begin; index < task.queries.end; ++index) {

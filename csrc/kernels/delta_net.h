@@ -1,8 +1,12 @@
-// Gated DeltaNet, a token at a time in prefill too: the chunked form would give other bits.
+// Gated DeltaNet. Prefill also goes a token at a time, because the chunked algorithm would round
+// differently from decoding. Each token updates a matrix S and reads its output from it:
+//   change = strength * (value - decay * key S)
+//   S      = decay * S + outer(key, change)
+//   output = query S
 //
-// A value head's state is a matrix as [strip][key dimension][kStrip value dimensions], then the
-// convolution's last inputs as [tap][query, key, value]. Heads that share a query and a key each
-// keep their own copy of those inputs, so that no two threads write the same memory.
+// A value head's state is S, laid out as [strip][key dimension][kStrip value dimensions], and then
+// the convolution's last inputs as [tap][query, key, value]. Heads that share a query and a key
+// each keep their own copy of those inputs, so that no two threads write the same memory.
 #pragma once
 
 #include "kernels/math.h"
@@ -10,22 +14,22 @@
 
 namespace firstword::FW_ISA {
 
-// A strip of the matrix stays in L1 while a run of tokens goes through it.
+// A strip is kStrip columns of S. It stays in the L1 cache while kRunTokens tokens update it.
 constexpr int kStrip = 2 * kLanes;
 constexpr int kRunTokens = 8;
 
 struct DeltaToken {
   alignas(64) float query[kMaxStateDim], key[kMaxStateDim], value[kMaxStateDim];
-  float decay, strength, overlap;  // the last is query . key
+  float decay, strength, overlap;  // `overlap` is the dot product of query and key.
 };
 
-// The channels that a head has of the queries, the keys or the values.
+// One head's columns of the queries, the keys or the values, with their convolution history.
 struct Channels {
   int first, count;
-  float* history;  // of the oldest tap
+  float* history;  // This points at the oldest tap's input.
   int history_stride;
 
-  // The input of a row, also of the few before the task's first.
+  // Returns a row's input. The few rows before the task's first come from the saved history.
   FW_INLINE const float* input(const DeltaNet& op, Range rows, int row) const {
     if (row >= rows.begin) return row_of(op.qkv, row) + first;
     return history + (row - rows.begin + op.taps - 1) * history_stride;
@@ -44,6 +48,7 @@ struct Channels {
     });
   }
 
+  // Saves the last taps - 1 inputs as the history for the next step.
   void remember(const DeltaNet& op, Range rows) const {
     for (int tap = 0; tap + 1 < op.taps; ++tap) {
       const float* from = input(op, rows, rows.end + 1 - op.taps + tap);
@@ -52,7 +57,7 @@ struct Channels {
   }
 };
 
-// Both are padded with zeros to whole vectors.
+// Both arrays must be padded with zeros to a multiple of kLanes.
 FW_INLINE float dot(const float* a, const float* b, int count) {
   F32 sum = splat(0.0f);
   for (int i = 0; i < count; i += kLanes) sum = fma(load(a + i), load(b + i), sum);
@@ -71,7 +76,8 @@ inline void set_gates(const DeltaNet& op, int head, int row, DeltaToken& token) 
   token.strength = max_of(times_sigmoid(splat(1.0f), splat(row_of(op.writing, row)[head])));
 }
 
-// One pass reads the old state with both key and query; the output then needs no second.
+// Applies one token to one strip of S. The first pass multiplies the old S by both the key and the
+// query. The output follows from those two products, so the new S need not be read again.
 FW_INLINE void advance_strip(float* state, int key_dim, const DeltaToken& token, int first,
                              float* out, int count) {
   F32 recalled[2] = {}, answered[2] = {}, changes[2];

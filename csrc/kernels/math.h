@@ -1,4 +1,5 @@
-// Elementary functions from IEEE operations alone: libm's differ between machines.
+// Elementary functions built from IEEE operations alone, because libm's results differ between
+// machines.
 #pragma once
 
 #include "simd/lanes.h"
@@ -14,15 +15,16 @@ constexpr uint32_t kRounderBits = 0x4b400000u;
 FW_INLINE I32 round_to_int(const F32& x) { return as<I32>(as<U32>(x + kRounder) - kRounderBits); }
 FW_INLINE F32 abs(const F32& x) { return as<F32>(as<U32>(x) & 0x7fffffffu); }
 
-// NaN stays NaN.
+// A NaN passes through unchanged.
 FW_INLINE F32 clamp(const F32& x, float low, float high) {
   return where_greater(x, splat(high), splat(high), max(splat(low), x));
 }
 
-// e^x to about one ulp. It is 0 below -64 and stops growing at 64, which keeps the products of
-// softmax and sigmoid clear of subnormal numbers, where some CPUs crawl.
+// Computes e^x to about one ulp. It is 0 below -64 and stops growing at 64, which keeps the
+// products of softmax and sigmoid clear of subnormal numbers, on which some CPUs are very slow.
 FW_INLINE F32 exp(const F32& power) {
   const F32 x = where_greater(power, splat(64.0f), splat(64.0f), power);
+  // Split x into n * ln(2) + r, so that e^x = 2^n * e^r. ln(2) comes in two parts for precision.
   const F32 rounded = fma(x, splat(1.44269504f), splat(kRounder)), n = rounded - kRounder;
   const F32 r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
   F32 series = fma(splat(1.0f / 5040), r, splat(1.0f / 720));
@@ -36,7 +38,7 @@ FW_INLINE F32 exp(const F32& power) {
   return where_greater(splat(-64.0f), x, splat(0.0f), series * two_to_n);
 }
 
-// 2^x for x <= 0, to 2e-7, in half the operations of exp. It is 0 below -92.
+// Computes 2^x for x <= 0, to within 2e-7, in half the operations of exp. It is 0 below -92.
 FW_INLINE F32 exp2_of_negative(const F32& x) {
   const F32 biased = x + (kRounder + 127), r = x - (biased - (kRounder + 127));
   F32 fit = fma(splat(0.00132647272f), r, splat(0.00967151281f));
@@ -47,12 +49,12 @@ FW_INLINE F32 exp2_of_negative(const F32& x) {
   return where_greater(splat(-92.0f), x, splat(0.0f), fit * as<F32>(as<U32>(biased) << 23));
 }
 
-// x * sigmoid(gate)
+// Computes x * sigmoid(gate), which is SiLU when both are the same.
 FW_INLINE F32 times_sigmoid(const F32& x, const F32& gate) {
   return x / (exp(gate * -1.0f) + 1.0f);
 }
 
-// The standard normal distribution function, by Abramowitz and Stegun 7.1.26 (error below 1e-7).
+// Computes the standard normal CDF, by Abramowitz and Stegun 7.1.26 (error below 1e-7).
 FW_INLINE F32 normal_cdf(const F32& x) {
   const F32 z = abs(x) * 0.70710678f, t = splat(1.0f) / fma(z, splat(0.3275911f), splat(1.0f));
   F32 series = fma(splat(1.061405429f), t, splat(-1.453152027f));
@@ -63,7 +65,7 @@ FW_INLINE F32 normal_cdf(const F32& x) {
   return where_greater(x, splat(0.0f), splat(1.0f) - tail, tail);
 }
 
-// For a positive, normal x.
+// Computes the natural logarithm. x must be positive and finite, and not subnormal.
 inline double log(double x) {
   const uint64_t bits = __builtin_bit_cast(uint64_t, x);
   int exponent = static_cast<int>(bits >> 52) - 1023;
@@ -79,7 +81,8 @@ struct Turn {
   double cos, sin;
 };
 
-// Good to 1e-9 for the angles of ten million positions.
+// Computes an angle's cosine and sine, to within 1e-9 for RoPE's angles at ten million positions.
+// It removes whole quarter turns, and uses Taylor series for the rest.
 inline Turn turn(double angle) {
   const double rounded = angle * 0.6366197723675814 + 0x1.8p52, quarters = rounded - 0x1.8p52;
   const double r = angle - quarters * 1.5707963267341256 - quarters * 6.077100506506192e-11;

@@ -1,15 +1,19 @@
-// out = x W^T + bias. Each output is one lane's sum over the columns from first to last, whatever
-// the tile's shape, so neither batching nor threading can change it.
+// Computes out = x W^T + bias. W is stored in panels of sixteen rows (see layouts.h), and a tile
+// multiplies a few panels by a few rows of x in registers.
+//
+// Each output is one lane's sum over the columns from first to last, whatever the tile's shape, so
+// neither batching nor threading can change it.
 #pragma once
 
 #include "kernels/layouts.h"
 
 namespace firstword::FW_ISA {
 
-// Far enough ahead of a streaming read to cover the latency of memory.
+// Prefetching this far ahead of a streaming read covers the latency of memory.
 constexpr size_t kPrefetchBytes = 3072;
 
-// As an integer: the address may lie past the end of the array.
+// The address is computed as an integer, because it may lie past the end of the array, where
+// pointer arithmetic is undefined.
 template <int kLocality = 3>
 FW_INLINE void prefetch(const uint8_t* base, size_t offset) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
@@ -18,16 +22,16 @@ FW_INLINE void prefetch(const uint8_t* base, size_t offset) {
 
 FW_INLINE void prefetch_to_l2(const uint8_t* base, size_t offset) { prefetch<2>(base, offset); }
 
-// Where to prefetch, from `offset` in one of kPanels neighbouring panels. Near its end that is in
-// the panel that takes its place in the next tile.
+// Returns the offset to prefetch while a tile reads `offset` in one of its kPanels panels. Near the
+// end of a panel, it moves on to the panel that takes this one's place in the next tile.
 template <int kPanels>
 FW_INLINE size_t ahead_of(size_t offset, size_t panel_bytes) {
   const size_t ahead = offset + kPrefetchBytes;
   return ahead < panel_bytes ? ahead : ahead + (kPanels - 1) * panel_bytes;
 }
 
-// With rows for several tiles, the first would wait for memory and the others leave it idle. So
-// each of `count` tiles fetches its share of the panels that come next.
+// When several tiles use the same panels, the first would wait for memory and the others would
+// leave it idle. So each of the `count` tiles prefetches its share of the next panels.
 struct Share {
   int index, count;
 };
@@ -63,7 +67,7 @@ FW_INLINE void float_tile(const Matmul& op, int panel, int row) {
       FW_UNROLL for (int p = 0; p < kPanels; ++p) sums[p][r] = fma(weights[p], input, sums[p][r]);
     }
   };
-  constexpr int kRun = 64 / L::kColumnBytes;  // one cache line
+  constexpr int kRun = 64 / L::kColumnBytes;  // This many columns fill one cache line.
   int left = op.matrix.columns;
   for (; left >= kRun; left -= kRun, x += kRun, column += 64) {
     FW_UNROLL for (int p = 0; p < kPanels; ++p)
@@ -74,7 +78,8 @@ FW_INLINE void float_tile(const Matmul& op, int panel, int row) {
   store_tile(op, panel, row, sums);
 }
 
-// The zero point's share of the sum over one of the parts that a group's scales cover.
+// Returns the zero point's term, -2^(bits-1) * sum(activations), for a group, or for one half of it
+// in a layout with two scales to a group. Group holds the term for 8 bits, and a shift adapts it.
 template <class L>
 FW_INLINE int32_t bias_of(const Group& x, int part) {
   if constexpr (L::kHasOffsets) return 0;
@@ -84,6 +89,8 @@ FW_INLINE int32_t bias_of(const Group& x, int part) {
   return bias >> (8 - L::kBits);
 }
 
+// For each group of 32 columns, takes an exact integer dot product of weight and activation codes,
+// and adds it to the fp32 sum times both scales. A quad is four columns of codes.
 template <class L, int kPanels, int kRows>
 FW_INLINE void quantized_tile(const Matmul& op, int panel, int row, Share share) {
   using GroupDot = Dot<L::kBits>;
@@ -154,18 +161,20 @@ void tile(const Matmul& op, int panel, int row, Share share) {
   }
 }
 
-// Takes all the rows through a few panels, which stay in cache, before it moves on.
+// Multiplies every input row by a few panels, which stay in cache, before it moves to the next few.
 template <class L>
 void matmul_in(const Matmul& op, Range panels, Range rows) {
   constexpr int kRows = L::kQuantized ? kDotRows : kFloatRows;
   constexpr int kPanels = (L::kQuantized ? kDotAccumulators : kFloatAccumulators) / kRows;
   const int count = rows.end - rows.begin, tiles = (count + kRows - 1) / kRows;
   for (int panel = panels.begin; panel < panels.end;) {
-    // One row waits for memory alone, which serves one sequential stream best.
+    // A single input row is bound by memory bandwidth, which is highest for one sequential stream.
+    // So it takes one panel at a time.
     const bool wide = count > 1 && panel + kPanels <= panels.end;
     const bool more = panel + kPanels < panels.end;
     for (int index = 0, row = rows.begin; index < tiles; ++index) {
-      const int height = (rows.end - row) / (tiles - index);  // 8 rows go as 4 + 4, not 6 + 2
+      // Rows are spread evenly over the tiles: 8 rows go as 4 + 4, not 6 + 2.
+      const int height = (rows.end - row) / (tiles - index);
       with_constant<kRows>(height, [&]<int kHeight>() FW_LAMBDA {
         (wide ? tile<L, kPanels, kHeight> : tile<L, 1, kHeight>)(op, panel, row,
                                                                  {index, more ? tiles : 1});

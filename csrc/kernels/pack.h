@@ -1,11 +1,12 @@
-// A checkpoint's floats into panels, at load.
+// Packs a checkpoint's floats into the panels of layouts.h when a model loads, quantizing them if
+// asked. The pack functions return false if a weight is not finite or is too large for the layout.
 #pragma once
 
 #include "kernels/quantize.h"
 
 namespace firstword::FW_ISA {
 
-// Up to sixteen consecutive numbers of a checkpoint's row; zeros beyond `count`.
+// Reads up to sixteen consecutive numbers of a checkpoint's row. Lanes from `count` on are zero.
 template <class Type>
 FW_INLINE F32 read_floats(const uint8_t* from, int count) {
   if (count >= kLanes) return Type::read(from);
@@ -25,11 +26,12 @@ bool pack_q8_row(const uint8_t* row, int columns, int lane, uint8_t* panel) {
     uint16_t stored[kLanes];
     const float largest = largest_magnitude(low, high);
     store_f16(stored, splat(largest * (1.0f / 127)));
-    // A subnormal scale is coarse enough to fall short.
+    // A subnormal f16 is so coarse that the rounded scale may not reach the largest weight. Then
+    // take the next f16 up.
     if (max_of(load_f16(stored)) * 127.5f < largest) {
       for (uint16_t& half : stored) ++half;
     }
-    if (stored[0] >= 0x7c00) return false;
+    if (stored[0] >= 0x7c00) return false;  // The scale is infinite or NaN.
     std::memcpy(panel + ScaledLayout<8>::scales_at(group) + lane * 2, stored, 2);
     const F32 scale = load_f16(stored);
     const F32 inverse = where_greater(scale, splat(0.0f), splat(1.0f) / scale, splat(0.0f));
@@ -60,8 +62,8 @@ bool pack_float_row(const uint8_t* row, int columns, int lane, uint8_t* panel) {
   return sum_of(nan_unless_finite) == 0;
 }
 
-// One group of sixteen rows, to be fitted by scale * code + offset with 4-bit codes. A lane is a
-// row. The error that counts is the squared one, weighted by each column's importance.
+// Fits scale * code + offset, with 4-bit codes, to one group of columns in sixteen rows at once.
+// Each lane is a row. It minimizes the squared error, weighted by each column's importance.
 class GroupFit {
  public:
   GroupFit(const float (&values)[kGroup][kLanes], const float* importance, int count)
@@ -70,7 +72,8 @@ class GroupFit {
     for (int i = 0; i < count; ++i) total += importance[i];
     F32 mean = splat(0.0f);
     for (int i = 0; i < count; ++i) {
-      // A column that was silent on the calibration text may not be so on other text.
+      // Every column keeps a small weight: one that the calibration text never activated may matter
+      // on other text.
       shares_[i] = importance[i] / total + 1e-4f;
       total_share_ += shares_[i];
       mean = fma(load(values[i]), splat(shares_[i]), mean);
@@ -79,7 +82,7 @@ class GroupFit {
     for (int i = 0; i < count; ++i) centred_[i] = load(values[i]) - mean_;
   }
 
-  // Tries grids that clip or overshoot either end of the range, then polishes the best.
+  // Tries grids of 16 levels that clip or overshoot either end of the range, then refines the best.
   void search() {
     constexpr float kStep = 1.0f / 72;
     F32 low = centred_[0], high = low;
@@ -110,7 +113,8 @@ class GroupFit {
   F32 scale, offset;
 
  private:
-  // Rounds onto a grid, then takes the least-squares line through those codes.
+  // Rounds the weights onto a grid, and fits a least-squares line through the resulting codes. A
+  // row keeps that line if it explains more variance than its best so far.
   void consider(F32 step, F32 start) {
     const F32 inverse = inverse_of(step);
     F32 codes = splat(0.0f), squares = codes, products = codes;
@@ -168,7 +172,7 @@ bool pack_q4(const FloatRows& rows, uint8_t* panel) {
   return true;
 }
 
-// `layout` is q8, q4_offset or the rows' own type.
+// Packs up to sixteen rows into one panel. `layout` is q8, q4_offset or the rows' own float type.
 inline bool pack_panel(const FloatRows& rows, Layout layout, uint8_t* out) {
   std::memset(out, 0, panel_bytes(layout, rows.columns));
   return with_layout(rows.type, [&]<class Type>() {

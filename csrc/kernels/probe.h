@@ -1,4 +1,5 @@
-// Loops that do nothing but read or multiply: the limits that real kernels are held against.
+// Loops that do nothing but read or multiply. They measure the machine's peak memory bandwidth and
+// arithmetic rate, which the real kernels are compared with.
 #pragma once
 
 #include "kernels/matmul.h"
@@ -19,10 +20,12 @@ inline float stream(const uint8_t* data, size_t bytes, int streams) {
   return static_cast<float>(max_of(total));
 }
 
-// Hides what some memory holds, so that the compiler can neither merge chains nor skip rounds.
+// Makes the compiler assume that memory has changed, so that it can neither merge the chains below
+// nor skip iterations.
 FW_INLINE void forget(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 
-// Independent chains of `step`, which does `products` multiply-adds, until `count` are done.
+// Repeats `step` on several independent accumulators, which hides its latency, until `count`
+// multiply-adds are done. One call of `step` does `products` of them.
 template <class Vector, class Operation>
 FW_INLINE float run_chains(int64_t count, int products, Operation step) {
   constexpr int kChains = lesser(12, kFloatAccumulators);
@@ -47,7 +50,8 @@ FW_INLINE float run_dots(int64_t count) {
   });
 }
 
-// On the instructions of the 4-bit kernels, the 8-bit ones, or else those for floats.
+// Does `count` multiply-adds with the instructions of the 4-bit or 8-bit kernels, or for any other
+// `bits` with those of the float kernels.
 inline float multiply_add(int bits, int64_t count) {
   if (bits == 4) return run_dots<4>(count);
   if (bits == 8) return run_dots<8>(count);

@@ -1,4 +1,5 @@
-// The passes over a row of logits that runtime/sampler.cpp makes a token from.
+// The vectorized passes over a row of logits, from which runtime/sampler.cpp samples a token. api.h
+// states what each returns.
 #pragma once
 
 #include "kernels/math.h"
@@ -21,6 +22,7 @@ inline Ranked best(const float* logits, int size) {
     top = max(top, x);
     magnitudes = max(magnitudes, as<I32>(abs(x)));
   });
+  // Read as an integer, only a NaN's magnitude is greater than infinity's.
   if (max_of(magnitudes) > 0x7f800000) return {0, -1};
   const float largest = max_of(top);
   for (int i = 0;; i += kLanes) {
@@ -30,7 +32,8 @@ inline Ranked best(const float* logits, int size) {
   }
 }
 
-// The weights of sixteen tokens; 0 for those that do not rank before `bound`.
+// Returns the unnormalized probabilities of sixteen tokens, with 0 for those that do not rank
+// before `bound`.
 FW_INLINE F32 weights_before(const Distribution& of, Ranked bound, int first, int count) {
   const F32 x = load(of.logits + first, count, -kInfinity), edge = splat(bound.logit);
   const F32 weights = exp((x - of.top) * of.inverse_temperature), zero = splat(0.0f);
@@ -40,7 +43,7 @@ FW_INLINE F32 weights_before(const Distribution& of, Ranked bound, int first, in
 }
 
 inline double mass(const Distribution& of, Ranked bound) {
-  // Short fp32 sums gathered in a double: top-p needs a mass to better than 1e-6.
+  // Short fp32 sums are added up in a double, because top-p needs the mass to better than 1e-6.
   constexpr int kRun = 8 * kLanes;
   double total = 0;
   for (int first = 0; first < of.size; first += kRun) {
@@ -59,8 +62,9 @@ FW_INLINE U32 scramble(U32 x) {
   return x ^ x >> 16;
 }
 
-// Gumbel-max, in the form that needs no logarithm for most tokens: each draws a time
-// -log(1 - u) from (key, id) alone, and the greatest weight / time wins.
+// Samples a token by the Gumbel-max trick, written as a race. Each token hashes (key, id) to a
+// uniform u and takes the time -log(1 - u), and the greatest weight / time wins. In this form most
+// tokens are ruled out without computing a logarithm.
 inline int32_t race(const Distribution& of, Ranked bound, float min_weight, uint64_t key) {
   const U32 lanes = as<U32>(round_to_int(lane_numbers()));
   const auto low_key = static_cast<uint32_t>(key), high_key = static_cast<uint32_t>(key >> 32);
@@ -71,7 +75,8 @@ inline int32_t race(const Distribution& of, Ranked bound, float min_weight, uint
     const U32 bits =
         scramble(scramble(lanes + (low_key + static_cast<uint32_t>(first))) ^ high_key);
     const I32 draws = as<I32>(bits >> 1);
-    // A time is at least u, so few tokens can still win. The margin covers fp32 rounding.
+    // A token's time is at least u, so it can beat the record only if weight > u * record. The
+    // factor 0.999 leaves a margin for fp32 rounding.
     const F32 needed = to_float(draws) * static_cast<float>(record * (0.999 * 0x1p-31));
     uint32_t hopeful = greater_bits(weights, needed) & ~greater_bits(splat(min_weight), weights);
     if (!hopeful) return;

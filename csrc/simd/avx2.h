@@ -1,4 +1,5 @@
-// AVX2 with FMA and F16C; with FW_VNNI also AVX-VNNI's byte dot product.
+// The register operations for AVX2 with FMA and F16C. With FW_VNNI, integer dot products use
+// AVX-VNNI. lanes.h describes the interface.
 #pragma once
 
 #include <immintrin.h>
@@ -13,7 +14,7 @@ using RegI = int32_t __attribute__((vector_size(32)));
 using RegU = uint32_t __attribute__((vector_size(32)));
 constexpr int kRegLanes = 8;
 
-// Sixteen registers, two to an accumulator.
+// AVX2 has sixteen registers, and a sixteen-lane accumulator takes two of them.
 constexpr int kFloatAccumulators = 6;
 constexpr int kFloatRows = 6;
 constexpr int kDotAccumulators = 4;
@@ -47,6 +48,8 @@ FW_INLINE void reg_store_f16(uint16_t* to, RegF x) {
 FW_INLINE RegF reg_lookup8(const float* table, RegU index) {
   return _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)index);
 }
+// A permute reaches only eight entries. The other eight are their negatives, so bit 3 of the index
+// becomes the sign.
 FW_INLINE RegF reg_lookup16(const float* table, RegU index) {
   return (RegF)((RegU)reg_lookup8(table, index) ^ (index << 28 & 0x80000000u));
 }
@@ -72,8 +75,8 @@ struct RegDot {
 
 #else
 
-// Integer addition is associative, so a compiler may compute all of a group's products first
-// and add them later, which spills every register. This ties a sum to its place.
+// Integer addition is associative, so a compiler may compute all of a group's products first and
+// add them later, which spills every register. The empty asm forces the sum to be computed here.
 FW_INLINE RegI pinned(RegI sum) {
   asm("" : "+x"(sum));
   return sum;
@@ -83,7 +86,8 @@ FW_INLINE RegI add_pairs(__m256i words) {
   return (RegI)_mm256_madd_epi16(words, _mm256_set1_epi16(1));
 }
 
-// With 4-bit codes a whole group sums in int16: 8 x 2 x 15 x 127 fits.
+// With 4-bit codes a whole group can be summed in int16, because 8 x 2 x 15 x 127 fits. Wider codes
+// are widened to int32 after each multiplication.
 template <int kBits>
 struct RegDot {
   using Weights = RegU;
@@ -99,8 +103,8 @@ struct RegDot {
   }
 };
 
-// Unsigned 8-bit codes would saturate vpmaddubsw. Remove the zero point first and move the
-// weight's sign onto the activation: 2 x 128 x 127 fits.
+// Unsigned 8-bit codes would saturate the int16 sums of vpmaddubsw. So the zero point is removed
+// first, and the weight's sign moves onto the activation: 2 x 128 x 127 fits in int16.
 template <>
 struct RegDot<8> {
   struct Weights {

@@ -1,4 +1,5 @@
-// AVX-512 (F, BW, DQ, VL); with FW_VNNI also its byte dot product.
+// The register operations for AVX-512 (F, BW, DQ and VL). With FW_VNNI, integer dot products use
+// AVX-512 VNNI. lanes.h describes the interface.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
@@ -20,7 +21,8 @@ using RegI = int32_t __attribute__((vector_size(64)));
 using RegU = uint32_t __attribute__((vector_size(64)));
 constexpr int kRegLanes = 16;
 
-// Thirty-two registers. A dot product needs an integer and a float accumulator.
+// AVX-512 has thirty-two registers. A quantized product needs both an integer and a float
+// accumulator, so half as many of those fit.
 constexpr int kFloatAccumulators = 24;
 constexpr int kFloatRows = 6;
 constexpr int kDotAccumulators = 12;
@@ -73,9 +75,9 @@ struct RegDot {
 
 #else
 
-// As in avx2.h, which gives the reasons.
+// Without VNNI, dot products work as in avx2.h, which explains `pinned` and both forms of RegDot.
 FW_INLINE RegI pinned(RegI sum) {
-#ifdef __AVX512F__  // not under emulation
+#ifdef __AVX512F__  // An emulated build has no 512-bit register to name.
   asm("" : "+v"(sum));
 #endif
   return sum;

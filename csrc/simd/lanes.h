@@ -1,13 +1,18 @@
-// Sixteen lanes on every machine, made of as many registers as that takes. Kernels are written
-// over these types alone, so the order of their arithmetic cannot depend on the instruction set.
+// Defines vectors of sixteen lanes (F32, I32, U32), made of as many registers as the machine needs.
+// Kernels use only these types, so the order of their arithmetic cannot depend on the instruction
+// set.
 //
-// An instruction set's header supplies RegF, RegI and RegU, the reg_* functions, how many
-// accumulators fit its registers, and RegDot<bits>, which sums (code - 2^(bits-1)) * activation
-// over one group: start(bias), eight times add(), finish(bias). `bias` is the zero point's share,
-// -2^(bits-1) * sum(activations), for the paths that multiply the codes as they are.
+// Each instruction set's header supplies:
+//   - the register types RegF, RegI and RegU, and the reg_* functions;
+//   - the size of a matmul tile: k*Accumulators vectors of sums, over at most k*Rows input rows;
+//   - RegDot<bits>, which sums (code - 2^(bits-1)) * activation over one quantization group.
+//
+// RegDot is called as start(bias), then add() for every four columns, then finish(bias). `bias` is
+// the zero point's term, -2^(bits-1) * sum(activations). An implementation that multiplies the
+// unsigned codes as they are adds it once, and one that centres the codes first ignores it.
 #pragma once
 
-#ifdef __SANITIZE_ADDRESS__  // checks in every inlined copy take minutes to compile
+#ifdef __SANITIZE_ADDRESS__  // Instrumenting every inlined copy takes minutes to compile.
 #define FW_LAMBDA
 #else
 #define FW_LAMBDA __attribute__((always_inline))
@@ -36,8 +41,8 @@ using F32 = Lanes<RegF>;
 using I32 = Lanes<RegI>;
 using U32 = Lanes<RegU>;
 
-// Not std::min and std::max: the linker keeps one copy of a template that is shared between
-// instruction sets, and it may be one that this CPU cannot run.
+// These replace std::min and std::max. The linker keeps one copy of a template that is shared
+// between instruction sets, and it may be one that this CPU cannot run.
 template <class T>
 FW_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;
@@ -92,7 +97,7 @@ FW_INLINE F32 fma(const F32& a, const F32& b, F32 c) {
   return c;
 }
 
-// a > b ? a : b, so a NaN on either side gives b.
+// Each lane is a > b ? a : b, so a NaN on either side gives b.
 FW_INLINE F32 max(F32 a, const F32& b) {
   FW_EACH_REG a.reg[i] = reg_max(a.reg[i], b.reg[i]);
   return a;
@@ -102,7 +107,7 @@ FW_INLINE I32 max(I32 a, const I32& b) {
   return a;
 }
 
-// a > b ? yes : no, lane by lane.
+// Each lane is a > b ? yes : no.
 FW_INLINE F32 where_greater(const F32& a, const F32& b, const F32& yes, F32 no) {
   FW_EACH_REG no.reg[i] = a.reg[i] > b.reg[i] ? yes.reg[i] : no.reg[i];
   return no;
@@ -133,7 +138,7 @@ FW_INLINE void store(float* to, const F32& x) {
   FW_EACH_REG std::memcpy(to + i * kRegLanes, &x.reg[i], sizeof x.reg[i]);
 }
 
-// The first `count` lanes only; the others read as `fill`.
+// These two touch only `count` floats of memory. A load sets the other lanes to `fill`.
 FW_INLINE F32 load(const float* from, int count, float fill = 0) {
   if (count >= kLanes) return load(from);
   float lanes[kLanes];
@@ -170,8 +175,8 @@ FW_INLINE void store_i8(int8_t* to, const I32& x) {
   FW_EACH_REG reg_store_i8(to + i * kRegLanes, x.reg[i]);
 }
 
-// By the low kBits bits of each index. The second half of the table must repeat the first for
-// three bits, and be its negative for four.
+// Looks each lane up in `table` by the low kBits bits of its index. The second half of the table
+// must repeat the first for three bits, and be its negative for four.
 template <int kBits>
 FW_INLINE F32 lookup(const float (&table)[16], const U32& index) {
   F32 out;
@@ -201,7 +206,8 @@ FW_INLINE T fold_register(Reg x, Combine combine) {
   }
 }
 
-// The one order of every reduction: lane i with lane i + 8, then i + 4, i + 2 and i + 1.
+// Reduces the lanes to one number. Every instruction set uses the same order, so that rounding is
+// the same: lane i is combined with lane i + 8, then i + 4, i + 2 and i + 1.
 template <class T, class Reg, class Combine>
 FW_INLINE T fold(Lanes<Reg> x, Combine combine) {
   FW_UNROLL for (int half = kRegs / 2; half > 0; half /= 2) {
@@ -217,8 +223,8 @@ FW_INLINE int32_t sum_of(const I32& x) { return fold<int32_t>(x, kAdd); }
 FW_INLINE float max_of(const F32& x) { return fold<float>(x, kMax); }
 FW_INLINE int32_t max_of(const I32& x) { return fold<int32_t>(x, kMax); }
 
-// Calls body(first, count) for each run of lanes in [0, width). Only the last can be short, and
-// the others see a constant count.
+// Calls body(first, count) for each vector's worth of [0, width). Only the last call can have a
+// count below kLanes, so the compiler drops the handling of short vectors from the others.
 template <class Body>
 FW_INLINE void for_lanes(int width, Body body) {
   int first = 0;
@@ -226,7 +232,8 @@ FW_INLINE void for_lanes(int width, Body body) {
   if (first < width) body(first, width - first);
 }
 
-// Calls body.operator()<count>() with 1 <= count <= kMost as a constant.
+// Turns a run-time count from 1 to kMost into a template argument, by calling
+// body.operator()<count>().
 template <int kMost, class Body>
 FW_INLINE void with_constant(int count, Body body) {
   if constexpr (kMost > 1) {
@@ -235,6 +242,7 @@ FW_INLINE void with_constant(int count, Body body) {
   body.template operator()<kMost>();
 }
 
+// Applies RegDot to all sixteen lanes.
 template <int kBits>
 struct Dot {
   using Reg = RegDot<kBits>;

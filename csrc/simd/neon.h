@@ -1,4 +1,5 @@
-// Arm NEON with the dot product extension.
+// The register operations for Arm NEON with the dot product extension. lanes.h describes the
+// interface.
 #pragma once
 
 #include <arm_neon.h>
@@ -13,7 +14,7 @@ using RegI = int32_t __attribute__((vector_size(16)));
 using RegU = uint32_t __attribute__((vector_size(16)));
 constexpr int kRegLanes = 4;
 
-// Thirty-two registers, four to an accumulator.
+// NEON has thirty-two registers, and a sixteen-lane accumulator takes four of them.
 constexpr int kFloatAccumulators = 6;
 constexpr int kFloatRows = 6;
 constexpr int kDotAccumulators = 4;
@@ -23,7 +24,7 @@ FW_INLINE RegF reg_splat(float x) { return (RegF)vdupq_n_f32(x); }
 FW_INLINE RegF reg_fma(RegF a, RegF b, RegF c) {
   return (RegF)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
-// Not vmaxq_f32, which treats NaN and signed zeros differently from the scalar path.
+// This avoids vmaxq_f32, which treats NaN and signed zeros differently from the scalar path.
 FW_INLINE RegF reg_max(RegF a, RegF b) { return a > b ? a : b; }
 FW_INLINE RegF reg_to_float(RegI x) { return __builtin_convertvector(x, RegF); }
 FW_INLINE uint32_t reg_greater(RegF a, RegF b) {
@@ -53,7 +54,8 @@ FW_INLINE RegF reg_lookup16(const float* table, RegU index) {
 }
 FW_INLINE RegF reg_lookup8(const float* table, RegU index) { return reg_lookup16(table, index); }
 
-// sdot is signed on both sides. Narrow codes already fit; 8-bit ones lose their zero point first.
+// sdot takes both operands as signed bytes. Codes of fewer than 8 bits fit as they are, and 8-bit
+// codes have their zero point removed first.
 template <int kBits>
 struct RegDot {
   using Weights = RegU;

@@ -1,4 +1,5 @@
-// The portable path: a register is one number. Every other path must give its bits.
+// The portable register operations, in which a register is one number. Every other instruction set
+// must give bit-identical results. lanes.h describes the interface.
 #pragma once
 
 #include <cstdint>
@@ -25,6 +26,8 @@ FW_INLINE RegI reg_load_i8(const int8_t* from) { return *from; }
 FW_INLINE RegU reg_load_u16(const uint16_t* from) { return *from; }
 FW_INLINE void reg_store_i8(int8_t* to, RegI x) { *to = static_cast<int8_t>(x); }
 
+// The exponent biases of f32 and f16 differ by 112. The two special cases are infinity or NaN, and
+// subnormal numbers.
 FW_INLINE RegF reg_load_f16(const uint16_t* from) {
   const uint32_t sign = (*from & 0x8000u) << 16, rest = *from & 0x7fffu;
   uint32_t bits = (rest << 13) + (112u << 23);
@@ -33,6 +36,7 @@ FW_INLINE RegF reg_load_f16(const uint16_t* from) {
   return __builtin_bit_cast(float, bits | sign);
 }
 
+// Rounds to the nearest f16, ties to even. The branches are NaN, overflow, subnormal and normal.
 FW_INLINE void reg_store_f16(uint16_t* to, RegF x) {
   const uint32_t bits = __builtin_bit_cast(uint32_t, x), rest = bits & 0x7fffffffu;
   uint32_t half;
