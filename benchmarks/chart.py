@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 from firstword.insight.client import Client
-from firstword.insight.load import Scenario, run_scenario
+from firstword.insight.load_test import Scenario, run_scenario
 from harness import read_arguments, server
 from serving import OURS, peer_server
 

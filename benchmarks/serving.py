@@ -9,7 +9,7 @@ from functools import partial
 from itertools import pairwise
 
 from firstword import LLM, SamplingParams
-from firstword.insight.client import Client, Exchange
+from firstword.insight.client import Client, TimedRequest
 from harness import FIRSTWORD, Setting, hub_id, print_header, print_row, read_arguments, server
 
 MODEL = hub_id("360M")
@@ -23,7 +23,7 @@ def tokens(count: int) -> list[int]:
     return random.choices(range(1000, 40000), k=count)
 
 
-def ask(url: str, prompt: str | list[int], output_tokens: int) -> Exchange:
+def ask(url: str, prompt: str | list[int], output_tokens: int) -> TimedRequest:
     exchange = Client(url).complete("any", prompt, output_tokens)
     if exchange.error or exchange.output_tokens != output_tokens:
         raise SystemExit(f"A request failed or ended early: {exchange.error}")

@@ -1,4 +1,4 @@
-"""Engine options, declared once: CLI flags, `LLM` keywords and FIRSTWORD_* variables."""
+"""Declares each engine option once, for the CLI flag, `LLM` keyword and FIRSTWORD_* variable."""
 
 import difflib
 import math
@@ -21,13 +21,17 @@ _UNIT_BYTES = {"": 1, "b": 1} | {
 
 @dataclass(frozen=True)
 class KVMemory:
+    """The requested size of the KV pool, counted in tokens or else in bytes."""
+
     amount: int
     in_tokens: bool
 
     def __str__(self) -> str:
-        return f"{self.amount}{'tokens' * self.in_tokens}"
+        return f"{self.amount}tokens" if self.in_tokens else str(self.amount)
 
 
+# An option's parser takes text. It raises a ValueError whose message completes the sentence
+# "<option> must be ...".
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in choices:
@@ -60,6 +64,7 @@ def _switch(text: str) -> bool:
 
 
 def parse_bytes(text: str) -> int | None:
+    """Parses a size such as 2GiB, or returns None. G and GiB are binary, and GB is decimal."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([a-z]*)", text.lower())
     return (
         int(float(match[1]) * _UNIT_BYTES[match[2]]) if match and match[2] in _UNIT_BYTES else None
@@ -117,7 +122,7 @@ class EngineOptions:
         None,
         _kv_memory,
         "SIZE",
-        "Size of the KV pool, as 512MiB or 4096tokens. Default: what is safely left.",
+        "Size of the KV pool, such as 512MiB or 4096tokens. Default: what is safely left.",
     )
     max_context: int | None = _option(
         None, _count(2, 1 << 24), "TOKENS", "Longest prompt plus answer. Default: the model's."
@@ -136,7 +141,7 @@ class EngineOptions:
         "lookup",
         str,
         "HOW",
-        "Guess tokens ahead: off, lookup (in the request's own text) or a MODEL.",
+        "Where draft tokens come from: off, lookup (the request's own text) or a MODEL.",
     )
     draft_weights: str = _option("q4", _WEIGHTS, "FORMAT", "--weights of a draft model.")
     chat_template: Path | None = _option(
@@ -173,12 +178,13 @@ class EngineOptions:
         return ranks > 1 or self.prefill_replicas > 0 or bool(self.hosts)
 
     def in_one_process(self) -> "EngineOptions":
+        """Returns these options with every kind of multi-process parallelism turned off."""
         ones = {"tensor_parallel": 1, "pipeline_parallel": 1, "replicas": 1}
         return replace(self, prefill_replicas=0, hosts=(), **ones)  # type: ignore[arg-type]
 
     def spelled(self) -> dict[str, str]:
-        """As `resolve` takes them."""
-        return {name: _spell(value) for name, value in vars(self).items() if value is not None}
+        """Returns the options that are set, as text that `resolve` parses back to equal values."""
+        return {name: _as_text(value) for name, value in vars(self).items() if value is not None}
 
     @property
     def cache_folder(self) -> Path:
@@ -199,16 +205,17 @@ class EngineOptions:
             if value is None:
                 source = f"FIRSTWORD_{name.upper()}"
                 value = os.environ.get(source) or None
+            # A switch that is on by default has a negative flag, so it has a negative variable too.
             if value is None and option.default is True:
                 source = f"FIRSTWORD_NO_{name.upper()}"
                 text = os.environ.get(source)
                 value = not _parse(_switch, text, source) if text else None
             if value is not None:
-                values[name] = _parse(option.metadata["parse"], _spell(value), source)
+                values[name] = _parse(option.metadata["parse"], _as_text(value), source)
         return cls(**values)
 
 
-def _spell(value: object) -> str:
+def _as_text(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 

@@ -14,7 +14,7 @@ class ModelError(FirstwordError):
 
 
 class RequestError(FirstwordError, ValueError):
-    """A request is invalid. `param` names the field at fault."""
+    """A request is invalid. `param` names the field at fault, and `code` is for API clients."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""Reads files as people save them (a BOM, UTF-16, Windows line ends), and writes them whole."""
+"""Reads text in the encodings that people save it in, and replaces files atomically."""
 
 import json
 import os
@@ -12,6 +12,10 @@ from firstword.errors import FirstwordError, ModelError
 
 
 def decode_text(data: bytes, source: str, error: type[FirstwordError]) -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a BOM, and normalizes line ends.
+
+    Invalid bytes raise `error`, with a message that calls the data `source`.
+    """
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as cause:
@@ -30,7 +34,7 @@ def read_text(path: Path, error: type[FirstwordError]) -> str:
 
 
 def refuse_placeholder(path: Path, start: bytes) -> None:
-    """Names what a failed download leaves in a model file's place, given its first bytes."""
+    """Raises if a file's first bytes show that a failed download left it in a model's place."""
     if not start:
         raise ModelError(f"{path} is empty. Download it again.")
     if start.startswith(b"version https://git-lfs"):
@@ -58,14 +62,14 @@ def read_model_json(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
+    """Yields a temporary file, which replaces `path` atomically if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
+    temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
     try:
-        with draft.open("w+b") as file:
+        with temporary.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

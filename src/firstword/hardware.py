@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use, and memory that is paid for as used."""
+"""Finds the cores and memory that this process may use, and allocates memory lazily."""
 
 import contextlib
 import mmap
@@ -28,7 +28,7 @@ def _read(path: Path) -> str:
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, in version 1 or 2. Any of them may set a limit."""
+    """Yields this process's cgroup (v1 or v2) and its ancestors, since any may set a limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -38,6 +38,7 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _cpu_quotas(root: Path) -> Iterator[int]:
+    """Yields the CPU quota of each cgroup that has one, rounded down to whole cores."""
     for folder in _cgroup_folders(root, "cpu"):
         words = _read(folder / "cpu.max").split() or [
             _read(folder / "cpu.cfs_quota_us"),
@@ -53,7 +54,7 @@ def _sysctl(name: str) -> int:
 
 
 def _cores(root: Path) -> list[tuple[str, list[int]]]:
-    """Each physical core within the affinity mask: its NUMA node, and its CPUs."""
+    """Lists the NUMA node and the logical CPUs of each physical core in the affinity mask."""
     cores: dict[object, tuple[str, list[int]]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         folder = root / f"sys/devices/system/cpu/cpu{cpu}"
@@ -64,50 +65,64 @@ def _cores(root: Path) -> list[tuple[str, list[int]]]:
 
 
 def take_share_of_cores(index: int, count: int, root: Path = _ROOT) -> int:
-    """Confines this thread to one of `count` shares, within a NUMA node. Gives its cores."""
+    """Pins this thread to the cores of rank `index`, one of `count` ranks on this host.
+
+    Ranks are spread evenly over the NUMA nodes, and those on one node divide its cores, so no rank
+    spans two nodes. Returns the number of threads that the rank should run.
+    """
     if sys.platform == "darwin":
         return max(1, usable_cores() // count)
     nodes: dict[str, list[list[int]]] = {}
     for node, cpus in _cores(root):
         nodes.setdefault(node, []).append(cpus)
-    places = [rank * len(nodes) // count for rank in range(count)]
-    cores = list(nodes.values())[places[index]]
-    turn, sharing = index - places.index(places[index]), places.count(places[index])
-    first, last = (len(cores) * edge // sharing for edge in (turn, turn + 1))
-    own = cores[first : max(last, first + 1)]
+    node_of_rank = [rank * len(nodes) // count for rank in range(count)]
+    own_node = node_of_rank[index]
+    cores = list(nodes.values())[own_node]
+    ranks_on_node = node_of_rank.count(own_node)
+    index_on_node = index - node_of_rank.index(own_node)
+    first = len(cores) * index_on_node // ranks_on_node
+    end = len(cores) * (index_on_node + 1) // ranks_on_node
+    # With more ranks than cores, several ranks get the same core.
+    own = cores[first : max(end, first + 1)]
     os.sched_setaffinity(0, [cpu for core in own for cpu in core])
     return max(1, min([len(own), *(quota // count for quota in _cpu_quotas(root))]))
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Physical cores within the affinity mask and the cgroup's quota."""
+    """Counts the physical cores in the affinity mask, up to the cgroup's CPU quota."""
     if sys.platform == "darwin":
         return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or 1
     return max(1, min([len(_cores(root)), *_cpu_quotas(root)]))
 
 
-def _figure(text: str, name: str) -> int:
+def _named_number(text: str, name: str) -> int:
     match = re.search(rf"^{name}:?\s+(\d+)", text, re.MULTILINE)
     return int(match[1]) if match else 0
 
 
 def available_bytes(root: Path = _ROOT) -> int:
-    """Memory that can be had without swapping, within the cgroup's limit."""
-    free = _figure(_read(root / "proc/meminfo"), "MemAvailable") * 1024
+    """Returns how much memory can be allocated without swapping or passing a cgroup's limit."""
+    free = _named_number(_read(root / "proc/meminfo"), "MemAvailable") * 1024
     # Without /proc, as on macOS, assume that the system keeps a third.
     limits = [free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3]
     for folder in _cgroup_folders(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            # The file cache counts as used, but gives way.
+            # A cgroup's usage includes the file cache, which the kernel can reclaim. Count only the
+            # memory that it cannot.
             stat = _read(folder / "memory.stat")
-            held = (_figure(stat, "anon") + _figure(stat, "shmem")) or _figure(stat, "total_rss")
+            held = (_named_number(stat, "anon") + _named_number(stat, "shmem")) or _named_number(
+                stat, "total_rss"
+            )
             limits.append(int(limit) - held)
     return max(0, min(limits))
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
-    """Zeroed memory that costs nothing until touched, in huge pages where the system has them."""
+    """Returns `size` zeroed bytes that take physical memory only once they are touched.
+
+    They are aligned to a huge page, and use huge pages where the system has them.
+    """
     try:
         mapping = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
@@ -124,7 +139,7 @@ def reserve(size: int) -> NDArray[np.uint8]:
 
 
 def peak_resident_bytes() -> int:
-    own = _figure(_read(_ROOT / "proc/self/status"), "VmHWM") * 1024
+    own = _named_number(_read(_ROOT / "proc/self/status"), "VmHWM") * 1024
     return own or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS
 
 

@@ -1,4 +1,4 @@
-"""Progress of slow work, on stderr."""
+"""Reports the progress of slow work on stderr."""
 
 import logging
 import sys
@@ -12,7 +12,10 @@ _LOG_EVERY_S = 5
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each unit. A terminal gets a bar; a log gets a few lines."""
+    """Yields a function to call after each of `total` units of work.
+
+    A terminal shows a progress bar. Anywhere else, a line is logged every few seconds.
+    """
     if sys.stderr and sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import Progress

@@ -1,4 +1,4 @@
-"""What a caller asks for and what comes back."""
+"""The public types of a request and its answer: sampling parameters, results and pieces."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 CONSTRAINTS = ("schema", "regex", "choice", "grammar")
 
-# name: (whole numbers only, least, most)
+# Each numeric field maps to (whether it must be a whole number, its minimum, its maximum).
 _RANGES: dict[str, tuple[bool, float, float]] = {
     "max_tokens": (True, 0, 2**63 - 1),
     "min_tokens": (True, 0, 2**63 - 1),
@@ -36,7 +36,8 @@ _RANGES: dict[str, tuple[bool, float, float]] = {
 
 
 def check_number(value: object, param: str, whole: bool, least: float, most: float) -> None:
-    is_round = isinstance(value, float) and value.is_integer()  # as data frames export them
+    # Data frames export whole numbers as floats, such as 9.0.
+    is_round = isinstance(value, float) and value.is_integer()
     kind = numbers.Integral if whole and not is_round else numbers.Real
     if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
         span = f"of at least {least}" if most == 2**63 - 1 else f"from {least} to {most}"
@@ -55,7 +56,10 @@ def check_text(text: str, param: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to make an answer. None takes the model's default; docs/library.md has each field."""
+    """The settings of one request, which docs/library.md describes field by field.
+
+    A field that is None takes the model's default.
+    """
 
     max_tokens: int | None = None
     min_tokens: int = 0
@@ -87,11 +91,13 @@ class SamplingParams:
     chat_template_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for name, limits in _RANGES.items():
+        for name, (whole, least, most) in _RANGES.items():
             value, default = getattr(self, name), getattr(SamplingParams, name)
-            if value is not None:
-                check_number(value, name, *limits)
-            self._set(name, default if value is None else (int if limits[0] else float)(value))
+            if value is None:
+                self._set(name, default)
+            else:
+                check_number(value, name, whole, least, most)
+                self._set(name, int(value) if whole else float(value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens must not exceed max_tokens.", "min_tokens")
         for name in ("ignore_eos", "tools", "tool_choice", "parallel_tool_calls"):
@@ -104,12 +110,15 @@ class SamplingParams:
             if not isinstance(getattr(self, name), str | None):
                 raise RequestError(f"{name} must be a string.", name)
         check_text(self.cache_salt or "", "cache_salt")
-        self._check_shape()
+        self._check_output_settings()
         self._set("stop", _checked_stops(self.stop))
         self._set("logit_bias", _checked_bias(self.logit_bias))
 
-    def _check_shape(self) -> None:
-        """Schemas and tools are checked with the prompt, since that can take a while."""
+    def _check_output_settings(self) -> None:
+        """Makes the cheap checks on constraints and on the chat template's settings.
+
+        Checking a schema or tools can be slow, so that is done when the prompt is prepared.
+        """
         given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if len(given) > 1:
             raise RequestError(f"{' and '.join(given)} exclude each other. Give one.", given[1])
@@ -153,7 +162,7 @@ def _checked_bias(given: object) -> dict[int, float]:
         raise RequestError(f"logit_bias takes at most {MAX_BIASES:,} tokens.", "logit_bias")
     bias = {}
     for key, value in (given or {}).items():
-        # JSON can only spell an id as a string.
+        # The keys of a JSON object are strings, so a token id may arrive as one.
         token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key
         if not isinstance(token, numbers.Integral) or int(token) < 0:
             raise RequestError(f"logit_bias key {key!r:.40} is not a token id.", "logit_bias")
@@ -173,18 +182,20 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class Timings:
+    """How long an answer took, and how well speculative decoding did on it."""
+
     queue_s: float
     prefill_s: float
-    ttft_s: float
-    tpot_s: float
+    ttft_s: float  # The time to the first token is queue_s plus prefill_s.
+    tpot_s: float  # The time per output token is the mean gap between tokens, or 0 if only one.
     total_s: float
-    drafted_tokens: int  # guesses that were checked
-    accepted_tokens: int  # of those, the right ones
+    drafted_tokens: int  # The model verified this many draft tokens,
+    accepted_tokens: int  # and accepted this many of them.
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """`arguments` is JSON text. In a Piece it is the next part of that text."""
+    """A model's call of a tool. `arguments` is JSON text; in a Piece, the next part of it."""
 
     index: int
     id: str
@@ -236,7 +247,7 @@ class Piece(str):
 
 
 def result_fields(result: Result) -> dict[str, Any]:
-    """A result as the command line prints it."""
+    """Returns a result as the JSON object that `run --json` prints and a batch records."""
     record: dict[str, Any] = {
         "text": result.text,
         "token_ids": result.token_ids,

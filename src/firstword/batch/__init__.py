@@ -1,0 +1,7 @@
+"""Answers a JSONL file of prompts offline, and resumes where an earlier run stopped.
+
+`rows` parses the input, `runner` submits the rows to the service, and `results` owns the output
+file, whose format must stay readable from release to release.
+
+This package may import `service` and the layers below it, but not `server`, `insight` or `cli`.
+"""

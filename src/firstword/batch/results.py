@@ -15,7 +15,12 @@ Record = dict[str, Any]
 
 
 class ResultsFile:
-    """Grows a line at a time, so that a killed run loses only its open rows."""
+    """The output file. Each answer is appended at once, so a kill loses only unfinished rows.
+
+    `settings` is a digest of the model and of everything else that affects the answers. A file
+    whose answers were made with another digest is refused. Errors of earlier runs are dropped, so
+    that their rows are tried again.
+    """
 
     def __init__(self, path: Path, settings: str) -> None:
         self._path, self._settings = path.resolve(), settings
@@ -24,6 +29,7 @@ class ResultsFile:
         self._write(self._answers.values())
 
     def has(self, row: Row) -> bool:
+        """Tells whether the file has an answer for this id, made from the same row contents."""
         record = self._answers.get(row.id)
         return record is not None and record["resume"].get("row") == digest(row.values)
 
@@ -34,12 +40,14 @@ class ResultsFile:
         self._answers[row.id] = self._append(row, record)
 
     def add_error(self, row: Row, message: str) -> None:
-        if not row.problem:  # its id is its own, so an earlier answer is to an earlier prompt
+        # An earlier answer under this id was for other contents, so it is stale. A malformed row is
+        # different: its id may be a duplicate, whose answer belongs to another row.
+        if not row.problem:
             self._answers.pop(row.id, None)
         self.errors[row.line] = self._append(row, {"line": row.line, "error": message})
 
     def sort(self, rows: Iterable[Row]) -> None:
-        """Into the input's order. Answers to rows that have left the input stay, at the end."""
+        """Rewrites the file in the input's order. Answers to rows no longer in it go last."""
         rest = dict(self._answers)
         ordered = [self.errors.get(row.line) or rest.pop(row.id) for row in rows]
         self._write([*ordered, *rest.values()])
@@ -62,9 +70,10 @@ class ResultsFile:
         for number, line in enumerate(lines, 1):
             try:
                 record = json.loads(line)
-                hash(record["id"])
+                hash(record["id"])  # This raises TypeError if the id is a list or an object.
                 made_with = record["resume"]["format"], record["resume"]["settings"]
             except json.JSONDecodeError:
+                # A killed run may have written only the start of its last line.
                 cut_off = number == len(lines) and line[:6] == '{"id":'[: len(line)]
                 if cut_off or not line.strip():
                     continue
@@ -83,5 +92,5 @@ class ResultsFile:
 
 
 def _line(record: Record) -> bytes:
-    """In ASCII, so that a line cut anywhere is still valid text."""
+    """Encodes a record in ASCII, so that a line which is cut anywhere still decodes."""
     return json.dumps(record).encode() + b"\n"

@@ -1,4 +1,4 @@
-"""The input of an offline batch: one JSON object a line."""
+"""Parses the input of an offline batch, which has one JSON object on each line."""
 
 import hashlib
 import json
@@ -13,12 +13,14 @@ from firstword.text.prompts import Chat, as_chat
 
 
 def digest(value: object) -> str:
-    """Part of the results format: changing it would stop older files from resuming."""
+    """Hashes a JSON value. Result files record it, so changing it stops them from resuming."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class Row:
+    """One line of the input. `problem` says what is wrong with it, if it is malformed."""
+
     line: int
     values: dict[str, Any]
     problem: str | None = None
@@ -39,16 +41,18 @@ class Row:
         return Chat(messages)
 
     def params(self, shared: SamplingParams) -> SamplingParams:
+        """Returns the command line's settings, `shared`, overridden by this row's fields."""
         values = {key: value for key, value in self.values.items() if value is not None}
         refuse_unsupported(values)
         values |= read_constraint(values)[0]
-        if values.keys() & CONSTRAINTS:  # a row's own replaces --schema
+        if values.keys() & CONSTRAINTS:  # A row's own constraint replaces --schema.
             values = dict.fromkeys(CONSTRAINTS) | values
         if "max_completion_tokens" in values:
             values["max_tokens"] = values["max_completion_tokens"]
         if isinstance(values.get("logprobs"), bool):
             values["logprobs"] = values.get("top_logprobs", 0) if values["logprobs"] else None
         if shared.seed is not None:
+            # Each row gets its own seed, which does not depend on its place in the file.
             values.setdefault("seed", int(digest([shared.seed, self.id]), 16))
         return replace(
             shared, **{f.name: values[f.name] for f in fields(shared) if f.name in values}
@@ -57,7 +61,7 @@ class Row:
 
 def read_rows(text: str) -> Iterator[Row]:
     first_lines: dict[object, int] = {}
-    # Not splitlines(): JSON strings may hold U+2028 and its kin.
+    # splitlines() would also split at characters such as U+2028, which JSON strings may hold.
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue

@@ -16,14 +16,14 @@ class Vocabulary:
 
 
 class Checkpoint(Protocol):
-    """Settings and tensors have the names that transformers gives them."""
+    """A model's files. In every format, settings and tensors have transformers' names."""
 
     name: str
     is_gguf: bool
 
     @property
     def stored_as(self) -> str:
-        """A name for its weight format, such as Q4_K_M."""
+        """The name of the format that the weights are stored in, such as Q4_K_M."""
 
     def config(self) -> dict[str, Any]: ...
 
@@ -32,4 +32,4 @@ class Checkpoint(Protocol):
     def vocabulary(self) -> Vocabulary: ...
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """May start a long download."""
+        """Returns where each tensor is stored. For a hub model, this may download the weights."""

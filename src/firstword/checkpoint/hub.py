@@ -1,4 +1,4 @@
-"""Models on the Hugging Face hub, kept in the hub client's own cache."""
+"""Downloads models from the Hugging Face hub into the hub client's own cache."""
 
 import json
 from contextlib import suppress
@@ -13,9 +13,10 @@ from firstword.files import replacing
 
 
 class HubRepo(Source):
-    """Asks the hub once for the commit and its file names, and remembers the answer.
+    """A repository on the hub, whose files are downloaded when they are first asked for.
 
-    A later start then needs no network, not even to learn that an optional file is absent.
+    The commit and its list of files are fetched once and saved under `cache_dir`. A later start
+    then needs no network, not even to learn that an optional file is absent.
     """
 
     def __init__(
@@ -27,8 +28,9 @@ class HubRepo(Source):
 
         self._root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
         self._revision = revision
-        self._memo = cache_dir / "hub" / f"{quote(f'{repo}@{revision}', safe='')}.json"
-        self._commit, self._files = (None if refresh else self._recall()) or self._ask(refresh)
+        self._listing_path = cache_dir / "hub" / f"{quote(f'{repo}@{revision}', safe='')}.json"
+        saved = None if refresh else self._saved_listing()
+        self._commit, self._files = saved or self._fetch_listing(must_be_fresh=refresh)
 
     def filenames(self) -> list[str]:
         return list(self._files)
@@ -49,30 +51,34 @@ class HubRepo(Source):
         except Exception as cause:  # the HTTP client's errors have no common base
             raise self._explain(cause, f"{filename} of {self.name}") from cause
 
-    def _recall(self) -> tuple[str, list[str]] | None:
+    def _saved_listing(self) -> tuple[str, list[str]] | None:
         with suppress(OSError, ValueError, TypeError):
-            commit, files = json.loads(self._memo.read_bytes())
+            commit, files = json.loads(self._listing_path.read_bytes())
             if (self._root / "snapshots" / commit).is_dir():
                 return commit, [str(name) for name in files]
         return None
 
-    def _ask(self, insist: bool) -> tuple[str, list[str]]:
+    def _fetch_listing(self, must_be_fresh: bool) -> tuple[str, list[str]]:
+        """Asks the hub for the commit and its files. If that fails, earlier downloads may do."""
         from huggingface_hub import HfApi
 
         try:
             info = HfApi().model_info(self.name, revision=self._revision, timeout=10)
         except Exception as cause:
-            found = None if insist else self._downloaded()
+            found = None if must_be_fresh else self._listing_of_downloads()
             if found is None:
                 raise self._explain(cause, self.name) from cause
             return found
         listing = str(info.sha), [sibling.rfilename for sibling in info.siblings or ()]
-        with suppress(OSError), replacing(self._memo) as file:
+        with suppress(OSError), replacing(self._listing_path) as file:
             file.write(json.dumps(listing).encode())
         return listing
 
-    def _downloaded(self) -> tuple[str, list[str]] | None:
-        """What any program has left in the cache: the branch's commit, else the newest."""
+    def _listing_of_downloads(self) -> tuple[str, list[str]] | None:
+        """Lists the files that any program has downloaded for this revision.
+
+        If the cache does not record which commit `main` is, the newest snapshot stands for it.
+        """
         snapshots = self._root / "snapshots"
         with suppress(OSError, ValueError):
             ref = self._root / "refs" / self._revision

@@ -1,4 +1,4 @@
-"""What a MODEL argument stands for: a folder, a GGUF file, a hub id, or either with :QUANT."""
+"""Resolves a MODEL argument: a GGUF file, or a folder or hub id with an optional :QUANT."""
 
 import os
 import re
@@ -16,9 +16,10 @@ from firstword.errors import ModelError
 def locate(
     model: str, options: EngineOptions, refresh: bool = False, headers_only: bool = False
 ) -> Checkpoint:
-    """With `refresh`, asks the hub whether its branch has moved.
+    """Opens the checkpoint that `model` names. Without :QUANT, safetensors win over GGUF.
 
-    With `headers_only`, GGUF files are not downloaded, and their weights must not be read.
+    With `refresh`, the hub is asked whether the branch has a newer commit. With `headers_only`,
+    only the headers of GGUF files are downloaded, so their weights must not be read.
     """
     path = Path(os.path.expanduser(model))
     if os.path.isfile(path):
@@ -35,6 +36,8 @@ def locate(
         raise ModelError(f"There is no file or folder {model!r}, and it is not a hub id.")
 
     names = source.filenames()
+    # The parts of a split file share one entry. Vision projectors and importance matrices are GGUF
+    # files too, but they are not models.
     ggufs = {
         SPLIT.sub("", name).removesuffix(".gguf"): name
         for name in sorted(names)
@@ -43,10 +46,11 @@ def locate(
     has_original = "config.json" in names and any(name.endswith(".safetensors") for name in names)
     if not quant and (has_original or not ggufs):
         return Pretrained(source)
-    return GGUFModel(model, source, _choose(ggufs, quant, place))
+    return GGUFModel(model, source, _choose_gguf(ggufs, quant, place))
 
 
-def _choose(ggufs: dict[str, str], quant: str, place: str) -> str:
+def _choose_gguf(ggufs: dict[str, str], quant: str, place: str) -> str:
+    """Picks the file whose name ends in `quant`, or the only file if `quant` is empty."""
     ending = rf"(^|[-._/]){re.escape(quant.removesuffix('.gguf'))}$" if quant else ""
     matching = sorted((stem for stem in ggufs if re.search(ending, stem, re.IGNORECASE)), key=len)
     # Q4_K_M means model-Q4_K_M rather than model-UD-Q4_K_M.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from firstword.checkpoint.spelling import text_tensors
+from firstword.checkpoint.tensor_names import text_tensors
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
 from firstword.ops.interface import Matrix, Weight
@@ -15,20 +15,27 @@ class Naming:
     """The ways in which a family's checkpoints differ without being wrong."""
 
     optional_prefix: str = ""
-    aliases: Mapping[str, str] = field(default_factory=dict)  # stands in for, or repeats, a tensor
-    unused: str = ""  # a pattern for buffers that some versions of transformers saved
+    # A weight may be stored under its alias, instead of or as well as under its own name.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    # Tensors that match this pattern are ignored. Some versions of transformers saved buffers.
+    unused: str = ""
 
 
 def match_tensors(
     needed: Iterable[Weight], stored: Mapping[str, StoredTensor], naming: Naming, model: str
 ) -> dict[Weight, StoredTensor]:
-    """Refuses missing, misshapen and surplus tensors: any would mean another model."""
+    """Finds the stored tensor for each needed weight.
+
+    A missing, misshapen or surplus tensor is an error, because it means that the config describes
+    another model than the weights do.
+    """
     stored, matched = text_tensors(stored), {}
-    spellings: set[str] = set()
+    expected_names: set[str] = set()
     for weight in needed:
         names = [weight.name, weight.name.removeprefix(naming.optional_prefix)]
-        names += [naming.aliases[weight.name]] if weight.name in naming.aliases else []
-        spellings.update(names)
+        if weight.name in naming.aliases:
+            names.append(naming.aliases[weight.name])
+        expected_names.update(names)
         tensor = next((stored[name] for name in names if name in stored), None)
         if tensor is None:
             raise ModelError(
@@ -37,7 +44,8 @@ def match_tensors(
             )
         transposed = isinstance(weight, Matrix) and weight.transposed and not tensor.converted
         shape = weight.stored_shape[::-1] if transposed else weight.stored_shape
-        # A filter has an axis of one, and a matrix of one row may have lost its own.
+        # Ignore axes of length one: a convolution's filter has an extra one, and a matrix of one
+        # row may be stored as a vector.
         if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
             raise ModelError(
                 f"{tensor.where} has shape {list(tensor.shape)}, but the config "
@@ -45,7 +53,7 @@ def match_tensors(
             )
         matched[weight] = tensor if tensor.shape == shape else replace(tensor, shape=shape)
     for name in stored:
-        if name not in spellings and not re.fullmatch(naming.unused, name):
+        if name not in expected_names and not re.fullmatch(naming.unused, name):
             raise ModelError(
                 f"{stored[name].path} has a tensor {name!r} that the config has no place for. "
                 "Check that they belong together."

@@ -1,4 +1,4 @@
-"""A model as transformers saves it: JSON files beside safetensors."""
+"""Reads a model in the format that transformers saves: JSON files beside safetensors."""
 
 import json
 import re
@@ -62,7 +62,7 @@ class Pretrained:
         return backend
 
     def _chat_template(self, config: dict[str, Any]) -> str | None:
-        """A template's own file comes before the entry in tokenizer_config.json."""
+        """Reads chat_template.jinja if there is one, or else the tokenizer config's entry."""
         path = self._source.find("chat_template.jinja")
         text = read_text(path, ModelError) if path else config.get("chat_template")
         if isinstance(text, list):

@@ -1,4 +1,4 @@
-"""The tensors in a model's safetensors files."""
+"""Finds the tensors in a model's safetensors files, whether it has one file or shards."""
 
 import json
 import os
@@ -34,7 +34,11 @@ def _shards(source: Source) -> list[Path]:
 
 
 def _read_header(path: Path) -> list[StoredTensor]:
-    """The library checks the header, but we read the data: its slices load whole tensors."""
+    """Lists the tensors of one file with their byte offsets.
+
+    The safetensors library only validates the header. We read the data ourselves, because the
+    library loads a whole tensor to give a slice of it.
+    """
     from safetensors import SafetensorError, safe_open
 
     try:

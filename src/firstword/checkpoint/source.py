@@ -18,7 +18,7 @@ class Source(ABC):
 
     @abstractmethod
     def find(self, filename: str) -> Path | None:
-        """None if the model has no such file."""
+        """Returns a file's local path, fetching it if need be, or None if the model lacks it."""
 
     def get(self, filename: str, remedy: str = "") -> Path:
         path = self.find(filename)

@@ -1,7 +1,7 @@
-"""Packed weights on disk. It is only a cache: a stale or damaged entry is made again.
+"""Caches packed weights on disk. A stale or damaged entry is simply made again.
 
-An entry is its data, a JSON description, and the description's length in eight bytes. The data
-comes first so that it can be mapped in huge pages.
+An entry is a file with its data, a JSON description, and the description's length in eight bytes.
+The data comes first so that it can be mapped in huge pages.
 """
 
 import fcntl
@@ -26,7 +26,8 @@ from firstword.ops.interface import Bytes
 
 log = logging.getLogger("firstword")
 
-# Raise it whenever a layout, a quantizer or the calibration changes.
+# Increase this whenever a weight layout, a quantizer or the calibration changes, so that older
+# entries are made again.
 FORMAT = 1
 _SUFFIX = ".packed"
 
@@ -44,7 +45,7 @@ def _digest(value: object) -> str:
 
 
 def _description(file: BinaryIO) -> dict[str, Any]:
-    """Empty if it is damaged."""
+    """Reads the JSON description at the end of an entry. A damaged one reads as empty."""
     with suppress(OSError, ValueError, TypeError):
         end = file.seek(-8, os.SEEK_END)
         length = int.from_bytes(file.read(8), "little")
@@ -57,7 +58,7 @@ def _description(file: BinaryIO) -> dict[str, Any]:
 class Store:
     def __init__(self, cache_folder: Path) -> None:
         self.folder = cache_folder / "packed"
-        self.all_kept = True
+        self.all_kept = True  # This turns false once an entry could not be written to disk.
 
     def fetch(
         self,
@@ -67,9 +68,11 @@ class Store:
         size: int,
         fill: Callable[[Bytes], None],
     ) -> Bytes:
-        """The entry for `key`, made by `fill` unless it was made with the same `stamp`.
+        """Returns the `size` bytes of the entry for `key`, calling `fill` to make them if need be.
 
-        `label` is the model and the kind that `entries` will show.
+        `key` chooses the file. `stamp` covers everything that the data depends on, and an entry
+        with another stamp is replaced. `label` is the model and the kind that `entries` shows. If
+        the entry cannot be written, the data is returned in private memory.
         """
         path, stamp = self.folder / (_digest(key) + _SUFFIX), _digest((FORMAT, stamp))
         if (data := _mapped(path, stamp, size)) is not None:
@@ -77,7 +80,8 @@ class Store:
         with _sole_writer(path) as waited:
             if waited and (data := _mapped(path, stamp, size)) is not None:
                 return data
-            # A model that only several hosts can hold is packed straight into its file.
+            # Weights too large for this host's memory, as when several hosts share a model, are
+            # packed straight into their file.
             data = reserve(size) if size < available_bytes() * 0.8 else None
             if data is not None:
                 fill(data)
@@ -94,7 +98,8 @@ class Store:
                     "--cache-dir chooses another folder.",
                     *(self.folder, cause.strerror),
                 )
-            # Unread, so that the two copies are never resident together.
+            # Prefer the file's mapping, which processes share. Verifying it would read it in while
+            # the private copy is still resident, and so double the memory in use.
             if (shared := _mapped(path, stamp, size, verify=False)) is not None:
                 return shared
         if data is None:
@@ -113,10 +118,12 @@ class Store:
 
 
 def _write(file: BinaryIO, data: Bytes | None, size: int, fill: Callable[[Bytes], None]) -> str:
+    """Writes `data`, or lets `fill` write into the file if it is None. Returns the checksum."""
     if data is not None:
         file.write(data.data)
         return _checksum(data)
-    # Real zeros: on a full disk, writing to a mapped hole would kill the process.
+    # Write real zeros rather than leave a sparse file. On a full disk, writing to a mapped hole
+    # would kill the process with SIGBUS.
     file.writelines(bytes(min(1 << 20, size - start)) for start in range(0, size, 1 << 20))
     file.flush()
     fill(data := np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8))
@@ -128,7 +135,10 @@ def _checksum(data: Bytes) -> str:
 
 
 def _mapped(path: Path, stamp: str, size: int, verify: bool = True) -> Bytes | None:
-    """Checking the sum also brings in the pages, which the first step would otherwise wait for."""
+    """Maps an entry's data, or returns None if the entry is missing, stale or damaged.
+
+    Verifying the checksum also reads the pages in, which the first step would otherwise wait for.
+    """
     try:
         with path.open("rb") as file:
             about = _description(file)
@@ -149,7 +159,11 @@ def _mapped(path: Path, stamp: str, size: int, verify: bool = True) -> Bytes | N
 
 @contextmanager
 def _sole_writer(path: Path) -> Iterator[bool]:
-    """Yields whether another process had to be waited for. Without a lock, both would write."""
+    """Locks an entry against other processes, and yields whether it had to wait for one.
+
+    A process that waited should look for the entry again before it packs. Where no lock can be
+    taken the work goes ahead without one.
+    """
     waited = False
     with ExitStack() as stack:
         with suppress(OSError):

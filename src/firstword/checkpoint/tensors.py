@@ -1,4 +1,4 @@
-"""Named tensors in a model's files, read a few rows at a time."""
+"""Describes where tensors lie in a model's files, and reads them a few rows at a time."""
 
 import hashlib
 import math
@@ -20,24 +20,32 @@ class StoredTensor:
     nbytes: int
     type: str
     shape: tuple[int, ...]
-    converted: bool = False  # to GGUF: outputs come first, and vectors are already adjusted
-    interleaved_heads: int = 0  # in each of these, the rows that RoPE pairs are neighbours
+    # The GGUF converter has already transposed matrices to [output, input] and adjusted vectors,
+    # for example by adding 1 to Gemma's norm weights.
+    converted: bool = False
+    # If this is not 0, the rows form this many attention heads, and in each the converter has put
+    # the two rows that RoPE rotates together side by side. `read` restores transformers' order.
+    interleaved_heads: int = 0
 
     @property
     def where(self) -> str:
         return f"{self.name} in {self.path}"
 
     def part(self, first_row: int, rows: int) -> "StoredTensor":
-        """Of a matrix, or of a stack of matrices whose rows are counted through."""
+        """Returns a range of rows as a matrix. A stack of matrices counts as one tall matrix."""
         row_bytes = self.nbytes // math.prod(self.shape[:-1])
         offset = self.offset + first_row * row_bytes
         return replace(self, offset=offset, nbytes=rows * row_bytes, shape=(rows, self.shape[-1]))
 
     def read(self, first_row: int = 0, rows: int | None = None) -> Bytes:
-        """[rows, bytes]. Reading rather than mapping keeps the file out of our resident memory."""
+        """Returns the stored bytes of a range of rows, as an array of [row, byte].
+
+        The file is read rather than mapped, which keeps it out of our resident memory.
+        """
         rows = self.shape[0] if rows is None else rows
         if not self.interleaved_heads:
             return self._read(first_row, rows)
+        # Read whole heads, move the even rows of each before its odd rows, and cut out the range.
         head_rows = self.shape[0] // self.interleaved_heads
         before = first_row % head_rows
         heads = self._read(first_row - before, -(-(before + rows) // head_rows) * head_rows)
@@ -59,9 +67,10 @@ class StoredTensor:
 
 
 def identify(tensors: Iterable[StoredTensor]) -> str:
-    """Tells revisions and fine-tunes apart by a row of every tensor, wherever the files lie.
+    """Returns a short hash that tells revisions and fine-tunes of a model apart.
 
-    Batch results record it: changing it would stop older ones from resuming.
+    It covers each tensor's name, type, shape and first row (all of a vector), and not the files'
+    paths. Batch results record it, so changing it would stop older ones from resuming.
     """
     digest = hashlib.sha256()
     for tensor in sorted(set(tensors), key=lambda tensor: (tensor.name, tensor.offset)):

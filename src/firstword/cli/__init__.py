@@ -1,4 +1,9 @@
-"""The `firstword` command. Results go to stdout; everything else goes to stderr."""
+"""The `firstword` command. Results go to stdout; everything else goes to stderr.
+
+Each subcommand has a module that declares its flags, calls the packages below and prints what they
+return. This is the top layer: it may import any package, and none imports it. Commands import the
+engine inside their functions, so that `--help` starts quickly.
+"""
 
 import logging
 import os

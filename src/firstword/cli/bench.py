@@ -25,7 +25,7 @@ def _counts(text: str, flag: str, least: int = 1, most: int = 1 << 20) -> list[i
     return [int(value) for value in _numbers(text, flag, least, most)]
 
 
-def _listed(about: str) -> typer.models.OptionInfo:
+def _list_option(about: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(metavar="N,N", help=about)
     return option
 
@@ -35,23 +35,29 @@ def bench(
     model: Annotated[
         str | None, typer.Argument(metavar="MODEL", help="With --url, the name to ask for.")
     ] = None,
-    prompt_tokens: Annotated[str | None, _listed("Default: 512; with --url, 64,512.")] = None,
-    output_tokens: Annotated[str | None, _listed("Default: 32; with --url, 16,128.")] = None,
-    users: Annotated[str, _listed("Sequences at once.")] = "1,4,16",
-    depth: Annotated[str, _listed("Also decode this deep into a context; 0 for none.")] = "4096",
+    prompt_tokens: Annotated[str | None, _list_option("Default: 512; with --url, 64,512.")] = None,
+    output_tokens: Annotated[str | None, _list_option("Default: 32; with --url, 16,128.")] = None,
+    users: Annotated[str, _list_option("Sequences at once.")] = "1,4,16",
+    depth: Annotated[str, _list_option("Also decode at this context length; 0 for none.")] = "4096",
     repeats: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 3,
     profile: Annotated[bool, typer.Option("--profile", help="Time each operation.")] = False,
-    url: Annotated[str | None, typer.Option(help="Load this server instead.")] = None,
+    url: Annotated[str | None, typer.Option(help="Load-test this server instead.")] = None,
     api_key: Annotated[str | None, typer.Option(help="For --url.")] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Use its chat route.")] = False,
-    rate: Annotated[str | None, _listed("Poisson arrivals a second, instead of --users.")] = None,
-    shared_prefix: Annotated[str, _listed("Tokens that all prompts start with.")] = "0",
+    chat: Annotated[bool, typer.Option("--chat", help="Use the server's chat route.")] = False,
+    rate: Annotated[
+        str | None, _list_option("Poisson arrivals a second, instead of --users.")
+    ] = None,
+    shared_prefix: Annotated[str, _list_option("Tokens that all prompts start with.")] = "0",
     requests: Annotated[
         int | None,
         typer.Option(min=1, max=10_000, help="In each scenario. Default: 2 a user, at least 8."),
     ] = None,
-    max_ttft: Annotated[float, typer.Option(metavar="MS", help="The p99 to meet.")] = 2000,
-    max_tpot: Annotated[float, typer.Option(metavar="MS", help="The p99 to meet.")] = 100,
+    max_ttft: Annotated[
+        float, typer.Option(metavar="MS", help="The p99 time to first token to meet.")
+    ] = 2000,
+    max_tpot: Annotated[
+        float, typer.Option(metavar="MS", help="The p99 time per output token to meet.")
+    ] = 100,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw latency against throughput.")
     ] = None,
@@ -61,7 +67,7 @@ def bench(
     """Measure MODEL against this machine's limits, or with --url, a server under load."""
     prompts = _counts(prompt_tokens or ("64,512" if url else "512"), "--prompt-tokens")
     outputs = _counts(output_tokens or ("16,128" if url else "32"), "--output-tokens")
-    crowds = _counts(users, "--users", most=4096 if url else 256)
+    user_counts = _counts(users, "--users", most=4096 if url else 256)
     if url is None:
         if model is None or plot or rate:
             raise OptionError("Give a MODEL or --url. --plot and --rate need --url.")
@@ -69,16 +75,17 @@ def bench(
         from firstword.insight.speed import Work
 
         works = [Work(False, count) for count in prompts]
-        works += [Work(True, outputs[0], crowd) for crowd in crowds]
+        works += [Work(True, outputs[0], user_count) for user_count in user_counts]
         works += [Work(True, outputs[0], 1, d) for d in _counts(depth, "--depth", least=0) if d]
         return bench_model(model, EngineOptions.resolve(options), works, repeats, profile, as_json)
 
     from firstword.cli.bench_server import bench_server
     from firstword.insight.client import Client
-    from firstword.insight.load import Scenario
+    from firstword.insight.load_test import Scenario
 
+    # Each load is (requests, concurrent users, arrivals a second), with one of the last two set.
     loads: list[tuple[int, int | None, float | None]]
-    loads = [(requests or max(8, 2 * crowd), crowd, None) for crowd in crowds]
+    loads = [(requests or max(8, 2 * user_count), user_count, None) for user_count in user_counts]
     if rate:
         loads = [(requests or 32, None, r) for r in _numbers(rate, "--rate", 0.001, 1e4, False)]
     scenarios = [

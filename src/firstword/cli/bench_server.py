@@ -1,4 +1,4 @@
-"""`firstword bench --url URL`."""
+"""`firstword bench --url URL`: load-tests a server and prints its latency and throughput."""
 
 import json
 from dataclasses import asdict
@@ -9,7 +9,7 @@ from firstword.cli.terminal import notice, print_table
 from firstword.errors import FirstwordError
 from firstword.hardware import format_bytes
 from firstword.insight.client import Client
-from firstword.insight.load import Percentiles, Report, Scenario, by_shape, run_scenario
+from firstword.insight.load_test import Percentiles, Report, Scenario, by_shape, run_scenario
 from firstword.progress import progress
 
 
@@ -21,7 +21,7 @@ def bench_server(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    """`goal_s` is the TTFT and TPOT to meet."""
+    """Runs and reports each scenario. `goal_s` holds the p99 TTFT and TPOT to meet."""
     if plot and not find_spec("matplotlib"):
         raise FirstwordError("--plot needs matplotlib. Run `pip install matplotlib`.")
     model = model or client.first_model()
@@ -43,7 +43,7 @@ def bench_server(
         _print(reports, goal_s, best)
     for report in reports:
         for error, count in report.errors.items():
-            notice(f"{report.scenario.shape}, {report.scenario.pressure}: {count} failed: {error}")
+            notice(f"{report.scenario.shape}, {report.scenario.load}: {count} failed: {error}")
     if plot:
         from firstword.insight.plot import plot_reports
 
@@ -64,7 +64,7 @@ def _print(
         kv = "-" if r.peak_kv_bytes is None else format_bytes(r.peak_kv_bytes)
         times = map(pair, (r.ttft_s, r.tpot_s, r.latency_s))
         totals = f"{r.output_tokens_per_s:.1f}", str(r.failed), kv
-        table.append([r.scenario.shape, r.scenario.pressure, *times, *totals])
+        table.append([r.scenario.shape, r.scenario.load, *times, *totals])
     print_table(table, left=2)
     print(
         f"\nTimes are p50 / p99. Highest throughput with p99 TTFT within {goal_s[0] * 1000:g} ms "

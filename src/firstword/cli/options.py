@@ -1,4 +1,4 @@
-"""Gives a command a flag for each engine option."""
+"""Declares the flags that commands share, including one for each engine option."""
 
 import inspect
 from collections.abc import Callable
@@ -20,7 +20,9 @@ System = Annotated[str | None, typer.Option(help="A system message.")]
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
 TopP = Annotated[float | None, typer.Option(help="Keep this much probability.")]
 TopK = Annotated[int | None, typer.Option(help="Keep this many tokens.")]
-MinP = Annotated[float | None, typer.Option(help="Drop tokens below this x the best.")]
+MinP = Annotated[
+    float | None, typer.Option(help="Drop tokens below this fraction of the top probability.")
+]
 Seed = Annotated[int | None, typer.Option(help="The same seed gives the same answer.")]
 Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End here. May be repeated.")]
 
@@ -51,7 +53,11 @@ def _parameter(option: Field[Any]) -> inspect.Parameter:
 
 
 def with_engine_options(command: Command) -> Command:
-    """The command takes them as **options: text, or None where not given."""
+    """Adds a flag for each engine option to the signature that Typer reads from a command.
+
+    The command receives them in **options, for `EngineOptions.resolve` to parse. A flag that was
+    not given is None.
+    """
     signature = inspect.signature(command)
     own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     added = [_parameter(option) for option in fields(EngineOptions)]

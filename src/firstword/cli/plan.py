@@ -26,14 +26,17 @@ def _count(about: str) -> typer.models.OptionInfo:
     return option
 
 
-def _rate(text: str | None, flag: str, unit: str, usual: str) -> float | None:
-    """A small bare number is in the usual unit."""
+def _rate(text: str | None, flag: str, unit: str, usual_prefix: str) -> float | None:
+    """Parses a rate such as 50GB/s into units a second.
+
+    A bare number below a million takes `usual_prefix`, so `--bandwidth 50` is 50 GB/s.
+    """
     if text is None:
         return None
     match = re.fullmatch(rf"(\d*\.?\d+(?:e\d+)?)\s*([kmgtp]?)({unit})?", text.strip().lower())
     if not match or not 0 < float(match[1]) < math.inf:
         raise OptionError(f"{flag} must be a positive number, not {text!r}. See --help.")
-    prefix = match[2] or (usual if float(match[1]) < 1e6 else "")
+    prefix = match[2] or (usual_prefix if float(match[1]) < 1e6 else "")
     return float(match[1]) * _PREFIXES.get(prefix, 1)
 
 
@@ -52,8 +55,11 @@ def plan(
     hardware: Annotated[
         str | None, typer.Option(metavar="NAME", help="Such as h100. Default: this machine.")
     ] = None,
-    bandwidth: Annotated[str | None, typer.Option(metavar="GB/s", help="Of memory.")] = None,
-    flops: Annotated[str | None, typer.Option(metavar="TFLOP/s", help="2 a multiply-add.")] = None,
+    bandwidth: Annotated[str | None, typer.Option(metavar="GB/s", help="Memory bandwidth.")] = None,
+    flops: Annotated[
+        str | None,
+        typer.Option(metavar="TFLOP/s", help="Compute rate. A multiply-add counts as 2."),
+    ] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Such as 80GB.")] = None,
     as_json: AsJson = False,
     **options: object,
@@ -99,7 +105,7 @@ def _print(about: dict[str, str], demand: "Demand", machine: "Machine", found: "
         return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
 
     def counted(count: int, noun: str) -> str:
-        return f"{count:,} {noun}{'s' * (count > 1)}"
+        return f"{count:,} {noun}s" if count > 1 else f"{count:,} {noun}"
 
     limits, users = machine.limits, counted(demand.users, "user")
     used = f"{found.parameters / 1e9:.2f} billion parameters"
@@ -110,11 +116,10 @@ def _print(about: dict[str, str], demand: "Demand", machine: "Machine", found: "
         kept += f"; sliding-window layers keep {found.window_tokens:,}"
     if found.state_bytes_per_user:
         kept += f", and {size(found.state_bytes_per_user)} of recurrent state"
-    ungrouped, how = (
-        found.kv_bytes_total_without_grouping,
-        "about" if machine.measured else "at best",
-    )
-    grouping = f"{size(ungrouped)} without grouped-query attention"
+    how = "about" if machine.measured else "at best"
+    grouping = ""
+    if found.kv_bytes_total_without_grouping > found.kv_bytes_total:
+        grouping = f"{size(found.kv_bytes_total_without_grouping)} without grouped-query attention"
     speeds = f"{limits.bandwidth_bytes_per_s / 1e9:,.0f} GB/s, "
     speeds += f"{limits.int8_multiply_adds_per_s / 1e9:,.0f} G int8 multiply-adds/s"
     prefill = f"{counted(demand.prompt_tokens, 'token')} alone; bound by {found.prefill_bound}"
@@ -124,11 +129,7 @@ def _print(about: dict[str, str], demand: "Demand", machine: "Machine", found: "
         [f"Weights, {about['weights']}", size(found.weight_bytes), used],
         [f"KV a token, {about['kv_cache']}", f"{found.kv_bytes_per_token:,} bytes", ""],
         ["KV a user", size(found.kv_bytes_per_user), kept],
-        [
-            f"KV for {users}",
-            size(found.kv_bytes_total),
-            grouping * (ungrouped > found.kv_bytes_total),
-        ],
+        [f"KV for {users}", size(found.kv_bytes_total), grouping],
         ["Users that fit", f"{found.users_that_fit:,}", "with a full context each"],
         ["Decode limit", f"{found.decode_tokens_per_s_limit:,.1f} tokens/s", "for one user"],
         [f"TTFT, {how}", duration(found.ttft_s), prefill],

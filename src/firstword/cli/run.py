@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from firstword.cli import options as flags
-from firstword.cli.terminal import has_piped_input, notice, write_aside, write_text
+from firstword.cli.terminal import has_piped_input, notice, write_reasoning, write_text
 from firstword.errors import RequestError
 from firstword.files import decode_text, read_text
 from firstword.request import Result, SamplingParams, result_fields
@@ -83,15 +83,17 @@ def run(
             notice(
                 "The piped input is ignored, since there is a PROMPT. Put both in one or the other."
             )
-        talk = _Talk(llm, params, raw, as_json, opening)
+        conversation = _Conversation(llm, params, raw, as_json, opening)
         if prompt is None:
-            talk.chat()
+            conversation.chat()
         else:
-            talk.answer(prompt)
+            conversation.answer(prompt)
 
 
 @dataclass
-class _Talk:
+class _Conversation:
+    """Streams answers to the terminal, and keeps the messages so far for the next turn."""
+
     llm: "LLM"
     params: SamplingParams
     raw: bool
@@ -101,24 +103,24 @@ class _Talk:
     def answer(self, text: str) -> None:
         turn = {"role": "user", "content": text}
         pieces = self.llm.stream(text if self.raw else [*self.history, turn], self.params)
-        said, thinking = "", False
+        reply, thinking = "", False
         try:
             for piece in pieces:
-                said += piece
+                reply += piece
                 if not self.as_json:
-                    thinking, goes_on = (
-                        thinking or bool(piece.reasoning),
-                        not (piece or piece.result),
-                    )
-                    write_aside(piece.reasoning + ("\n\n" if thinking and not goes_on else ""))
-                    thinking &= goes_on
+                    if piece.reasoning:
+                        write_reasoning(piece.reasoning)
+                        thinking = True
+                    if thinking and (piece.text or piece.result):
+                        write_reasoning("\n\n")  # A blank line parts it from the answer.
+                        thinking = False
                     write_text(piece)
                 if piece.result:
                     self._report(piece.result)
         finally:
             pieces.close()
-            if said:  # an interrupted answer stays in the chat, as far as it got
-                self.history += [turn, {"role": "assistant", "content": said}]
+            if reply:  # An interrupted answer stays in the chat, as far as it got.
+                self.history += [turn, {"role": "assistant", "content": reply}]
 
     def chat(self) -> None:
         if sys.stdout.isatty():
@@ -128,7 +130,7 @@ class _Talk:
         opening = list(self.history)
         while True:
             try:
-                line = _ask()
+                line = _read_user_line()
                 if line.strip() == "/exit":
                     return
                 if line.strip() == "/clear":
@@ -154,7 +156,7 @@ class _Talk:
         )
 
 
-def _ask() -> str:
+def _read_user_line() -> str:
     if sys.stdout.isatty():
         return input(">>> ")
     print(">>> ", end="", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Keeps text from users and models from acting on a terminal."""
+"""Prints text from users and models so that its control characters cannot act on a terminal."""
 
 import fcntl
 import os
@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 
 
 def write_text(text: str) -> None:
-    """To a pipe or a file it goes unchanged, as UTF-8."""
+    """Writes to stdout. A terminal gets control characters escaped; a pipe gets exact UTF-8."""
     if sys.stdout.isatty():
         data = printable(text.replace("\r", "")).encode(sys.stdout.encoding, "replace")
     else:
@@ -24,15 +24,15 @@ def write_text(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def write_aside(text: str) -> None:
-    """A model's reasoning goes to stderr, dimmed on a terminal."""
+def write_reasoning(text: str) -> None:
+    """Writes a model's reasoning to stderr, dimmed on a terminal."""
     if text:
         shown = f"\x1b[2m{printable(text)}\x1b[0m" if sys.stderr.isatty() else printable(text)
         print(shown, end="", file=sys.stderr, flush=True)
 
 
 def has_piped_input() -> bool:
-    """Without reading it: it may be meant for the script that runs us."""
+    """Tells whether stdin has data waiting, but leaves it for the script that runs us to read."""
     try:
         waiting = fcntl.ioctl(0, termios.FIONREAD, bytes(4))
     except OSError:

@@ -1,4 +1,4 @@
-"""A small, timing client for any OpenAI-compatible server."""
+"""Times streamed requests to any OpenAI-compatible server."""
 
 import http.client
 import json
@@ -13,13 +13,17 @@ from urllib.parse import urlsplit
 from firstword.errors import FirstwordError
 
 _TIMEOUT_S = 900
-# What a server that is down, or that is no such server, can cause.
+# A server that is down, or that does not speak this API, can cause any of these.
 _FAILURES = (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError)
 
 
 @dataclass
-class Exchange:
-    """Times are from perf_counter. Token counts are the server's: a chunk may hold several."""
+class TimedRequest:
+    """The measurements of one request. Its moments are readings of `time.perf_counter`.
+
+    `text_at` has the arrival of each chunk of text. Token counts come from the server's usage
+    report, because a chunk may hold several tokens.
+    """
 
     sent_at: float
     text_at: list[float] = field(default_factory=list)
@@ -83,7 +87,7 @@ class Client:
             ) from None
 
     def kv_used_bytes(self) -> float | None:
-        """None unless the server is ours."""
+        """Reads the KV memory in use from firstword's metrics. Other servers give None."""
         with suppress(*_FAILURES), self._open("/metrics") as response:
             if match := re.search(
                 rb"^firstword_kv_used_bytes (\S+)", response.read(), re.MULTILINE
@@ -91,7 +95,7 @@ class Client:
                 return float(match[1])
         return None
 
-    def complete(self, model: str, prompt: str | list[int], output_tokens: int) -> Exchange:
+    def complete(self, model: str, prompt: str | list[int], output_tokens: int) -> TimedRequest:
         body = {
             "model": model,
             "max_tokens": output_tokens,
@@ -105,29 +109,29 @@ class Client:
             if self._chat
             else {"prompt": prompt}
         )
-        exchange = Exchange(time.perf_counter())
+        request = TimedRequest(time.perf_counter())
         try:
             with self._open(
                 "/v1/chat/completions" if self._chat else "/v1/completions", body
             ) as lines:
                 for line in lines:
                     if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                        _note(exchange, json.loads(line[5:]))
-            if not exchange.output_tokens:
+                        _record_chunk(request, json.loads(line[5:]))
+            if not request.output_tokens:
                 raise ValueError("the stream ended without usage")
         except _FAILURES as cause:
-            exchange.error = str(cause) or type(cause).__name__
-        exchange.ended_at = time.perf_counter()
-        return exchange
+            request.error = str(cause) or type(cause).__name__
+        request.ended_at = time.perf_counter()
+        return request
 
 
-def _note(exchange: Exchange, chunk: Mapping[str, Any]) -> None:
+def _record_chunk(request: TimedRequest, chunk: Mapping[str, Any]) -> None:
     if chunk.get("error"):
         raise ValueError(json.dumps(chunk["error"])[:300])
     for choice in chunk.get("choices") or ():
         delta = choice.get("delta") or {}
         if choice.get("text") or delta.get("content") or delta.get("reasoning_content"):
-            exchange.text_at.append(time.perf_counter())
+            request.text_at.append(time.perf_counter())
     if usage := chunk.get("usage"):
-        exchange.prompt_tokens = int(usage["prompt_tokens"])
-        exchange.output_tokens = int(usage["completion_tokens"])
+        request.prompt_tokens = int(usage["prompt_tokens"])
+        request.output_tokens = int(usage["completion_tokens"])

@@ -1,11 +1,11 @@
-"""Latency against throughput. It needs the `plot` extra."""
+"""Plots a load test's latency against its throughput. This needs the `plot` extra."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from firstword.insight.load import Report, by_shape
+from firstword.insight.load_test import Report, by_shape
 
 
 def plot_reports(reports: Sequence[Report], path: Path) -> None:
@@ -18,7 +18,7 @@ def plot_reports(reports: Sequence[Report], path: Path) -> None:
             [line] = axes.plot(speeds, [time.p50 for time in times], "o-", label=shape)
             axes.plot(speeds, [time.p99 for time in times], ":", color=line.get_color())
             for report, speed, time in zip(series, speeds, times, strict=True):
-                axes.annotate(f" {report.scenario.pressure}", (speed, time.p50), fontsize=7)
+                axes.annotate(f" {report.scenario.load}", (speed, time.p50), fontsize=7)
         axes.set(title=f"{title} (p50; dotted: p99)", xlabel="output tokens/s", ylabel="seconds")
         axes.margins(x=0.15)
         axes.set_ylim(bottom=0)

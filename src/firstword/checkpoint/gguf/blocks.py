@@ -1,4 +1,9 @@
-"""Takes GGUF's quantized blocks apart, for the types that run without being rounded again."""
+"""Unpacks GGUF's quantization blocks into integer codes and scales.
+
+A quantization block holds 32 or 256 consecutive weights of a row, with their scales. The types in
+`KEPT` keep their exact codes, and any other type is dequantized to floats. Codes are handled as
+quads: 32-bit words that hold four codes, one in each byte.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +19,7 @@ _NIBBLES = 0x0F0F0F0F
 
 
 def _blocks(data: Bytes, **fields: str) -> dict[str, NDArray[Any]]:
-    """Each field as [row, block, item]."""
+    """Splits quantization blocks into their fields, each an array of [row, block, item]."""
     blocks = data.view(np.dtype(list(fields.items())))
     return {name: blocks[name].copy() for name in fields}
 
@@ -24,13 +29,18 @@ def _by_row(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _low_then_high(words: Words, run: int) -> Words:
-    """Each run of words holds some quads in its low nibbles, and the next in its high ones."""
+    """Unpacks 4-bit codes into quads.
+
+    In each run of `run` words, the low nibbles hold the first half of the codes and the high
+    nibbles hold the second half.
+    """
     runs = words.reshape(len(words), -1, run)
     return _by_row(np.concatenate([runs & _NIBBLES, runs >> 4 & _NIBBLES], axis=2))
 
 
 def _q8_0(data: Bytes) -> Codes:
     block = _blocks(data, scale="<f2", codes="8<u4")
+    # Q8_0's codes are signed. Flipping each top bit adds 128, which makes them unsigned.
     return Codes(_by_row(block["codes"] ^ 0x80808080), block["scale"])
 
 
@@ -53,6 +63,11 @@ def _q5_0(data: Bytes) -> Codes:
 
 
 def _q4_k(data: Bytes) -> Codes:
+    """Unpacks Q4_K, where each 32 weights have 6-bit multiples of a scale and of a minimum.
+
+    The first four multiples are the low six bits of four bytes. The other four take their high two
+    bits from the top of those bytes, and their low four bits from `rest`.
+    """
     block = _blocks(
         data, scale="<f2", minimum="<f2", scales="4u1", minimums="4u1", rest="4u1", codes="32<u4"
     )
@@ -78,7 +93,8 @@ def _q6_k(data: Bytes) -> Codes:
     return Codes(quads, block["scale"], scale_multiples=_by_row(block["multiples"]))
 
 
-# GGUF type: our layout, and how to read its blocks
+# These GGUF types run without being quantized again. Each maps to the name of our weight layout and
+# the function that unpacks its quantization blocks.
 KEPT: dict[str, tuple[str, Callable[[Bytes], Codes]]] = {
     "q8_0": ("q8", _q8_0),
     "q6_k": ("q6k", _q6_k),

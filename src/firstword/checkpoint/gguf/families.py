@@ -17,12 +17,15 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
-class File:
-    settings: Mapping[str, Any]  # without the architecture in front
+class GGUFContents:
+    settings: Mapping[str, Any]  # The keys lack their architecture prefix, such as "llama.".
     tensors: Mapping[str, StoredTensor]
 
     def renamed(self, **keys: str) -> Config:
-        """Those that it has."""
+        """Given config_key="gguf.key" pairs, returns the file's settings under the config keys.
+
+        A setting that the file lacks is left out.
+        """
         return {ours: self.settings[key] for ours, key in keys.items() if key in self.settings}
 
     def numbers(self, name: str) -> list[float] | None:
@@ -32,7 +35,7 @@ class File:
         return list(dequantize(tensor.read(), tensor.type, tensor.where).ravel().tolist())
 
 
-def _gpt2(file: File) -> Config:
+def _gpt2(file: GGUFContents) -> Config:
     return file.renamed(
         n_layer="block_count",
         n_positions="context_length",
@@ -43,8 +46,9 @@ def _gpt2(file: File) -> Config:
     )
 
 
-def _rope_scaling(file: File) -> Config | None:
-    if divisors := file.numbers("rope_freqs.weight"):  # how Llama 3 and Gemma 4 store theirs
+def _rope_scaling(file: GGUFContents) -> Config | None:
+    # Llama 3 and Gemma 4 store their scaling as a tensor with a divisor for each frequency.
+    if divisors := file.numbers("rope_freqs.weight"):
         return {"rope_type": "divisors", "divisors": divisors}
     scaling = file.renamed(factor="rope.scale_linear") | file.renamed(
         factor="rope.scaling.factor",
@@ -62,7 +66,7 @@ def _rope_scaling(file: File) -> Config | None:
     return None if kind == "none" else scaling | {"rope_type": kind}
 
 
-def _standard(file: File) -> Config:
+def _standard(file: GGUFContents) -> Config:
     config = file.renamed(
         num_hidden_layers="block_count",
         max_position_embeddings="context_length",
@@ -88,26 +92,27 @@ def _standard(file: File) -> Config:
     }
 
 
-def _llama(file: File) -> Config:
-    """Mistral and Mixtral go under Llama's name too."""
+def _llama(file: GGUFContents) -> Config:
+    """Reads the "llama" architecture, which Mistral and Mixtral files declare too."""
     return _standard(file) | (
         {"model_type": "mixtral"} if file.settings.get("expert_count") else {}
     )
 
 
-def _mistral3(file: File) -> Config:
-    tempered = file.settings.get("attention.temperature_scale")
-    return _standard(file) | ({"model_type": "ministral3"} if tempered else {})
+def _mistral3(file: GGUFContents) -> Config:
+    scales_attention = file.settings.get("attention.temperature_scale")
+    return _standard(file) | ({"model_type": "ministral3"} if scales_attention else {})
 
 
-def _rotary_share(file: File, config: Config) -> Config:
+def _with_partial_rotary_factor(file: GGUFContents, config: Config) -> Config:
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    # Half a coordinate more, so that rounding down gives the count back.
-    turned = file.settings.get("rope.dimension_count", head_dim)
-    return config | {"partial_rotary_factor": min(1, (turned + 0.5) / head_dim)}
+    # The model multiplies the factor by the head size and rounds down. Adding a half keeps a
+    # floating-point error from losing a dimension.
+    rotary_dim = file.settings.get("rope.dimension_count", head_dim)
+    return config | {"partial_rotary_factor": min(1, (rotary_dim + 0.5) / head_dim)}
 
 
-def _granite(file: File) -> Config:
+def _granite(file: GGUFContents) -> Config:
     return _standard(file) | file.renamed(
         attention_multiplier="attention.scale",
         embedding_multiplier="embedding_scale",
@@ -116,20 +121,21 @@ def _granite(file: File) -> Config:
     )
 
 
-def _gemma3(file: File) -> Config:
+def _gemma3(file: GGUFContents) -> Config:
     config = _standard(file) | file.renamed(rope_local_base_freq="rope.freq_base_swa")
     pattern = file.settings.get("attention.sliding_window_pattern", 6)
     if isinstance(pattern, list):
         config["layer_types"] = [_SLIDING if slides else _FULL for slides in pattern]
     else:
         config["sliding_window_pattern"] = pattern if config["sliding_window"] else 1
-    # The file lacks this. It is the head size, but for the 27B model, which has 62 layers.
+    # GGUF does not record query_pre_attn_scalar. It equals the head size in every model but the 27B
+    # one, which is recognized by its 62 layers.
     by_width = config["hidden_size"] // config["num_attention_heads"]
     largest = config["num_hidden_layers"] == 62
     return config | {"query_pre_attn_scalar": by_width if largest else config["head_dim"]}
 
 
-def _gemma4(file: File) -> Config:
+def _gemma4(file: GGUFContents) -> Config:
     config = _gemma3(file) | file.renamed(
         head_dim="attention.key_length_swa",
         global_head_dim="attention.key_length",
@@ -143,16 +149,16 @@ def _gemma4(file: File) -> Config:
     if isinstance(kv_heads := config["num_key_value_heads"], list):
         config["num_key_value_heads"] = kv_heads[kinds.index(_SLIDING)]
         config["num_global_key_value_heads"] = kv_heads[-1]
-    near = {"rope_theta": config.get("rope_local_base_freq", 10000)}
+    sliding_rope = {"rope_theta": config.get("rope_local_base_freq", 10000)}
     return config | {
         "attention_k_eq_v": f"blk.{kinds.index(_FULL)}.attn_v.weight" not in file.tensors,
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in file.tensors,
-        "rope_parameters": {_FULL: config["rope_scaling"], _SLIDING: near},
+        "rope_parameters": {_FULL: config["rope_scaling"], _SLIDING: sliding_rope},
     }
 
 
-def _qwen35(file: File) -> Config:
-    config = _rotary_share(file, _standard(file)) | file.renamed(
+def _qwen35(file: GGUFContents) -> Config:
+    config = _with_partial_rotary_factor(file, _standard(file)) | file.renamed(
         linear_conv_kernel_dim="ssm.conv_kernel",
         linear_key_head_dim="ssm.state_size",
         linear_num_key_heads="ssm.group_count",
@@ -170,9 +176,10 @@ def _qwen35(file: File) -> Config:
 @dataclass(frozen=True)
 class Family:
     model_type: str
-    configure: Callable[[File], Config] = _standard
+    configure: Callable[[GGUFContents], Config] = _standard
     names: Names = LLAMA
-    interleaved: bool = False  # the converter made RoPE's pairs of query and key rows neighbours
+    # The converter has put the query and key rows that RoPE rotates together side by side.
+    interleaved: bool = False
 
 
 FAMILIES = {
@@ -182,7 +189,7 @@ FAMILIES = {
     "granite": Family("granite", _granite, interleaved=True),
     "llama": Family("llama", _llama, interleaved=True),
     "mistral3": Family("mistral", _mistral3, interleaved=True),
-    "phi3": Family("phi3", lambda file: _rotary_share(file, _standard(file)), PHI3),
+    "phi3": Family("phi3", lambda file: _with_partial_rotary_factor(file, _standard(file)), PHI3),
     "qwen2": Family("qwen2"),
     "qwen3": Family("qwen3"),
     "qwen3moe": Family("qwen3_moe", lambda file: _standard(file) | {"norm_topk_prob": True}),

@@ -11,6 +11,7 @@ from firstword.checkpoint.tensors import StoredTensor, require_size
 from firstword.errors import ModelError
 from firstword.files import refuse_placeholder
 
+# GGUF's ids for numeric value types map to the format codes of `struct`.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MAX_ITEMS = 1 << 24
@@ -91,6 +92,7 @@ class _Parser:
         return [self._values(inner, length, depth + 1) for inner, length in lists]
 
     def _counted(self, count: int) -> int:
+        """Returns `count`, unless it is more items than the rest of the file could hold."""
         if count > min(_MAX_ITEMS, len(self._data) - self._at):
             raise OverflowError
         return count

@@ -1,11 +1,11 @@
-"""A model in one GGUF file, or split over several."""
+"""Reads a model that is stored in one GGUF file, or split over several."""
 
 import re
 from dataclasses import replace
 from typing import Any
 
 from firstword.checkpoint.checkpoint import Vocabulary
-from firstword.checkpoint.gguf.families import FAMILIES, ROPE_TENSORS, File
+from firstword.checkpoint.gguf.families import FAMILIES, ROPE_TENSORS, GGUFContents
 from firstword.checkpoint.gguf.header import read_header
 from firstword.checkpoint.gguf.tokenizer import read_vocabulary
 from firstword.checkpoint.source import Source
@@ -20,7 +20,8 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-# A file has one EOS id, where the original may have listed these too.
+# A GGUF file has one EOS id, where the original model may have listed several. Any of these tokens
+# that is in the vocabulary ends an answer too.
 _ENDS_OF_TURN = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>"}
 _ENDS_OF_TURN |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}
 
@@ -29,7 +30,8 @@ class GGUFModel:
     is_gguf = True
 
     def __init__(self, name: str, source: Source, filename: str) -> None:
-        self.name, self._source = name, source  # it may own the files
+        # Keep the source alive, because it may own the temporary folder that holds the files.
+        self.name, self._source = name, source
         parts = [filename]
         if split := SPLIT.search(filename):
             numbers = range(1, max(1, int(split[2])) + 1)
@@ -64,7 +66,7 @@ class GGUFModel:
         prefix = f"{self._architecture}."
         settings = {key.removeprefix(prefix): value for key, value in self._metadata.items()}
         try:
-            own = self._family.configure(File(settings, self._stored))
+            own = self._family.configure(GGUFContents(settings, self._stored))
         except (LookupError, TypeError, ValueError, ArithmeticError) as cause:
             raise ModelError(
                 f"{self.name} has a missing or damaged setting ({cause}). Download it again."
@@ -88,16 +90,16 @@ class GGUFModel:
         return read_vocabulary(self._metadata, self.name)
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """Only for a file whose config has been accepted."""
+        """Returns the tensors under transformers' names. The config must be validated first."""
         config, tensors = self.config(), {}
         heads = {}
         if self._family.interleaved:
             heads["attn_q"] = config["num_attention_heads"]
             heads["attn_k"] = config["num_key_value_heads"] or heads["attn_q"]
-        # Blocks past the model's own predict further tokens.
-        blocks = self._metadata[f"{self._architecture}.block_count"]
-        extra = range(config.get("num_hidden_layers", blocks), blocks)
-        unused = tuple(f"blk.{block}." for block in extra[:16])
+        # Layers beyond the model's own are for multi-token prediction, which is not used.
+        stored_layers = self._metadata[f"{self._architecture}.block_count"]
+        extra = range(config.get("num_hidden_layers", stored_layers), stored_layers)
+        unused = tuple(f"blk.{layer}." for layer in extra[:16])
         for name, tensor in self._unfused().items():
             if name not in ROPE_TENSORS and not name.startswith(unused):
                 count = heads.get(["", *name.split(".")][-2], 0)
@@ -106,7 +108,7 @@ class GGUFModel:
         return tensors
 
     def _unfused(self) -> dict[str, StoredTensor]:
-        """Some converters join two of DeltaNet's projections, and then two more."""
+        """Splits the DeltaNet projections that some converters fuse: qkv+gate and beta+alpha."""
         tensors = {}
         for name, tensor in self._stored.items():
             match = re.fullmatch(r"(blk\.\d+)\.(attn_qkv_gate|ssm_beta_alpha)\.weight", name)

@@ -1,4 +1,4 @@
-"""What tensors are called in GGUF, and in transformers."""
+"""Translates GGUF's tensor names into those of transformers."""
 
 import re
 from collections.abc import Mapping
@@ -7,17 +7,21 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Names:
-    """A key without .weight or .bias stands for both."""
+    """One family's tables from GGUF names to transformers names.
+
+    `inner` is for the tensors of a layer, whose names start with `layer_prefix` and the layer's
+    number, and `outer` is for the rest. A key without .weight or .bias stands for both.
+    """
 
     outer: Mapping[str, str]
     layer_prefix: str
     inner: Mapping[str, str]
 
-    def but(self, **inner: str) -> "Names":
+    def with_inner(self, **inner: str) -> "Names":
         return replace(self, inner={**self.inner, **inner})
 
     def translate(self, name: str) -> str:
-        """An unknown name stays as it is, to be refused as surplus."""
+        """Returns a tensor's transformers name. An unknown name is kept, to be refused later."""
         layer = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
         prefix, table = (
             (f"{self.layer_prefix}.{layer[1]}.", self.inner) if layer else ("", self.outer)
@@ -68,9 +72,11 @@ LLAMA = Names(
         **{f"ffn_{x}_exps": f"mlp.experts.{x}_proj" for x in ("gate", "up", "gate_up", "down")},
     },
 )
-PHI3 = LLAMA.but(attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj")
-GEMMA3 = LLAMA.but(ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm")
-GEMMA4 = GEMMA3.but(
+PHI3 = LLAMA.with_inner(attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj")
+GEMMA3 = LLAMA.with_inner(
+    ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm"
+)
+GEMMA4 = GEMMA3.with_inner(
     inp_gate="per_layer_input_gate",
     proj="per_layer_projection",
     post_norm="post_per_layer_input_norm",
@@ -85,7 +91,7 @@ GEMMA4 = GEMMA3.but(
         "ffn_down_exps.scale": "router.per_expert_scale",
     },
 )
-QWEN35 = LLAMA.but(
+QWEN35 = LLAMA.with_inner(
     attn_qkv="linear_attn.in_proj_qkv",
     attn_gate="linear_attn.in_proj_z",
     ssm_alpha="linear_attn.in_proj_a",

@@ -1,4 +1,4 @@
-"""A stand-in for a GGUF file on the hub, which has only its header and its RoPE factors."""
+"""Downloads just enough of a GGUF file to read its config: the header and the RoPE factors."""
 
 from pathlib import Path
 from typing import BinaryIO
@@ -6,11 +6,11 @@ from typing import BinaryIO
 from firstword.checkpoint.gguf.families import ROPE_TENSORS
 from firstword.checkpoint.gguf.header import read_header
 
-_HEADER_BYTES = 32 << 20  # the largest vocabularies take half of it
+_HEADER_BYTES = 32 << 20  # The largest vocabularies need about half of this.
 
 
 def fetch_header(url: str, path: Path) -> Path:
-    """The rest of the file is a hole, which takes no disk."""
+    """Writes a sparse file of the full size to `path`, in which the weights are a hole."""
     with path.open("wb") as file:
         file.truncate(_copy(url, file, 0, _HEADER_BYTES))
         for tensor in read_header(path).tensors:
@@ -20,7 +20,7 @@ def fetch_header(url: str, path: Path) -> Path:
 
 
 def _copy(url: str, file: BinaryIO, start: int, size: int) -> int:
-    """Gives the size of the whole."""
+    """Copies a byte range of `url` to the same place in `file`. Returns the remote file's size."""
     from huggingface_hub import get_session, get_token
 
     headers = {"Range": f"bytes={start}-{start + size - 1}"}
@@ -28,7 +28,8 @@ def _copy(url: str, file: BinaryIO, start: int, size: int) -> int:
         headers["Authorization"] = f"Bearer {token}"
     with get_session().stream("GET", url, headers=headers, timeout=30) as response:
         response.raise_for_status()
-        span = response.headers.get("Content-Range")  # absent if it sends the whole file
+        # A server that ignores Range sends the whole file, without this header.
+        span = response.headers.get("Content-Range")
         file.seek(start if span else 0)
         for data in response.iter_bytes():
             file.write(data)

@@ -14,7 +14,8 @@ _PHI3_PLAIN = ("<unk>", "<s>", "<|endoftext|>")
 _SPACE = "\u2581"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
-# A GGUF file names the way its text is cut before merging, but does not carry the patterns.
+# A GGUF file names its pre-tokenizer, which splits text into words before BPE, but does not hold
+# the patterns. They are listed here by that name.
 _SUFFIXES = "'s|'t|'re|'ve|'m|'ll|'d"
 _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = rf"{_SUFFIXES}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
@@ -49,45 +50,51 @@ _PATTERNS = {
     )
     for name in names
 }
-_WHOLE_WORDS_FIRST = (*_LLAMA3, "tekken")  # these also add BOS unless the file says otherwise
+# With these pre-tokenizers, a word that is in the vocabulary is one token whatever the merges say.
+# They also add BOS unless the file says otherwise.
+_WHOLE_WORDS_FIRST = (*_LLAMA3, "tekken")
 
 
 def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
     prefix = "tokenizer.ggml."
     values = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
-    kind, cutting = values.get("model"), str(values.get("pre"))
+    kind, pre_tokenizer = values.get("model"), str(values.get("pre"))
     if kind not in ("gpt2", "llama", "gemma4"):
         raise ModelError(
             f"{origin} has the tokenizer {kind!r}. Only byte-level BPE and SentencePiece are read."
         )
-    if kind == "gpt2" and cutting not in _PATTERNS:
+    if kind == "gpt2" and pre_tokenizer not in _PATTERNS:
         raise ModelError(
-            f"{origin} has the pre-tokenizer {cutting!r}, which is not supported. "
+            f"{origin} has the pre-tokenizer {pre_tokenizer!r}, which is not supported. "
             "Use the model's safetensors."
         )
     try:
         tokens = values["tokens"]
         types = values.get("token_type") or [_NORMAL] * len(tokens)
-        backend = _byte_level(values, cutting) if kind == "gpt2" else _sentencepiece(values, types)
-        # Phi-3's markers swallow the spaces after them, which its file does not record.
+        backend = (
+            _byte_level(values, pre_tokenizer) if kind == "gpt2" else _sentencepiece(values, types)
+        )
+        # Phi-3's special tokens absorb the spaces after them, which its file does not record.
         strips = kind == "llama" and metadata.get("general.architecture") == "phi3"
         backend.add_tokens(
             [
                 AddedToken(
                     token,
-                    special=sort != _USER_DEFINED,
+                    special=token_type != _USER_DEFINED,
                     normalized=False,
                     rstrip=strips and token not in _PHI3_PLAIN,
                 )
-                for token, sort in zip(tokens, types, strict=True)
-                if sort in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+                for token, token_type in zip(tokens, types, strict=True)
+                if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
             ]
         )
         ids = {role: values.get(f"{key}_token_id", -1) for role, key in _ROLES.items()}
         if kind == "llama" and ids["bos"] < 0:
             ids["bos"] = 1
         named = {f"{role}_token": tokens[i] for role, i in ids.items() if 0 <= i < len(tokens)}
-        adds_bos = values.get("add_bos_token", kind != "gpt2" or cutting in _WHOLE_WORDS_FIRST)
+        adds_bos = values.get(
+            "add_bos_token", kind != "gpt2" or pre_tokenizer in _WHOLE_WORDS_FIRST
+        )
         if adds_bos and "bos_token" in named:
             bos = {"id": "bos", "ids": [ids["bos"]], "tokens": [named["bos_token"]]}
             backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos])
@@ -106,11 +113,11 @@ def _listed_merges(values: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [(merge[:cut], merge[cut + 1 :]) for merge, cut in cuts]
 
 
-def _byte_level(values: Mapping[str, Any], cutting: str) -> Tokenizer:
+def _byte_level(values: Mapping[str, Any], pre_tokenizer: str) -> Tokenizer:
     merges = _listed_merges(values)
-    whole_words = cutting in _WHOLE_WORDS_FIRST
+    whole_words = pre_tokenizer in _WHOLE_WORDS_FIRST
     backend = Tokenizer(models.BPE(_ids(values["tokens"]), merges, ignore_merges=whole_words))
-    cuts = [splitters.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[cutting]]
+    cuts = [splitters.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[pre_tokenizer]]
     spell = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = splitters.Sequence([*cuts, spell])
     backend.decoder = decoders.ByteLevel()
@@ -118,7 +125,11 @@ def _byte_level(values: Mapping[str, Any], cutting: str) -> Tokenizer:
 
 
 def _merges_by_score(values: Mapping[str, Any], types: list[int]) -> list[tuple[str, str]]:
-    """SentencePiece merges the pair whose result scores best. As ranked merges, that is BPE."""
+    """Derives BPE merges from SentencePiece's token scores.
+
+    SentencePiece always merges the pair whose result has the best score. BPE does the same if every
+    way of splitting a token into two others is a merge, ranked by that token's score.
+    """
     tokens, scores = values["tokens"], values["scores"]
     known = set(tokens)
     ranked = sorted(
@@ -132,7 +143,7 @@ def _merges_by_score(values: Mapping[str, Any], types: list[int]) -> list[tuple[
 
 
 def _sentencepiece(values: Mapping[str, Any], types: list[int]) -> Tokenizer:
-    """Gemma 4's kind lists its merges."""
+    """Builds a SentencePiece tokenizer. Gemma 4's files list merges, and others give scores."""
     tokens, listed = values["tokens"], values["model"] == "gemma4"
     ids, merges = (
         _ids(tokens),

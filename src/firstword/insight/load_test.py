@@ -1,4 +1,4 @@
-"""Puts a server under load and sums up what its users would have felt."""
+"""Load-tests a server, and sums up the latency and throughput that its users would see."""
 
 import random
 import threading
@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from firstword.insight.client import Client, Exchange
+from firstword.insight.client import Client, TimedRequest
 
-# Each is one token in the common vocabularies.
+# Each of these words is one token in the common vocabularies, so words can count as tokens.
 _WORDS = (
     "time year people way day man thing world life hand part child eye place work week case point "
     "number group problem fact house water room mother area money story month book job word side "
@@ -22,7 +22,11 @@ _WORDS = (
 
 @dataclass(frozen=True)
 class Scenario:
-    """Either `users` who each wait for their answer, or Poisson arrivals at `rate_per_s`."""
+    """One load to test: the size of the requests, and how they arrive.
+
+    Either each of `users` sends its next request when its last is answered, or requests arrive as a
+    Poisson process at `rate_per_s`.
+    """
 
     prompt_tokens: int
     output_tokens: int
@@ -37,7 +41,7 @@ class Scenario:
         return f"{prefix}{self.prompt_tokens} in, {self.output_tokens} out"
 
     @property
-    def pressure(self) -> str:
+    def load(self) -> str:
         return f"{self.rate_per_s:g}/s" if self.rate_per_s else f"{self.users} at once"
 
 
@@ -49,7 +53,7 @@ class Percentiles:
 
 @dataclass(frozen=True)
 class Report:
-    """Figures are over the requests that succeeded; None if none did."""
+    """A scenario's results. They cover the requests that succeeded; with none, times are None."""
 
     scenario: Scenario
     failed: int
@@ -70,7 +74,7 @@ class Report:
 
 
 def _words(count: int) -> str:
-    """New each time, so that no earlier run has left them in a prefix cache."""
+    """Returns unseeded random words, so that no earlier run has left them in a prefix cache."""
     return "".join(f" {word}" for word in random.choices(_WORDS.split(), k=count))
 
 
@@ -95,33 +99,33 @@ def run_scenario(client: Client, model: str, scenario: Scenario) -> Report:
             time.sleep(max(0, due - time.perf_counter()))
             futures.append(pool.submit(client.complete, model, prompt, scenario.output_tokens))
             due += gaps.expovariate(scenario.rate_per_s) if scenario.rate_per_s else 0
-        exchanges = [future.result() for future in futures]
+        requests = [future.result() for future in futures]
     finally:
         done.set()
         pool.shutdown(wait=False, cancel_futures=True)
-    return _summarize(scenario, exchanges, max(kv_levels, default=None))
+    return _summarize(scenario, requests, max(kv_levels, default=None))
 
 
-def _summarize(scenario: Scenario, exchanges: Sequence[Exchange], kv: float | None) -> Report:
-    good = [exchange for exchange in exchanges if exchange.error is None]
+def _summarize(scenario: Scenario, requests: Sequence[TimedRequest], kv: float | None) -> Report:
+    good = [request for request in requests if request.error is None]
 
-    def percentiles(figure: Callable[[Exchange], float]) -> Percentiles | None:
+    def percentiles(figure: Callable[[TimedRequest], float]) -> Percentiles | None:
         values = list(map(figure, good))
         return Percentiles(*np.percentile(values, [50, 99]).tolist()) if good else None
 
-    duration_s = max(e.ended_at for e in exchanges) - min(e.sent_at for e in exchanges)
-    output_tokens = sum(exchange.output_tokens for exchange in good)
+    duration_s = max(e.ended_at for e in requests) - min(e.sent_at for e in requests)
+    output_tokens = sum(request.output_tokens for request in good)
     return Report(
         scenario=scenario,
-        failed=len(exchanges) - len(good),
-        errors=dict(Counter(exchange.error for exchange in exchanges if exchange.error)),
-        prompt_tokens=sum(exchange.prompt_tokens for exchange in good),
+        failed=len(requests) - len(good),
+        errors=dict(Counter(request.error for request in requests if request.error)),
+        prompt_tokens=sum(request.prompt_tokens for request in good),
         output_tokens=output_tokens,
         duration_s=duration_s,
         output_tokens_per_s=output_tokens / duration_s,
-        ttft_s=percentiles(lambda exchange: exchange.ttft_s),
-        tpot_s=percentiles(lambda exchange: exchange.tpot_s),
-        latency_s=percentiles(lambda exchange: exchange.latency_s),
+        ttft_s=percentiles(lambda request: request.ttft_s),
+        tpot_s=percentiles(lambda request: request.tpot_s),
+        latency_s=percentiles(lambda request: request.latency_s),
         peak_kv_bytes=kv,
     )
 

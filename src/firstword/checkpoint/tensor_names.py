@@ -1,4 +1,4 @@
-"""Brings the many ways in which one text model's tensors are named and stacked into one."""
+"""Gives a text model's tensors one set of names, however the checkpoint names or stacks them."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
 
-# Vision and audio towers, and heads that predict further tokens.
+# Vision towers, audio towers and multi-token prediction layers are not used.
 _NOT_TEXT = re.compile(
     r"(model\.)?(vision_\w+|visual|audio_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
 )
@@ -26,7 +26,7 @@ _MAX_PARTS = 1 << 18
 
 
 def text_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Under the names of a text-only checkpoint with a tensor for each expert."""
+    """Returns the tensors as a text-only checkpoint would name them, with experts unstacked."""
     tensors: dict[str, StoredTensor] = {}
     for name, tensor in stored.items():
         if _NOT_TEXT.match(name):
@@ -40,6 +40,10 @@ def text_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
 
 
 def _unstacked(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    """Splits an [expert, row, column] tensor into a matrix for each expert and projection.
+
+    Any other tensor is yielded as it is.
+    """
     match = _STACKED.fullmatch(name)
     kinds = match[2].split("_") if match else []
     if not match or len(tensor.shape) != 3 or 0 in tensor.shape or tensor.shape[1] % len(kinds):
