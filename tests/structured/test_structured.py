@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from firstword import LLM, RequestError, SamplingParams
-from firstword.sampling import grammars
+from firstword.structured import grammars
 from support.acting import TOOLS
 from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
