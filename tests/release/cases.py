@@ -43,7 +43,7 @@ _FAMILIES = [name for name in CHECKPOINTS if name != "llama wide"]
 TINY_LOGITS = [
     *(f"{family}, {weights}, {kv}" for family in _FAMILIES for weights, kv in _FORMATS),
     *(f"F16, {weights}, f16" for weights in ("full", "q8")),
-    *(f"{kind}, {weights}, f16" for kind in GGUF_SCALES for weights in ("auto", "full")),
+    *(f"{kind}, {weights}, f16" for kind in GGUF_SCALES for weights in ("auto", "q4")),
     "Q4_K, auto, turbo4",
 ]
 SMOL_LOGITS = [f"smol, {weights}, {kv}" for weights, kv in _SMOL_FORMATS]
@@ -135,16 +135,22 @@ SETTINGS = {
 }
 
 
+def prompt_for(size):
+    """The prompt repeats, so that prompt lookup has something to draft."""
+    return hashed_tokens("prompt", 6, VOCAB_SIZES[size]) * 3
+
+
+def settings_for(size, name):
+    """Returns every SamplingParams field that the case of this name sets."""
+    seed = hashed_tokens(name, 1, 2**31)[0]
+    shared = {"max_tokens": 24 if size == "tiny" else 12, "logprobs": 2, "seed": seed}
+    return shared | SETTINGS[name]
+
+
 def sampled(llm, size, names=tuple(SETTINGS)):
     """Answers one request for each of these settings in one batch, and returns their records."""
-    # The prompt repeats, so that prompt lookup has something to draft.
-    prompt = hashed_tokens("prompt", 6, VOCAB_SIZES[size]) * 3
-    shared = {"max_tokens": 24 if size == "tiny" else 12, "logprobs": 2}
-    params = [
-        SamplingParams(**shared | {"seed": hashed_tokens(name, 1, 2**31)[0]} | SETTINGS[name])
-        for name in names
-    ]
-    results = iter(llm.generate([prompt] * len(params), params))
+    params = [SamplingParams(**settings_for(size, name)) for name in names]
+    results = iter(llm.generate([prompt_for(size)] * len(params), params))
     return {
         name: [_record(next(results)) for _ in range(each.n)]
         for name, each in zip(names, params, strict=True)
