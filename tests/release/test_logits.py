@@ -42,7 +42,13 @@ def test_tiny_sampling_with_each_drafter(model_named, draft):
         assert sampled(llm, "tiny") == recorded("tiny")
 
 
-@pytest.mark.parametrize("draft", ["off", "lookup"])
-def test_smol_sampling(draft):
-    with LLM(SMOL, draft=draft) as llm:
+def test_smol_sampling_in_one_batch():
+    with LLM(SMOL, draft="off") as llm:
         assert sampled(llm, "smol") == recorded("smol")
+
+
+def test_smol_sampling_with_draft_tokens():
+    """Drafting pays when a real model answers one request, and seldom on a tiny model."""
+    with LLM(SMOL, draft="lookup") as llm:
+        for name, expected in recorded("smol").items():
+            assert sampled(llm, "smol", [name]) == {name: expected}
