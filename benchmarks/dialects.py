@@ -64,7 +64,7 @@ def check(actor: Path, path: Path, expected: str | None) -> bool:
     tools = [PLAIN, TOOLS[1]] if path.name.startswith("Nous") else TOOLS
     with LLM(actor, chat_template=path) as llm:
         conversation = llm._service.encoder._conversation
-        own, dialect = conversation._own_dialect, conversation.dialect
+        own, dialect = conversation._native_dialect, conversation.dialect
         calls = [("trip", ARGUMENTS), ("now", {})][: 1 + dialect.parallel]
         objects = (json.dumps({"name": n, "arguments": a}, ensure_ascii=False) for n, a in calls)
         text = "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in objects)

@@ -21,48 +21,58 @@ _NICENESS = 10
 
 
 class Compiler:
+    """Compiles grammars for one vocabulary, and caches the latest results."""
+
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
         tokenizer = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(vocabulary),
             n_vocab=len(vocabulary.tokens),
             eos_token=vocabulary.eos_ids,
         )
-        threads = ThreadPoolExecutor(2, "firstword-grammar", _give_way)
+        threads = ThreadPoolExecutor(2, "firstword-grammar", _lower_thread_priority)
         self._cached = functools.lru_cache(_CACHED_GRAMMARS)(
-            lambda lark, own: threads.submit(_compile, tokenizer, lark, own)
+            lambda lark, client_grammar: threads.submit(_compile, tokenizer, lark, client_grammar)
         )
 
-    def compile(self, lark: str, own: str | None, param: str) -> llguidance.LLMatcher:
-        """`lark` may refer to `own`, a client's grammar in Lark or GBNF, as @own."""
-        result = self._cached(lark, own).result()
+    def compile(self, lark: str, client_grammar: str | None, param: str) -> llguidance.LLMatcher:
+        """Returns a matcher at the start of `lark`. It is shared, so only copies may advance.
+
+        `lark` may refer to `client_grammar`, which is Lark or GBNF, as @own. An error names the
+        request's field `param`.
+        """
+        result = self._cached(lark, client_grammar).result()
         if not isinstance(result, llguidance.LLMatcher):
             raise RequestError(f"{param} cannot be enforced: {result}", param)
         return result
 
 
 def regex_rule(pattern: str) -> str:
+    """Returns a Lark expression that matches a regular expression."""
     return f"/{llguidance.regex_to_lark(pattern, '')}/"
 
 
-def _give_way() -> None:
-    """To the kernels' threads. Only Linux has a priority for each thread."""
+def _lower_thread_priority() -> None:
+    """Lets the kernels' threads run first. Only Linux has a priority for each thread."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            own = threading.get_native_id()
-            os.setpriority(os.PRIO_PROCESS, own, os.getpriority(os.PRIO_PROCESS, own) + _NICENESS)
+            thread = threading.get_native_id()
+            niceness = os.getpriority(os.PRIO_PROCESS, thread) + _NICENESS
+            os.setpriority(os.PRIO_PROCESS, thread, niceness)
 
 
 def _compile(
-    tokenizer: llguidance.LLTokenizer, lark: str, own: str | None
+    tokenizer: llguidance.LLTokenizer, lark: str, client_grammar: str | None
 ) -> llguidance.LLMatcher | str:
-    """Or what is wrong with it, which is as worth keeping."""
+    """Returns a matcher, or the reason why there is none, so that failures are cached too."""
     grammars = [{"lark_grammar": lark}]
-    if own is not None:
+    if client_grammar is not None:
         from llguidance.gbnf_to_lark import any_to_lark
 
         try:
-            is_lark = re.search(r"(?m)^[ \t]*\?start\s*:", own)  # which it would take for GBNF
-            grammars.append({"name": "own", "lark_grammar": own if is_lark else any_to_lark(own)})
+            # any_to_lark would mistake a grammar that has a `?start` rule for GBNF.
+            is_lark = re.search(r"(?m)^[ \t]*\?start\s*:", client_grammar)
+            converted = client_grammar if is_lark else any_to_lark(client_grammar)
+            grammars.append({"name": "own", "lark_grammar": converted})
         except Exception as cause:  # its parser raises nothing more specific
             return f"it is neither Lark with a `start` rule nor GBNF ({cause!s:.200})."
     source = json.dumps({"grammars": grammars})

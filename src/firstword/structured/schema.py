@@ -1,4 +1,4 @@
-"""JSON schemas as clients send them: checked, and made ready for the grammar compiler."""
+"""Checks the JSON schemas that clients send, and prepares them for the grammar compiler."""
 
 import json
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def check_size(text: str, param: str) -> None:
 
 
 def read_schema(given: object, param: str) -> Schema:
-    """A private copy of a mapping, of JSON text or of a pydantic class's schema."""
+    """Returns a checked copy of a schema given as a mapping, JSON text or a pydantic class."""
     if isinstance(given, type) and hasattr(given, "model_json_schema"):
         given = given.model_json_schema()
     try:
@@ -59,18 +59,19 @@ def is_too_deep(value: object) -> bool:
 
 
 def listed(node: Schema, key: str) -> list[Any]:
-    """A keyword's values, however wrong the schema is."""
+    """Returns a keyword's value as a list, even if the schema is malformed."""
     value = node.get(key, [])
     return value if isinstance(value, list) else [value]
 
 
 def members(node: Schema, key: str = "properties") -> Schema:
+    """Returns a keyword's mapping, or an empty one if it is missing or malformed."""
     value = node.get(key)
     return value if isinstance(value, dict) else {}
 
 
 def nodes(schema: object) -> Iterator[Schema]:
-    """Parents before their children."""
+    """Yields the schema and all its subschemas, parents before their children."""
     if isinstance(schema, dict):
         yield schema
         for key in _MAPS:
@@ -82,7 +83,7 @@ def nodes(schema: object) -> Iterator[Schema]:
 
 
 def referent(node: Schema, root: Schema) -> Schema | None:
-    """Where a `$ref` within the document leads."""
+    """Returns the target of the node's `$ref`, if it has one that leads into `root`."""
     reference, target = node.get("$ref"), root
     if not isinstance(reference, str) or not (reference + "/").startswith("#/"):
         return None
@@ -96,7 +97,11 @@ def referent(node: Schema, root: Schema) -> Schema | None:
 
 
 def alternatives(node: object, root: Schema) -> list[Schema]:
-    """The plain schemas, each of one type or None, behind references, unions and `allOf`."""
+    """Flattens references, unions and `allOf` into a list of plain schemas.
+
+    A value fits the node if it fits one of them. Each has a single `type`, which is None if any
+    type will do.
+    """
     known: dict[int, list[Schema]] = {}
 
     def expand(part: object) -> list[Schema]:
@@ -111,7 +116,7 @@ def alternatives(node: object, root: Schema) -> list[Schema]:
             groups = [[each] for each in (target, *listed(part, "allOf")) if each is not None]
             for group in filter(None, [*groups, listed(part, "anyOf"), listed(part, "oneOf")]):
                 others = [form for branch in group for form in expand(branch)][:_MAX_FORMS]
-                both = (_both(form, other) for form in forms for other in others)
+                both = (_intersection(form, other) for form in forms for other in others)
                 forms = list(islice(filter(None, both), _MAX_FORMS))
             known[id(part)] = forms
         return known[id(part)]
@@ -119,7 +124,8 @@ def alternatives(node: object, root: Schema) -> list[Schema]:
     return expand(node)
 
 
-def _both(a: Schema, b: Schema) -> Schema | None:
+def _intersection(a: Schema, b: Schema) -> Schema | None:
+    """Merges two plain schemas that must both hold, or returns None if their types conflict."""
     kinds = sorted({str(form["type"]) for form in (a, b) if form["type"]})
     if len(kinds) > 1 and kinds != ["integer", "number"]:
         return None
@@ -132,7 +138,7 @@ def _both(a: Schema, b: Schema) -> Schema | None:
 
 
 def loosened(schema: Schema) -> Schema:
-    """Its fields and types, without what the compiler most often cannot take."""
+    """Returns a copy without the keywords that most often fail to compile."""
     copy: Schema = json.loads(json.dumps(schema))
     for part in list(nodes(copy)):
         for key in ("pattern", "patternProperties", "format", "multipleOf", *_LOWER, *_UPPER):
@@ -143,7 +149,10 @@ def loosened(schema: Schema) -> Schema:
 
 
 def prepared(schema: Schema, param: str) -> Schema:
-    """Objects that list their properties get no others, which a small model would invent."""
+    """Returns a copy for the compiler, and refuses a schema that no finite value can match.
+
+    An object that lists its properties is closed to others, which a small model would invent.
+    """
     schema = dict(json.loads(json.dumps(schema)))
     parts = list(nodes(schema))
     if not _has_finite_value(schema, parts):
@@ -155,15 +164,15 @@ def prepared(schema: Schema, param: str) -> Schema:
     )
     for part in parts:
         part.pop("x-guidance", None)  # the compiler's options are not the client's to set
-        _respell(part, schema)
+        _rewrite_unknown_keywords(part, schema)
         known = all(isinstance(n, str) and n in members(part) for n in listed(part, "required"))
         if members(part) and known and not merges and not part.keys() & _OPEN:
             part["additionalProperties"] = False
     return schema
 
 
-def _respell(part: Schema, root: Schema) -> None:
-    """What pydantic writes and the compiler does not know. No new value becomes valid."""
+def _rewrite_unknown_keywords(part: Schema, root: Schema) -> None:
+    """Rewrites what pydantic emits and the compiler lacks, without admitting any new value."""
     form = part.get("format")
     if form in _ANY_STRING:
         del part["format"]
@@ -183,7 +192,11 @@ def _respell(part: Schema, root: Schema) -> None:
 
 
 def _has_finite_value(root: Schema, parts: list[Schema]) -> bool:
-    """A part is finite once each group that it needs has a finite member."""
+    """Returns whether any finite value matches `root`, whose subschemas are `parts`.
+
+    A part is finite once each group that it needs has a finite member. That spreads from the parts
+    which need nothing.
+    """
     waiting: dict[int, list[tuple[Schema, int]]] = {id(part): [] for part in parts}
     unmet: dict[int, set[int]] = {}
     for part in parts:
@@ -202,6 +215,7 @@ def _has_finite_value(root: Schema, parts: list[Schema]) -> bool:
 
 
 def _needs(part: Schema, root: Schema) -> list[list[object]]:
+    """Returns groups of subschemas. A value of `part` needs a value of one from each group."""
     needed = [referent(part, root), *listed(part, "allOf")]
     if listed(part, "type") == ["object"]:
         names = (name for name in listed(part, "required") if isinstance(name, str))

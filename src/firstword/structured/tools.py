@@ -1,4 +1,4 @@
-"""The tools of a request, checked."""
+"""Reads and checks a request's tools and its tool_choice."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,21 +15,26 @@ _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
-    declaration: dict[str, Any]  # as the model is shown it
-    schema: Schema  # as the grammar enforces it
-    strict: bool
+    declaration: dict[str, Any]  # what the chat template shows the model
+    schema: Schema  # what the grammar enforces for the arguments
+    strict: bool  # a schema that cannot be enforced is refused, and not loosened
 
 
 @dataclass(frozen=True)
 class ToolUse:
-    shown: Sequence[Tool]
-    allowed: Sequence[Tool]  # none under tool_choice "none"
+    """Which tools an answer may call, and whether it must."""
+
+    shown: Sequence[Tool]  # those that the prompt lists
+    allowed: Sequence[Tool]  # those that may be called; empty under tool_choice "none"
     required: bool
-    parallel: bool
+    parallel: bool  # an answer may hold several calls
 
 
 def read_tools(params: SamplingParams) -> ToolUse | None:
+    """Returns how the request's tools may be used, or None if it has none."""
     given, choice = params.tools, params.tool_choice
     if isinstance(given, str) or not isinstance(given, Sequence) or len(given) > MAX_TOOLS:
         raise RequestError(f"tools must be a list of at most {MAX_TOOLS} tools.", "tools")
@@ -52,24 +57,25 @@ def read_tools(params: SamplingParams) -> ToolUse | None:
     )
 
 
-def _inner(entry: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    """Chat nests what the Responses API spells flat."""
+def _unwrap(entry: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """Returns the fields that chat nests under `key` and the Responses API gives directly."""
     inner = entry.get(key)
     return inner if isinstance(inner, Mapping) else entry
 
 
-def _choice(choice: object, every: list[str]) -> tuple[str, list[Any]]:
+def _choice(choice: object, all_names: list[str]) -> tuple[str, list[Any]]:
+    """Returns the mode of a tool_choice and the names of the tools that it allows."""
     if choice in ("auto", "required", "none"):
-        return str(choice), [] if choice == "none" else every
+        return str(choice), [] if choice == "none" else all_names
     if isinstance(choice, str):
         return "function", [choice]
     if isinstance(choice, Mapping) and choice.get("type") == "function":
-        return "function", [_inner(choice, "function").get("name")]
+        return "function", [_unwrap(choice, "function").get("name")]
     if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
-        mode, tools = map(_inner(choice, "allowed_tools").get, ("mode", "tools"))
+        mode, tools = map(_unwrap(choice, "allowed_tools").get, ("mode", "tools"))
         listing = isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools)
         if mode in ("auto", "required") and tools and listing:
-            return mode, [_inner(tool, "function").get("name") for tool in tools]
+            return mode, [_unwrap(tool, "function").get("name") for tool in tools]
     raise RequestError("tool_choice must be auto, none, required or a function.", "tool_choice")
 
 
@@ -80,7 +86,7 @@ def _tool(given: object, index: int) -> Tool:
         raise RequestError(
             f"{where} has the type {kind!r:.40}. Only function tools are supported.", "tools"
         )
-    function = _inner(given, "function")
+    function = _unwrap(given, "function")
     name, about = function.get("name"), function.get("description") or ""
     if not isinstance(name, str) or not _NAME.fullmatch(name) or not isinstance(about, str):
         raise RequestError(

@@ -1,4 +1,4 @@
-"""Tokens to text as they arrive, up to the first stop string."""
+"""Turns tokens into text as they arrive, and ends the text at the first stop string."""
 
 import codecs
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from firstword.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back a character until its last byte arrives; one that never ends is dropped."""
+    """Decodes tokens one by one. A character is held back until its last byte arrives."""
 
     def __init__(self, tokenizer: Tokenizer, show_control: bool = False) -> None:
         self._tokenizer = tokenizer
@@ -23,7 +23,7 @@ class Detokenizer:
 class StopMatcher:
     """Passes text through, holding back whatever could be the start of a stop string.
 
-    The stop that ends first wins, so the result does not depend on how the text is cut.
+    The stop that ends first wins, so the result does not depend on how the text is split.
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
@@ -46,12 +46,13 @@ class StopMatcher:
         return text[:safe]
 
     def release(self) -> str:
-        """At the end of the text: what was held back for nothing."""
+        """Returns the text that is still held back. Call it when the answer has ended."""
         held, self._held = self._held, ""
         return held
 
 
 def start_of_partial(text: str, stop: str) -> int:
+    """Returns where the text ends in an incomplete `stop`, or its length if it does not."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

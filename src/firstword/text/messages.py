@@ -29,7 +29,7 @@ def _message(given: object, where: str) -> dict[str, Any]:
     if "content" not in message and message["role"] != "assistant":
         raise RequestError(f"{where} has no content.", f"{where}.content")
     message["content"] = _content(message.get("content", ""), f"{where}.content")
-    if isinstance(message.get("reasoning"), str):  # vLLM's name for it
+    if isinstance(message.get("reasoning"), str):  # vLLM's name for reasoning_content
         message.setdefault("reasoning_content", message["reasoning"])
     calls = message.pop("tool_calls", [])
     if not isinstance(calls, list):
@@ -64,7 +64,7 @@ def _tool_call(call: object, where: str) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):  # agents replay a call that max_tokens has cut
+    except (ValueError, RecursionError):  # agents send back calls that max_tokens cut short
         arguments = {"invalid_json": arguments}
     if is_too_deep(arguments):
         raise RequestError(f"The arguments in {where} are nested too deeply.", "messages")
@@ -72,6 +72,7 @@ def _tool_call(call: object, where: str) -> dict[str, Any]:
 
 
 def map_strings(value: Any, function: Callable[[str], str]) -> Any:
+    """Returns a copy of a JSON value with `function` applied to every string, keys included."""
     if isinstance(value, str):
         return function(value)
     if isinstance(value, Mapping):

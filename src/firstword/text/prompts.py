@@ -1,4 +1,4 @@
-"""Any kind of prompt to checked token ids."""
+"""Turns any kind of prompt (text, token ids or chat messages) into checked token ids."""
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +19,8 @@ _HUGE_CHARS = 100_000
 
 @dataclass(frozen=True)
 class Chat:
+    """Marks a value as chat messages, so that it is checked as such even if it is malformed."""
+
     messages: object
 
 
@@ -32,7 +34,7 @@ def as_chat(prompt: object) -> Chat | None:
 
 
 def as_list(prompts: object) -> list[object]:
-    """One prompt or many, as many."""
+    """Returns a list of prompts, given either one prompt or several."""
     if not isinstance(prompts, list | tuple) or as_chat(prompts):
         return [prompts]
     return [prompts] if prompts and isinstance(prompts[0], numbers.Number) else list(prompts)
@@ -40,13 +42,15 @@ def as_list(prompts: object) -> list[object]:
 
 @dataclass(frozen=True)
 class PromptBuilder:
+    """Builds and checks the prompts of one model."""
+
     tokenizer: Tokenizer
     template: ChatTemplate | None
     vocab_size: int
     max_context: int
 
     def encode(self, prompt: object, params: SamplingParams) -> tuple[list[int], AnswerFormat]:
-        """Also gives what the answer may consist of."""
+        """Returns the prompt's token ids, and the format that its answer may have."""
         chat, tools = as_chat(prompt), read_tools(params)
         param = "messages" if chat else "prompt"
         answer_format = AnswerFormat(constrained=params._constraint is not None)
@@ -68,6 +72,7 @@ class PromptBuilder:
         return self.checked_ids(ids, param), answer_format
 
     def too_long(self, size: str, param: str) -> RequestError:
+        """Returns the error for a prompt of `size` tokens that does not fit the context."""
         return RequestError(
             f"The prompt has {size} tokens, but the maximum context length is "
             f"{self.max_context} tokens, answer included. Shorten the prompt.",
@@ -76,7 +81,7 @@ class PromptBuilder:
         )
 
     def _check(self, text: str, param: str) -> None:
-        """Refuses a huge text unread, since tokenizing it would take gigabytes."""
+        """Checks a text, and refuses one that cannot fit before tokenizing it takes gigabytes."""
         check_text(text, param)
         if len(text) > _HUGE_CHARS:
             least = len(text) // self.tokenizer.longest_token_chars
@@ -118,7 +123,8 @@ class PromptBuilder:
             named = {**self.tokenizer.named, **map_strings(variables, escape)}
             text = template.render(map_strings(messages, escape), named)
             thinking = conversation.opened_by(text)
-            if thinking and variables.get("enable_thinking") is False:  # it always thinks
+            # Some templates open the reasoning even when it is turned off, so close it at once.
+            if thinking and variables.get("enable_thinking") is False:
                 text += f"\n{thinking.closer}\n\n"
             self._check(text, "messages")
             return text
@@ -126,7 +132,8 @@ class PromptBuilder:
         try:
             effort = params.reasoning_effort
             given = normalize(chat.messages)
-            self._check(given[-1]["content"], "messages")  # templates may drop others, but not this
+            # A template may drop earlier messages, so only the last can be checked beforehand.
+            self._check(given[-1]["content"], "messages")
             messages, variables = conversation.compose(given, tools, effort)
             variables |= params.chat_template_kwargs or {}
             ids = self.tokenizer.encode_rendered(render)

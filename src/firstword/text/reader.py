@@ -1,7 +1,7 @@
 """Reads text that is still arriving.
 
 Each method is a generator that waits until it can decide. A parser made of them therefore gives
-the same result wherever its input was cut.
+the same result wherever its input was split.
 """
 
 import json
@@ -15,7 +15,7 @@ T = TypeVar("T")
 Wait = Generator[None, None, T]
 Emit = Callable[[str], object]
 SPACE = " \t\r\n"
-_JSON_SIGNS = re.compile(r'\\.?|["{}\[\]]', re.DOTALL)
+_JSON_PUNCTUATION = re.compile(r'\\.?|["{}\[\]]', re.DOTALL)
 
 
 class MalformedError(Exception):
@@ -23,11 +23,13 @@ class MalformedError(Exception):
 
 
 class Reader:
+    """A position `at` in a text that its owner appends to, until the owner sets `ended`."""
+
     def __init__(self) -> None:
         self.text, self.at, self.ended = "", 0, False
 
     def peek(self) -> Wait[str]:
-        """The next character, or nothing at the end."""
+        """Returns the next character without reading it, or an empty string at the end."""
         while self.at == len(self.text) and not self.ended:
             yield
         return self.text[self.at : self.at + 1]
@@ -37,11 +39,14 @@ class Reader:
             self.at += 1
 
     def accept(self, *options: str, after: str = SPACE) -> Wait[str | None]:
-        """Reads one of the options, with any of `after` before it; or reads nothing at all."""
+        """Reads and returns one of the options, skipping any characters of `after` before it.
+
+        If no option is there, it returns None and leaves the position unchanged.
+        """
         start = self.at
         yield from self.skip(after)
         for option in options:
-            while not self.ended and _is_start(self.text[self.at :], option):
+            while not self.ended and _is_proper_prefix(self.text[self.at :], option):
                 yield
             if self.text.startswith(option, self.at):
                 self.at += len(option)
@@ -50,24 +55,28 @@ class Reader:
         return None
 
     def accept_closer(self, marker: str) -> Wait[None]:
-        """It may be missing, or cut short by the end."""
+        """Reads a closing marker, which may be missing or cut short by the end of the text."""
         if not (yield from self.accept(marker)) and self.ended:
             self.at = len(self.text)
 
     def expect(self, *options: str) -> Wait[str]:
+        """Reads and returns one of the options, or raises MalformedError."""
         if (found := (yield from self.accept(*options))) is None:
             raise MalformedError
         return found
 
     def until(self, markers: Sequence[str], emit: Emit, trim: str = "") -> Wait[str | None]:
-        """Passes text on up to the first marker, without any of `trim` just before that."""
+        """Emits the text before the first marker, and returns that marker, or None at the end.
+
+        Characters of `trim` that directly precede the marker are dropped.
+        """
         while True:
             rest = self.text[self.at :]
             found = [(start, marker) for marker in markers if (start := rest.find(marker)) >= 0]
             end, marker = min(found, default=(len(rest), ""))
             if not self.ended:
-                unsure = min((start_of_partial(rest, m) for m in markers), default=end)
-                end, marker = (unsure, "") if unsure <= end else (end, marker)
+                partial = min((start_of_partial(rest, m) for m in markers), default=end)
+                end, marker = (partial, "") if partial <= end else (end, marker)
             text = rest[:end] if self.ended and not marker else rest[:end].rstrip(trim)
             if text:
                 emit(text)
@@ -78,20 +87,21 @@ class Reader:
             yield
 
     def word(self, *ends: str) -> Wait[tuple[str, str]]:
-        """The text up to one of `ends`, and which it was."""
+        """Returns the text before the first of `ends`, and that end."""
         parts: list[str] = []
         if (end := (yield from self.until(ends, parts.append))) is None:
             raise MalformedError
         return "".join(parts), end
 
     def scalar(self) -> Wait[str]:
+        """Reads an unquoted JSON value, such as a number, without checking it."""
         start = self.at
         while (found := (yield from self.peek())) and found not in SPACE + ",]}":
             self.at += 1
         return self.text[start : self.at]
 
     def json_value(self, emit: Emit) -> Wait[None]:
-        """Passes one value on as it is written. Only its brackets and quotes are checked."""
+        """Emits one JSON value as it arrives. Only its brackets and quotes are checked."""
         yield from self.skip()
         if (yield from self.peek()) not in '"{[':
             emit((yield from self.scalar()))
@@ -99,11 +109,15 @@ class Reader:
         depth, quoted = 0, False
         while True:
             end, closed = len(self.text), False
-            for sign in _JSON_SIGNS.finditer(self.text, self.at):
+            for sign in _JSON_PUNCTUATION.finditer(self.text, self.at):
                 if sign[0] == "\\" and not self.ended:  # what it escapes has not come yet
                     end = sign.start()
-                quoted ^= sign[0] == '"'
-                depth += 0 if quoted else (sign[0] in "{[") - (sign[0] in "}]")
+                if sign[0] == '"':
+                    quoted = not quoted
+                elif not quoted and sign[0] in "{[":
+                    depth += 1
+                elif not quoted and sign[0] in "}]":
+                    depth -= 1
                 if closed := not (depth or quoted):
                     end = sign.end()
                     break
@@ -127,5 +141,5 @@ class Reader:
         return value.encode(errors="replace").decode()  # an escape can spell a lone surrogate
 
 
-def _is_start(text: str, of: str) -> bool:
+def _is_proper_prefix(text: str, of: str) -> bool:
     return len(text) < len(of) and of.startswith(text)

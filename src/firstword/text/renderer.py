@@ -32,7 +32,7 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **style: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """Replaces Jinja's `tojson` filter, which escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **style)
 
 
@@ -52,7 +52,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def _answer(source: str, variables: dict[str, Any] | None) -> dict[str, str]:
-    """Without variables it only compiles."""
+    """Renders a template, or only compiles it if `variables` is None."""
     try:
         template, parts, size = _compiled(source), [], 0
         for part in () if variables is None else template.generate(variables):
@@ -73,5 +73,6 @@ if __name__ == "__main__":
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     for line in sys.stdin.buffer:
         job = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, job["seconds"])  # it ends this process, even within C
+        # The timer's signal kills this process, even while it is inside C code.
+        signal.setitimer(signal.ITIMER_PROF, job["seconds"])
         print(json.dumps(_answer(job["source"], job["variables"])), flush=True)

@@ -1,4 +1,4 @@
-"""Chat templates. They run in helper processes, which also keeps them off the engine's GIL."""
+"""Renders chat templates in child processes, which bounds them and keeps them off the GIL."""
 
 import atexit
 import contextlib
@@ -14,33 +14,37 @@ from typing import Any
 from firstword.errors import ModelError, RequestError
 
 MAX_CPU_S = 3.0
-_MAX_HELPERS = 4
+_MAX_RENDERERS = 4
 _SCRIPT = Path(__file__).with_name("renderer.py")
 
 
-class _Helpers:
-    """Started as they are needed, and shared by all templates."""
+class _RendererPool:
+    """The processes that run renderer.py. They start on demand, and all templates share them."""
 
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[bytes]] = []
-        self._turns = threading.Semaphore(_MAX_HELPERS)
+        self._slots = threading.Semaphore(_MAX_RENDERERS)
 
     def warm_up(self) -> None:
         if not self._idle:
             self._idle.append(self._start())
 
     def ask(self, job: bytes) -> dict[str, str]:
-        with self._turns:
-            helper = self._take()
-            assert helper.stdin and helper.stdout
+        """Sends one line of JSON to a process, and returns its `text` or its `error`."""
+        with self._slots:
+            process = self._take()
+            assert process.stdin and process.stdout
             line = b""
             try:
                 with contextlib.suppress(OSError):
-                    helper.stdin.write(job)
-                    helper.stdin.flush()
-                line = helper.stdout.readline()
+                    process.stdin.write(job)
+                    process.stdin.flush()
+                line = process.stdout.readline()
             finally:
-                (self._idle.append if line.endswith(b"\n") else self._stop)(helper)
+                if line.endswith(b"\n"):
+                    self._idle.append(process)
+                else:
+                    self._stop(process)
         if not line.endswith(b"\n"):
             return {"error": f"it ran for more than {MAX_CPU_S:g} s, or was killed."}
         return dict(json.loads(line))
@@ -50,10 +54,11 @@ class _Helpers:
             self._stop(self._idle.pop())
 
     def _take(self) -> "subprocess.Popen[bytes]":
+        """Returns an idle process that is still alive, or a new one."""
         with contextlib.suppress(IndexError):
-            while (helper := self._idle.pop()).poll() is not None:
-                self._stop(helper)
-            return helper
+            while (process := self._idle.pop()).poll() is not None:
+                self._stop(process)
+            return process
         return self._start()
 
     @staticmethod
@@ -65,22 +70,24 @@ class _Helpers:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": folders},
-            start_new_session=True,  # Ctrl-C is not for it; it ends with its input
+            start_new_session=True,  # Ctrl-C must not reach it; it exits when its input closes
         )
 
     @staticmethod
-    def _stop(helper: "subprocess.Popen[bytes]") -> None:
-        with contextlib.suppress(OSError), helper:
-            helper.kill()
+    def _stop(process: "subprocess.Popen[bytes]") -> None:
+        with contextlib.suppress(OSError), process:
+            process.kill()
 
 
-_helpers = _Helpers()
-atexit.register(_helpers.stop_all)
-os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
-warm_up = _helpers.warm_up
+_renderers = _RendererPool()
+atexit.register(_renderers.stop_all)
+os.register_at_fork(after_in_child=_renderers.__init__)  # type: ignore[misc]
+warm_up = _renderers.warm_up
 
 
 class ChatTemplate:
+    """A Jinja chat template. Creating one checks that it compiles."""
+
     def __init__(self, text: str, origin: str) -> None:
         self.text = text
         if error := self._run(None).get("error"):
@@ -103,4 +110,4 @@ class ChatTemplate:
 
     def _run(self, variables: dict[str, Any] | None) -> dict[str, str]:
         job = {"source": self.text, "variables": variables, "seconds": MAX_CPU_S}
-        return _helpers.ask(json.dumps(job).encode() + b"\n")
+        return _renderers.ask(json.dumps(job).encode() + b"\n")

@@ -1,4 +1,4 @@
-"""Text to token ids, and each id to its bytes."""
+"""Turns text into token ids, and each id into its bytes."""
 
 import functools
 import re
@@ -24,7 +24,11 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 class Tokenizer:
-    """`named` maps roles such as bos_token to their text, as chat templates expect them."""
+    """A Hugging Face tokenizer that can keep a client's text from forming control tokens.
+
+    `named` maps roles such as bos_token to their text, as chat templates expect them. `control`
+    maps the id of each special token to its text.
+    """
 
     def __init__(self, backend: tokenizers.Tokenizer, named: Mapping[str, str]) -> None:
         backend.no_truncation()
@@ -37,13 +41,13 @@ class Tokenizer:
         }
         self._byte_level = b"ByteLevel" in backend.decoder.__getstate__()
         self._bytes: dict[int, bytes] = {}
-        self._mark = f"\ufdd0{secrets.randbits(64)}"
+        self._sentinel = f"\ufdd0{secrets.randbits(64)}"
 
     def id_of(self, role: str) -> int | None:
         return self._backend.token_to_id(self.named[role]) if role in self.named else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Parses control tokens. A text that starts with BOS does not get a second."""
+        """Encodes text, control tokens included. A text that starts with BOS gets no second."""
         ids = _encode(self._backend, text, add_special_tokens)
         bos = self.id_of("bos_token")
         doubled = add_special_tokens and ids[:2] == [bos, bos] and self._adds_bos
@@ -54,18 +58,22 @@ class Tokenizer:
         return _encode(self._backend, "", True)[:1] == [self.id_of("bos_token")]
 
     def encode_rendered(self, render: Callable[[Callable[[str], str]], str]) -> list[int]:
-        """Encodes render(escape). Control tokens in what went through `escape` stay text."""
+        """Encodes `render(escape)`, keeping control tokens as plain text in what was escaped.
+
+        `escape` hides each control token behind a random sentinel, so those that remain are the
+        template's own. The text between them is then restored and encoded literally.
+        """
         text = render(self._escape)
-        if self._mark not in text:
+        if self._sentinel not in text:
             return self.encode(text, add_special_tokens=False)
         encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
         ids: list[int] = []
         start = 0
         for token, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if token in self.control and self.control[token] in text[begin:end]:
-                ids += [*self._encode_literally(text[start:begin], follows=bool(ids)), token]
+                ids += [*self._encode_literally(text[start:begin], follows_token=bool(ids)), token]
                 start = end
-        return ids + self._encode_literally(text[start:], follows=bool(ids))
+        return ids + self._encode_literally(text[start:], follows_token=bool(ids))
 
     @functools.cached_property
     def _control_pattern(self) -> re.Pattern[str]:
@@ -74,25 +82,27 @@ class Tokenizer:
 
     def _escape(self, text: str) -> str:
         def hide(match: re.Match[str]) -> str:
-            return f"{self._mark}:{self._backend.token_to_id(match[0])}:"
+            return f"{self._sentinel}:{self._backend.token_to_id(match[0])}:"
 
         return self._control_pattern.sub(hide, text)
 
     @functools.cached_property
     def _literal_backend(self) -> tokenizers.Tokenizer:
-        """A copy that parses no control token; the switch is not safe to flip between threads."""
+        """A copy that parses no control token. Switching the original is not thread-safe."""
         copy = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        copy.add_tokens([tokenizers.AddedToken(self._mark, normalized=False)])
+        copy.add_tokens([tokenizers.AddedToken(self._sentinel, normalized=False)])
         copy.encode_special_tokens = True
         return copy
 
-    def _encode_literally(self, text: str, follows: bool) -> list[int]:
-        text = re.sub(f"{self._mark}:(\\d+):", lambda match: self.control[int(match[1])], text)
-        # The mark stands in for the token before, since a text's very start may gain a space.
-        return _encode(self._literal_backend, self._mark * follows + text, False)[follows:]
+    def _encode_literally(self, text: str, follows_token: bool) -> list[int]:
+        text = re.sub(f"{self._sentinel}:(\\d+):", lambda match: self.control[int(match[1])], text)
+        if not follows_token:
+            return _encode(self._literal_backend, text, add_special_tokens=False)
+        # The sentinel stands in for the token before, since a text's very start may gain a space.
+        return _encode(self._literal_backend, self._sentinel + text, add_special_tokens=False)[1:]
 
     def has_the_tokens_of(self, other: "Tokenizer") -> bool:
-        """Added tokens may differ, as they do between a family's base and chat models."""
+        """Compares vocabularies without added tokens, in which base and chat models differ."""
         return bool(self._backend.get_vocab(False) == other._backend.get_vocab(False))
 
     @functools.cached_property
@@ -100,15 +110,15 @@ class Tokenizer:
         return max(map(len, self._backend.get_vocab()))
 
     def token_bytes(self, token: int) -> bytes:
-        """Empty for the ids that only pad the model's vocabulary."""
+        """Returns a token's bytes, which are empty for ids that only pad the vocabulary."""
         if token not in self._bytes:
-            self._bytes[token] = self._spell(token)
+            self._bytes[token] = self._look_up_bytes(token)
         return self._bytes[token]
 
     def all_token_bytes(self, vocab_size: int) -> list[bytes]:
-        return list(map(self._spell, range(vocab_size)))
+        return list(map(self._look_up_bytes, range(vocab_size)))
 
-    def _spell(self, token: int) -> bytes:
+    def _look_up_bytes(self, token: int) -> bytes:
         piece: str = self._backend.id_to_token(token) or ""
         if self._byte_level:
             if token in self._added or not all(char in _BYTE_OF for char in piece):
@@ -119,7 +129,7 @@ class Tokenizer:
         return (piece if token in self.control else piece.replace("\u2581", " ")).encode()
 
     def decode(self, ids: Iterable[int]) -> str:
-        """A whole text from its start, control tokens included."""
+        """Decodes a whole text from its start, control tokens included."""
         text: str = self._backend.decode(list(ids), skip_special_tokens=False)
         return text
 

@@ -1,6 +1,6 @@
 "use strict";
 
-/** One answer. `tokens` are the stretches of its text, each with the scores that came with it. */
+/** One answer in the chat. Each of `tokens` is a span of its text, with its log-probabilities. */
 class Answer {
   constructor() {
     Object.assign(this, { text: "", tokens: [], selected: -1, drawn: 0 });
@@ -33,9 +33,9 @@ class Answer {
     if (delta.content) {
       const start = this.text.length;
       this.text += delta.content;
-      this.tokens.push({ start, end: this.text.length, scores: logprobs?.content.at(-1) });
+      this.tokens.push({ start, end: this.text.length, logprobs: logprobs?.content.at(-1) });
     }
-    // The browser may share its cores with the model.
+    // Redraw sparingly, since the browser may share its cores with the model.
     if (performance.now() - this.drawn > 80 + this.tokens.length / 10) this.draw();
   }
 
@@ -47,7 +47,7 @@ class Answer {
       for (; start < end && this.tokens[index]?.start < end; index++) {
         const token = this.tokens[index];
         if (token.end <= start) continue;
-        const classes = [token.scores?.logprob < -2 && "unsure", index === this.selected && "on"];
+        const classes = [token.logprobs?.logprob < -2 && "unsure", index === this.selected && "on"];
         const part = this.text.slice(Math.max(start, token.start), Math.min(end, token.end));
         nodes.push(
           h("span", { "data-token": index, class: classes.filter(Boolean).join(" ") }, part),
@@ -62,10 +62,11 @@ class Answer {
   select(index) {
     this.selected = index;
     this.draw();
-    const scores = this.tokens[index]?.scores;
-    if (!scores) return this.choices.replaceChildren();
-    const isChosen = (entry) => entry.token === scores.token;
-    const entries = scores.top_logprobs.concat(scores.top_logprobs.some(isChosen) ? [] : scores);
+    const logprobs = this.tokens[index]?.logprobs;
+    if (!logprobs) return this.choices.replaceChildren();
+    const isChosen = (entry) => entry.token === logprobs.token;
+    const top = logprobs.top_logprobs;
+    const entries = top.some(isChosen) ? top : [...top, logprobs];
     const rows = entries.map((entry) => [
       h("code", { class: isChosen(entry) ? "on" : "" }, visible(entry.token)),
       bar(Math.exp(entry.logprob)),
@@ -139,7 +140,7 @@ class Chat {
     this.box.value = "";
     this.running = new AbortController();
     byId("send").textContent = "Stop";
-    let first, cut, last;
+    let first, truncated, last;
     try {
       const response = await this.api(
         "v1/chat/completions",
@@ -149,7 +150,7 @@ class Chat {
       for await (last of events(response)) {
         if (last.error) throw new Error(last.error.message);
         first ??= performance.now();
-        cut ||= last.choices[0]?.finish_reason === "length";
+        truncated ||= last.choices[0]?.finish_reason === "length";
         const following = this.log.scrollHeight - this.log.scrollTop < this.log.clientHeight + 60;
         last.choices.forEach((choice) => answer.add(choice));
         if (following) this.log.scrollTop = this.log.scrollHeight;
@@ -157,7 +158,8 @@ class Chat {
       if (!last?.usage) throw new Error("The connection was lost.");
       const { timings, usage } = last;
       const prompt = `${usage.prompt_tokens} in (${usage.prompt_tokens_details.cached_tokens} cached)`;
-      const sizes = `${prompt}, ${usage.completion_tokens} out${cut ? ", cut at the limit" : ""}`;
+      const ending = truncated ? ", cut at the limit" : "";
+      const sizes = `${prompt}, ${usage.completion_tokens} out${ending}`;
       answer.end(`${pace(timings.ttft_s, timings.tpot_s)} · ${sizes}`);
     } catch (error) {
       if (error.name !== "AbortError") answer.end(error.message, true);

@@ -1,4 +1,4 @@
-"""What a dialect provides, and the JSON calls that several share."""
+"""The interface of a dialect, and the pieces that several dialects share."""
 
 import json
 from abc import ABC, abstractmethod
@@ -12,36 +12,44 @@ from firstword.text.reader import MalformedError, Reader, Wait
 
 
 class Calls(Protocol):
+    """Receives the tool calls that a dialect reads."""
+
     def open(self, name: str) -> Schema:
-        """Starts a call and gives its tool's schema. An unknown name is a MalformedError."""
+        """Starts a call and returns its tool's schema. An unknown name raises MalformedError."""
 
     def write(self, arguments: str) -> None:
-        """More of the JSON text of its arguments."""
+        """Appends JSON text to the arguments of the current call."""
 
 
 class Dialect(ABC):
-    opener: str
-    markers: tuple[str, ...]  # never part of the content
+    """One syntax for tool calls. `read` must accept everything that `grammar` allows."""
+
+    opener: str  # the marker that starts a call
+    markers: tuple[str, ...]  # all of the dialect's markers, which are kept out of the content
     bare = False  # an answer may be a call without the opener
-    parallel = True
+    parallel = True  # an answer may hold several calls
 
     def __init__(self, template: str) -> None:
         self._template = template
 
     @staticmethod
     @abstractmethod
-    def is_spoken_by(template: str) -> bool: ...
+    def is_spoken_by(template: str) -> bool:
+        """Returns whether a chat template's source writes calls in this dialect."""
 
     @abstractmethod
     def read(self, reader: Reader, calls: Calls) -> Wait[None]:
-        """What follows an opener."""
+        """Reads what follows an opener into `calls`, or raises MalformedError."""
 
     @abstractmethod
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
-        """For everything after the first opener."""
+        """Returns the Lark expression for all that follows the first opener.
+
+        It allows one call to any of the tools, or several calls if `many` is true.
+        """
 
     def adapt(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Earlier calls and results, as the template needs them."""
+        """Returns the messages with earlier calls and results in the form the template needs."""
         return messages
 
 
@@ -54,14 +62,14 @@ def json_arguments(lark: Lark, tool: Tool) -> str:
 
 
 def json_call(lark: Lark, tools: Sequence[Tool], key: str = "arguments") -> str:
-    """Up to its closing brace."""
+    """Returns the Lark expression for a call as a JSON object, without its closing brace."""
     heads = (lark.text(f'{{"name": "{tool.name}", "{key}": ') for tool in tools)
     pairs = zip(heads, tools, strict=True)
     return lark.rule(either(f"{head} {json_arguments(lark, tool)}" for head, tool in pairs))
 
 
 def read_json_call(reader: Reader, calls: Calls) -> Wait[None]:
-    """An object with a name and arguments, in any order."""
+    """Reads a JSON object that has a name and arguments, in either order."""
     name, opened, early = None, False, list[str]()
     yield from reader.expect("{")
     while True:
@@ -75,7 +83,7 @@ def read_json_call(reader: Reader, calls: Calls) -> Wait[None]:
                 opened = True
             write = calls.write if opened else early.append
             yield from reader.skip()
-            if (first := (yield from reader.peek())) == '"':  # JSON within a string
+            if (first := (yield from reader.peek())) == '"':  # the arguments are JSON in a string
                 write((yield from reader.json_string()))
             else:
                 yield from reader.json_value(write if first == "{" else lambda _: None)
@@ -91,7 +99,7 @@ def read_json_call(reader: Reader, calls: Calls) -> Wait[None]:
 
 
 def read_raw_string(reader: Reader, calls: Calls, end: str) -> Wait[None]:
-    """Text without escapes, up to a marker, as a JSON string."""
+    """Reads unescaped text up to the marker `end`, and writes it as a JSON string."""
 
     def write(text: str) -> None:
         calls.write(json.dumps(text, ensure_ascii=False)[1:-1])

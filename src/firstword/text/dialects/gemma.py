@@ -46,11 +46,14 @@ class Gemma(Dialect):
 
 @dataclass(frozen=True)
 class _Values:
+    """Reads values in Gemma's syntax, and writes them as JSON."""
+
     reader: Reader
     calls: Calls
-    keys_with_colons: list[str]  # each before any that it starts with
+    keys_with_colons: list[str]  # a key comes before any key that is a prefix of it
 
     def items(self, brackets: str, depth: int) -> Wait[None]:
+        """Reads an object or an array whose opening bracket has been read."""
         reader, calls = self.reader, self.calls
         calls.write(brackets[0])
         more = not (yield from reader.accept(brackets[1]))
@@ -83,13 +86,14 @@ def _within(brackets: str, items: Iterable[str]) -> str:
 
 
 class _Rules:
-    """A schema's types, fields, constants and numeric bounds, in this syntax."""
+    """Writes the rules that enforce a schema's types, fields, constants and numeric bounds."""
 
     def __init__(self, lark: Lark, root: Schema, string: str) -> None:
         self._lark, self._root, self._string = lark, root, string
         self._named: dict[int, tuple[object, str]] = {}
 
     def of(self, schema: object) -> str:
+        """Returns the name of the rule for a subschema, which is written only once."""
         if id(schema) not in self._named:
             self._named[id(schema)] = schema, (name := self._lark.declare())
             forms = alternatives(schema, self._root) or [{"type": "null"}]
@@ -103,7 +107,9 @@ class _Rules:
         if kind == "string":
             return self._string
         if kind in ("number", "integer"):
-            return self._lark.json({k: form[k] for k in ("type", *_BOUNDS) if k in form}, True)
+            return self._lark.json(
+                {k: form[k] for k in ("type", *_BOUNDS) if k in form}, compact=True
+            )
         if kind in ("boolean", "null"):
             return '"null"' if kind == "null" else '("true" | "false")'
         if kind == "array":

@@ -56,7 +56,7 @@ class Mistral(Dialect):
         return repeated(lark.rule(call), lark.markup(self.opener), many)
 
     def adapt(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Its templates insist on ids of nine letters and digits."""
+        """Rewrites call ids as nine letters and digits, which Mistral's templates insist on."""
         for message in messages:
             if "tool_call_id" in message:
                 message["tool_call_id"] = _short(message["tool_call_id"])

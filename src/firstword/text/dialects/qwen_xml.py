@@ -55,7 +55,7 @@ class QwenXML(Dialect):
 
 
 def _as_json(text: str, forms: list[Schema]) -> str:
-    """It is a string unless it is JSON of another type that the schema allows."""
+    """Returns an argument as JSON: a string, unless it parses as another type that is allowed."""
     try:
         value = json.loads(_PYTHON.get(text.strip(), text))
         written = json.dumps(value, ensure_ascii=False, allow_nan=False)
@@ -68,6 +68,8 @@ def _as_json(text: str, forms: list[Schema]) -> str:
 
 
 def _function(lark: Lark, tool: Tool, text: str) -> str:
+    """Returns the Lark expression for a call to one tool. `text` matches a free-form value."""
+
     def parameters(form: Schema) -> str:
         if not members(form) and form.get("additionalProperties") is not False:
             return f"(/\\n<parameter=[^>\\n]+>\\n/ {text})*"
@@ -85,6 +87,7 @@ def _function(lark: Lark, tool: Tool, text: str) -> str:
 
 
 def _values(lark: Lark, form: Schema, tool: Tool, text: str) -> list[str]:
+    """Returns Lark expressions for the values of a plain schema, each with its closing tag."""
     constants: dict[str, list[object]] = {"boolean": [True, False], "null": [None]}
     if values := listed(form, "enum") or constants.get(str(form["type"])):
         spellings = [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
@@ -92,7 +95,7 @@ def _values(lark: Lark, form: Schema, tool: Tool, text: str) -> list[str]:
         return [lark.text(spelling + _END) for spelling in spellings]
     if form["type"] in ("string", None):
         return [text]
-    # On its own, the part needs the whole schema beside it for its references.
+    # The subschema is compiled alone, so its references need a copy of the whole schema.
     part = json.loads(json.dumps(form))
     if any("$ref" in node for node in nodes(part)):
         part["$defs"] = {"whole": json.loads(json.dumps(tool.schema))}
