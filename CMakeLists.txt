@@ -60,4 +60,4 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SK
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS csrc/bindings/module.cpp)
 target_link_libraries(_native PRIVATE core)
-install(TARGETS _native LIBRARY DESTINATION firstword/ops)
+install(TARGETS _native LIBRARY DESTINATION firstword/devices/cpu)

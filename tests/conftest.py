@@ -11,7 +11,7 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 from firstword import LLM  # noqa: E402
-from firstword.ops.isa import runnable_isas  # noqa: E402
+from firstword.devices.cpu.isa import runnable_isas  # noqa: E402
 from support import checkpoints  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

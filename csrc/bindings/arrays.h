@@ -1,12 +1,14 @@
 // The arrays that Python hands over. Kernels trust their arguments, so this folder checks every
-// shape, type and index. No other knows Python.
+// shape, type and index. No other folder knows Python.
 #pragma once
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
+#include <span>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "runtime/cpu.h"
@@ -27,6 +29,7 @@ using Ints = std::vector<int32_t>;
 // Keeps every index computation within int.
 constexpr size_t kMaxDimension = 1 << 24;
 constexpr int kMaxRows = 4096;
+constexpr int kMaxCacheGroups = 1024;
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
@@ -45,6 +48,20 @@ inline bool all_below(const Ints& values, size_t limit) {
   return std::all_of(values.begin(), values.end(), [&](int32_t value) {
     return value >= 0 && static_cast<size_t>(value) < limit;
   });
+}
+
+inline int index_of(const std::string& name, std::span<const char* const> names) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) throw std::invalid_argument("the kernels do not know " + name);
+  return static_cast<int>(found - names.begin());
+}
+
+inline Layout layout_named(const std::string& name) {
+  return static_cast<Layout>(index_of(name, kLayoutNames));
+}
+
+inline KVFormat kv_format_named(const std::string& name) {
+  return static_cast<KVFormat>(index_of(name, kKVFormatNames));
 }
 
 inline size_t panels_in(size_t rows) { return (rows + kLanes - 1) / kLanes; }
@@ -70,8 +87,10 @@ inline size_t page_bytes(KVFormat format, int head_dim) {
 }
 
 struct LayerCache {
-  LayerCache(PageArray array, int head_dim, KVFormat keys, KVFormat values, int window)
+  LayerCache(PageArray array, int head_dim, const std::string& key_format,
+             const std::string& value_format, int window, int cache_group)
       : owner(array) {
+    const KVFormat keys = kv_format_named(key_format), values = kv_format_named(value_format);
     require(window >= 0, "the window is negative");
     const size_t key_bytes = page_bytes(keys, head_dim), head_bytes = array.shape(2);
     const size_t stride = array.stride(0);
@@ -80,8 +99,9 @@ struct LayerCache {
     require(array.stride(2) == 1 && array.stride(0) > 0 && stride % 4 == 0 &&
                 (array.shape(1) == 1 || array.stride(1) == static_cast<int64_t>(head_bytes)),
             "a block's pages are not contiguous");
-    pages = {array.data(), keys,   values, dimension(array.shape(1)), head_dim, key_bytes,
-             head_bytes,   stride, window};
+    pages = {array.data(), keys,       values,     dimension(array.shape(1)),
+             head_dim,     key_bytes,  head_bytes, stride,
+             window,       cache_group};
   }
 
   Pages pages;
@@ -97,10 +117,13 @@ inline size_t state_floats(int key_dim, int value_dim, int taps) {
 }
 
 struct PackedMatrix {
-  PackedMatrix(Layout layout, size_t rows, size_t columns, Dense<const uint8_t, 2> panels)
-      : matrix{layout, dimension(rows), dimension(columns), panels.data(), panels.shape(1)},
+  PackedMatrix(const std::string& layout, size_t rows, size_t columns,
+               Dense<const uint8_t, 2> panels)
+      : matrix{layout_named(layout), dimension(rows), dimension(columns), panels.data(),
+               panels.shape(1)},
         owner(panels) {
-    require(panels.shape(0) == panels_in(rows) && panels.shape(1) == panel_bytes(layout, columns),
+    require(panels.shape(0) == panels_in(rows) &&
+                panels.shape(1) == panel_bytes(matrix.layout, columns),
             "the panels do not have the matrix's shape");
     require_aligned(panels.data());
   }

@@ -1,7 +1,8 @@
 // A Program that checks what it is given and keeps those arrays alive.
 #pragma once
 
-#include <climits>
+#include <deque>
+#include <map>
 #include <optional>
 
 #include "bindings/arrays.h"
@@ -11,85 +12,16 @@ namespace firstword {
 
 class CheckedProgram {
  public:
-  CheckedProgram(const Isa& isa, int threads, int max_rows, int max_logit_rows)
-      : max_rows_(max_rows),
-        max_logit_rows_(max_logit_rows),
-        program_(*isa.kernels, thread_count(threads)) {
+  CheckedProgram(const Isa& isa, Pool& pool, int max_rows, int max_logit_rows)
+      : max_rows_(max_rows), max_logit_rows_(max_logit_rows), program_(*isa.kernels, pool) {
     require(
         max_rows > 0 && max_rows <= kMaxRows && max_logit_rows > 0 && max_logit_rows <= kMaxRows,
         "the row limits are out of range");
   }
 
-  void embed(const PackedMatrix& table, bool by_position, Buffer out) {
-    require_body();
-    size_t& limit = by_position ? position_limit_ : token_limit_;
-    limit = std::min<size_t>(limit, table.matrix.rows);
-    program_.add_row_op(&Kernels::embed,
-                        {matrix(table), by_position, rows(out, table.matrix.columns)});
-  }
-
-  void add(Buffer a, Buffer b, Buffer out) {
-    program_.add_row_op(&Kernels::add, {rows(a), rows(b, a.shape(1)), rows(out, a.shape(1))});
-  }
-
-  void scale(Buffer x, float gain, Buffer out) {
-    program_.add_row_op(&Kernels::scale, {rows(x), gain, rows(out, x.shape(1))});
-  }
-
-  void soft_cap(Buffer x, float limit, Buffer out) {
-    program_.add_row_op(&Kernels::soft_cap, {rows(x), limit, rows(out, x.shape(1))});
-  }
-
-  void columns(Buffer x, int first, int count, int period, Buffer out) {
-    require(first >= 0 && count > 0 && count <= period && first <= period - count &&
-                x.shape(1) % period == 0,
-            "the columns are out of range");
-    program_.add_row_op(&Kernels::columns,
-                        {rows(x), first, count, period, rows(out, x.shape(1) / period * count)});
-  }
-
-  void norm(Buffer x, size_t head_dim, std::optional<Vector> weight, std::optional<Vector> bias,
-            float epsilon, bool centre, Buffer out) {
-    require(x.shape(1) % dimension(head_dim) == 0, "the heads do not fill a row");
-    program_.add_row_op(&Kernels::norm,
-                        {rows(x), dimension(head_dim), floats(weight, head_dim),
-                         floats(bias, head_dim), epsilon, centre, rows(out, x.shape(1))});
-  }
-
-  void activate(Activation function, Buffer x, std::optional<Buffer> factor, Buffer out) {
-    const size_t width = out.shape(1);
-    program_.add_row_op(&Kernels::activate, {function, rows(x, x.shape(1) == 1 ? 1 : width),
-                                             factor ? rows(*factor, width) : Rows{}, rows(out)});
-  }
-
-  void angles(Vector frequencies, float gain, Buffer out) {
-    require_body();
-    const size_t pairs = frequencies.shape(0);
-    program_.add_row_op(&Kernels::angles, {floats(frequencies, pairs), gain, rows(out, 2 * pairs)});
-  }
-
-  void rotate(Buffer x, Buffer angles, size_t head_dim, Buffer out) {
-    require(angles.shape(1) % 2 == 0 && angles.shape(1) <= head_dim &&
-                x.shape(1) % dimension(head_dim) == 0,
-            "the angles do not fit a head");
-    program_.add_row_op(&Kernels::rotate,
-                        {rows(x), rows(angles), dimension(head_dim), rows(out, x.shape(1))});
-  }
-
-  void mix_heads(Buffer x, Vector centres, Vector gains, Dense<const float, 2> by, Buffer out) {
-    const size_t width = x.shape(1);
-    const int from = dimension(by.shape(0)), heads = dimension(width / from);
-    const int to = dimension(out.shape(1) / heads);
-    require(from <= kMaxHeadDim && dimension(by.shape(1)) == (to + kGroup - 1) / kGroup * kGroup,
-            "the matrix does not fit a head");
-    program_.add_row_op(&Kernels::mix_heads,
-                        {rows(x, heads * from), from, to, floats(centres, width),
-                         floats(gains, width), keep(by), rows(out, heads * to)});
-  }
-
-  void quantize(Buffer x, GroupBuffer out) {
-    program_.add_row_op(&Kernels::quantize, {rows(x), groups(out, x.shape(1))});
-  }
+  // `attribute` is a Python function that gives the operation's attribute of a name.
+  void row_op(const std::string& name, std::vector<Buffer> inputs, nb::callable attribute,
+              nb::object out);
 
   void store_kv(Buffer keys, Buffer values, const LayerCache& cache) {
     const Pages to = pages(cache);
@@ -110,13 +42,6 @@ class CheckedProgram {
   void matmul(X x, const PackedMatrix& by, std::optional<Vector> bias, Buffer out) {
     require(program_.fanout() == 1, "a product takes a row for each token");
     program_.add_matmul(product(x, by, floats(bias, by.matrix.rows), out));
-  }
-
-  void route(Buffer logits, bool normalize, std::optional<Vector> gains, Buffer out) {
-    const size_t experts = logits.shape(1);
-    routing(out, experts);
-    program_.add_row_op(&Kernels::route,
-                        {rows(logits), normalize, floats(gains, experts), rows(out)});
   }
 
   void scatter(GroupBuffer x, Buffer routes, size_t experts, GroupBuffer out) {
@@ -151,7 +76,7 @@ class CheckedProgram {
 
   void delta_net(Buffer qkv, Buffer forgetting, Buffer writing, Dense<const float, 2> filter,
                  Vector rates, Vector biases, size_t key_heads, bool tiled, StateArray states,
-                 Buffer out) {
+                 int cache_group, Buffer out) {
     require_body();
     const int heads = dimension(states.shape(1)), value_dim = dimension(out.shape(1) / heads);
     const int key_dim = dimension((qkv.shape(1) - out.shape(1)) / 2 / dimension(key_heads));
@@ -164,12 +89,13 @@ class CheckedProgram {
                 (heads == 1 || states.stride(1) == static_cast<int64_t>(head_floats)) &&
                 states.stride(0) >= static_cast<int64_t>(heads * head_floats),
             "the states have the wrong shape");
-    slot_limit_ = std::min(slot_limit_, states.shape(0));
-    program_.add_delta_net({rows(qkv, 2 * key_heads * key_dim + values), rows(forgetting, heads),
-                            rows(writing, heads), keep(filter), floats(rates, heads),
-                            floats(biases, heads), dimension(key_heads), heads, key_dim, value_dim,
-                            taps, tiled, keep(states), head_floats,
-                            static_cast<size_t>(states.stride(0)), rows(out, values)});
+    use_cache_group(cache_group, states.shape(0), true);
+    program_.add_delta_net(
+        {rows(qkv, 2 * key_heads * key_dim + values), rows(forgetting, heads), rows(writing, heads),
+         keep(filter), floats(rates, heads), floats(biases, heads), dimension(key_heads), heads,
+         key_dim, value_dim, taps, tiled, keep(states), head_floats,
+         static_cast<size_t>(states.stride(0)), rows(out, values)},
+        cache_group);
   }
 
   void select(Buffer x, Buffer out) {
@@ -190,11 +116,10 @@ class CheckedProgram {
     program_.add_pause();
   }
 
-  void run(Ints tokens, Ints positions, Ints row_offsets, Ints blocks, Ints block_offsets,
-           Ints logit_rows, Ints window_blocks, Ints slots) {
-    StepArrays step{std::move(tokens),        std::move(positions),     std::move(row_offsets),
-                    std::move(blocks),        std::move(block_offsets), std::move(logit_rows),
-                    std::move(window_blocks), std::move(slots)};
+  void run(Ints tokens, Ints positions, Ints row_offsets, std::vector<std::vector<Ints>> tables,
+           Ints logit_rows) {
+    StepArrays step{std::move(tokens), std::move(positions), std::move(row_offsets),
+                    std::move(logit_rows), std::move(tables)};
     check(step);
     sealed_ = true;
     const nb::gil_scoped_release unlocked;
@@ -229,6 +154,13 @@ class CheckedProgram {
   }
 
  private:
+  friend class PythonArguments;
+
+  struct CacheGroup {
+    size_t blocks;
+    bool is_state;
+  };
+
   static bool is_float(const PackedMatrix& packed) { return packed.matrix.layout <= Layout::bf16; }
 
   void require_body() const {
@@ -301,9 +233,16 @@ class CheckedProgram {
   const Pages& pages(const LayerCache& cache) {
     require_body();
     keep(cache.owner);
-    size_t& limit = cache.pages.window ? window_limit_ : block_limit_;
-    limit = std::min(limit, cache.owner.shape(0));
+    use_cache_group(cache.pages.cache_group, cache.owner.shape(0), false);
     return cache.pages;
+  }
+
+  void use_cache_group(int index, size_t blocks, bool is_state) {
+    require(index >= 0 && index < kMaxCacheGroups, "the cache group is out of range");
+    CacheGroup& group =
+        cache_groups_.try_emplace(index, CacheGroup{blocks, is_state}).first->second;
+    require(group.is_state == is_state, "a cache group holds both KV and recurrent state");
+    group.blocks = std::min(group.blocks, blocks);
   }
 
   void check_logit_rows(const Ints& logit_rows, size_t rows) const {
@@ -317,18 +256,10 @@ class CheckedProgram {
     require(step.positions.size() == rows, "each token needs a position");
     require(all_below(step.tokens, token_limit_), "a token is out of range");
     require(all_below(step.positions, position_limit_), "a position is out of range");
-    require(all_below(step.blocks, block_limit_), "a block is out of range");
-    require(step.window_blocks.size() == step.blocks.size() &&
-                all_below(step.window_blocks, window_limit_),
-            "a window's block is missing or out of range");
-    require(
-        step.slots.size() + 2 == 2 * step.row_offsets.size() && all_below(step.slots, slot_limit_),
-        "a slot is missing or out of range");
     check_logit_rows(step.logit_rows, rows);
 
-    const Ints &starts = step.row_offsets, &tables = step.block_offsets;
-    require(starts.size() > 1 && starts.size() == tables.size() && all_below(starts, rows + 1) &&
-                all_below(tables, step.blocks.size() + 1) && starts.front() == 0 &&
+    const Ints& starts = step.row_offsets;
+    require(starts.size() > 1 && all_below(starts, rows + 1) && starts.front() == 0 &&
                 static_cast<size_t>(starts.back()) == rows,
             "the offsets do not cover the step");
     for (size_t i = 0; i + 1 < starts.size(); ++i) {
@@ -337,16 +268,33 @@ class CheckedProgram {
         require(step.positions[row] == step.positions[row - 1] + 1,
                 "positions are not consecutive");
       }
-      require(step.positions[starts[i + 1] - 1] / kLanes < tables[i + 1] - tables[i],
-              "a block table is too short");
+    }
+    check_tables(step);
+  }
+
+  void check_tables(const StepArrays& step) const {
+    const size_t sequences = step.row_offsets.size() - 1;
+    for (const auto& tables : step.tables) {
+      require(tables.size() == sequences, "each sequence needs a table in each cache group");
+    }
+    for (const auto& [index, group] : cache_groups_) {
+      require(index < step.tables.size(), "a cache group has no block tables");
+      for (size_t sequence = 0; sequence < sequences; ++sequence) {
+        const Ints& table = step.tables[index][sequence];
+        const size_t last_position = step.positions[step.row_offsets[sequence + 1] - 1];
+        require(group.is_state ? table.size() == 2 : last_position / kLanes < table.size(),
+                "a block table has the wrong length");
+        require(all_below(table, group.blocks), "a block is out of range");
+      }
     }
   }
 
   const size_t max_rows_, max_logit_rows_;
   size_t token_limit_ = kMaxDimension, position_limit_ = kMaxDimension;
-  size_t block_limit_ = INT_MAX, window_limit_ = INT_MAX, slot_limit_ = INT_MAX;
+  std::map<size_t, CacheGroup> cache_groups_;  // only those that this program's layers use
   bool sealed_ = false;
   std::vector<nb::ndarray<nb::ro>> arrays_;
+  std::deque<std::vector<float>> padded_copies_;
   std::mutex running_;
   Program program_;
 };

@@ -2,10 +2,12 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/arrays.h"
 #include "bindings/checked_program.h"
+#include "bindings/python_arguments.h"
 #include "runtime/probe.h"
 #include "runtime/sampler.h"
 #include "runtime/self_check.h"
@@ -15,8 +17,10 @@ using namespace nanobind::literals;
 namespace firstword {
 namespace {
 
-bool pack(const Isa& isa, Dense<const uint8_t, 2> rows, Layout type, Layout layout,
-          std::optional<Vector> importance, Dense<uint8_t, 2> panels) {
+bool pack(const Isa& isa, Dense<const uint8_t, 2> rows, const std::string& type_name,
+          const std::string& layout_name, std::optional<Vector> importance,
+          Dense<uint8_t, 2> panels) {
+  const Layout type = layout_named(type_name), layout = layout_named(layout_name);
   require(type == Layout::f32 || type == Layout::f16 || type == Layout::bf16,
           "rows must be floats");
   require(layout == type || layout == Layout::q8 || (layout == Layout::q4_offset && importance),
@@ -100,30 +104,11 @@ NB_MODULE(_native, m) {
   m.attr("MAX_STATE_DIM") = kMaxStateDim;
   m.attr("MAX_TAPS") = kMaxTaps;
 
-  nb::enum_<Layout>(m, "Layout")
-      .value("f32", Layout::f32)
-      .value("f16", Layout::f16)
-      .value("bf16", Layout::bf16)
-      .value("q8", Layout::q8)
-      .value("q6k", Layout::q6k)
-      .value("q5", Layout::q5)
-      .value("q4", Layout::q4)
-      .value("q4_offset", Layout::q4_offset)
-      .value("q4k", Layout::q4k);
-  nb::enum_<KVFormat>(m, "KVFormat")
-      .value("f16", KVFormat::f16)
-      .value("q8", KVFormat::q8)
-      .value("turbo4", KVFormat::turbo4)
-      .value("turbo3", KVFormat::turbo3);
-  nb::enum_<Activation>(m, "Activation")
-      .value("silu", Activation::silu)
-      .value("gelu_tanh", Activation::gelu_tanh)
-      .value("gelu", Activation::gelu)
-      .value("sigmoid", Activation::sigmoid)
-      .value("relu", Activation::relu);
+  m.attr("LAYOUTS") = std::vector<std::string>(std::begin(kLayoutNames), std::end(kLayoutNames));
 
-  m.def("panel_bytes", panel_bytes);
-  m.def("page_bytes", page_bytes);
+  m.def("page_bytes", [](const std::string& format, int head_dim) {
+    return page_bytes(kv_format_named(format), head_dim);
+  });
   m.def("state_floats", state_floats);
   m.def("runnable_isas", [] {
     std::vector<Isa> found;
@@ -143,37 +128,29 @@ NB_MODULE(_native, m) {
       .def("logprobs", logprobs, exact("logits"), "token"_a, "count"_a);
 
   nb::class_<PackedMatrix>(m, "Matrix")
-      .def(nb::init<Layout, size_t, size_t, Dense<const uint8_t, 2>>(), "layout"_a, "rows"_a,
-           "columns"_a, exact("panels"));
+      .def(nb::init<const std::string&, size_t, size_t, Dense<const uint8_t, 2>>(), "layout"_a,
+           "rows"_a, "columns"_a, exact("panels"));
 
   nb::class_<LayerCache>(m, "Pages")
-      .def(nb::init<PageArray, int, KVFormat, KVFormat, int>(), exact("array"), "head_dim"_a,
-           "keys"_a, "values"_a, "window"_a);
+      .def(nb::init<PageArray, int, const std::string&, const std::string&, int, int>(),
+           exact("array"), "head_dim"_a, "keys"_a, "values"_a, "window"_a, "cache_group"_a);
+
+  nb::class_<Pool>(m, "ThreadPool", nb::is_weak_referenceable())
+      .def(nb::new_([](int threads) { return std::make_unique<Pool>(thread_count(threads)); }),
+           "threads"_a)
+      .def_prop_ro("threads", &Pool::threads);
 
   using P = CheckedProgram;
   nb::class_<P>(m, "Program")
-      .def(nb::init<const Isa&, int, int, int>(), "isa"_a, "threads"_a, "max_rows"_a,
-           "max_logit_rows"_a)
-      .def("embed", &P::embed, "table"_a, "by_position"_a, exact("out"))
-      .def("add", &P::add, exact("a"), exact("b"), exact("out"))
-      .def("scale", &P::scale, exact("x"), "gain"_a, exact("out"))
-      .def("soft_cap", &P::soft_cap, exact("x"), "limit"_a, exact("out"))
-      .def("columns", &P::columns, exact("x"), "first"_a, "count"_a, "period"_a, exact("out"))
-      .def("norm", &P::norm, exact("x"), "head_dim"_a, exact("weight").none(), exact("bias").none(),
-           "epsilon"_a, "centre"_a, exact("out"))
-      .def("activate", &P::activate, "function"_a, exact("x"), exact("factor").none(), exact("out"))
-      .def("angles", &P::angles, exact("frequencies"), "gain"_a, exact("out"))
-      .def("rotate", &P::rotate, exact("x"), exact("angles"), "head_dim"_a, exact("out"))
-      .def("mix_heads", &P::mix_heads, exact("x"), exact("centres"), exact("gains"),
-           exact("matrix"), exact("out"))
-      .def("quantize", &P::quantize, exact("x"), exact("out"))
+      .def(nb::init<const Isa&, Pool&, int, int>(), "isa"_a, "pool"_a, "max_rows"_a,
+           "max_logit_rows"_a, nb::keep_alive<1, 3>())
+      .def("row_op", &P::row_op, "name"_a, exact("inputs"), "attribute"_a, "out"_a)
       .def("store_kv", &P::store_kv, exact("keys"), exact("values"), "cache"_a)
       .def("attend", &P::attend, exact("queries"), "cache"_a, "scale"_a, exact("out"))
       .def("matmul", &P::matmul<Buffer>, exact("x"), "matrix"_a, exact("bias").none(), exact("out"))
       .def("matmul", &P::matmul<GroupBuffer>, exact("x"), "matrix"_a, exact("bias").none(),
            exact("out"))
       .def("select", &P::select, exact("x"), exact("out"))
-      .def("route", &P::route, exact("logits"), "normalize"_a, exact("gains").none(), exact("out"))
       .def("scatter", &P::scatter, exact("x"), exact("routes"), "experts"_a, exact("out"))
       .def("experts", &P::experts<Buffer>, exact("x"), "matrices"_a, exact("routes"), exact("out"))
       .def("experts", &P::experts<GroupBuffer>, exact("x"), "matrices"_a, exact("routes"),
@@ -181,7 +158,7 @@ NB_MODULE(_native, m) {
       .def("combine", &P::combine, exact("x"), exact("routes"), "experts"_a, exact("out"))
       .def("delta_net", &P::delta_net, exact("qkv"), exact("forgetting"), exact("writing"),
            exact("filter"), exact("rates"), exact("biases"), "key_heads"_a, "tiled"_a,
-           exact("states"), exact("out"))
+           exact("states"), "cache_group"_a, exact("out"))
       .def("start_stage", &P::start_stage)
       .def("run", &P::run)
       .def("pause", &P::pause)

@@ -1,151 +1,15 @@
-// What kernels take and offer. Plain data only: this header is compiled for every instruction
-// set, and an inline function here could end up shared between them.
+// What kernels take and offer. It holds plain data only: this header is compiled for every
+// instruction set, and an inline function here could end up shared between them.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "kernels/row_ops.h"
+#include "kernels/types.h"
 
 namespace firstword {
 
-// Changing any of these three changes the bits of every result.
-constexpr int kLanes = 16;        // of a vector; also rows of a panel and tokens of a KV block
-constexpr int kGroup = 32;        // inputs that share a quantization scale
-constexpr int kSpanTokens = 256;  // positions that attention takes through one softmax
-
-constexpr int kMaxHeadDim = 512;
-constexpr int kTaskQueries = 48;
-constexpr int kMaxExperts = 1024;
-constexpr int kMaxStateDim = 256;
-constexpr int kMaxTaps = 8;
-
-// One step's integers, already checked.
-struct Step {
-  const int32_t* tokens;                // by row
-  const int32_t* positions;             // by row
-  const int32_t* const* tables;         // by row: the block table of its sequence
-  const int32_t* const* window_tables;  // the same for sliding-window layers
-  const int32_t* logit_rows;
-};
-
-struct Rows {
-  float* data;
-  int width;
-  size_t stride;
-};
-
-// Thirty-two activations as int8.
-struct Group {
-  int8_t codes[kGroup];
-  float scale;
-  float sum;           // scale * sum(codes)
-  int32_t bias;        // -128 * sum(codes)
-  int32_t first_bias;  // the same for the first sixteen
-};
-
-struct GroupRows {
-  Group* data;
-  int width;  // in groups
-};
-
-enum class Layout { f32, f16, bf16, q8, q6k, q5, q4, q4_offset, q4k };
-
-// Panels of sixteen output rows; kernels/layouts.h has the bytes of each layout.
-struct Matrix {
-  Layout layout;
-  int rows, columns;
-  const uint8_t* data;
-  size_t panel_bytes;
-};
-
-enum class KVFormat { f16, q8, turbo4, turbo3 };
-
-// One layer's cache: for each block, for each head, a page of keys and a page of values.
-struct Pages {
-  uint8_t* data;
-  KVFormat key_format, value_format;
-  int kv_heads, head_dim;
-  size_t key_bytes, head_bytes, block_stride;
-  int window;  // positions that a query sees, its own included; 0 for all
-};
-
-enum class Activation { silu, gelu_tanh, gelu, sigmoid, relu };
-
-struct Embed {
-  Matrix table;
-  bool by_position;
-  Rows out;
-};
-
-struct Add {
-  Rows a, b, out;
-};
-
-struct Scale {
-  Rows x;
-  float gain;
-  Rows out;
-};
-
-// limit * tanh(x / limit)
-struct SoftCap {
-  Rows x;
-  float limit;
-  Rows out;
-};
-
-// Of every `period` columns, `count` from `first` on.
-struct Columns {
-  Rows x;
-  int first, count, period;
-  Rows out;
-};
-
-struct Norm {
-  Rows x;
-  int head_dim;         // each run of this many columns is normalized by itself
-  const float* weight;  // [head_dim], or null
-  const float* bias;    // the same
-  float epsilon;
-  bool centre;  // LayerNorm, as opposed to RMSNorm
-  Rows out;
-};
-
-struct Activate {
-  Activation function;
-  Rows x;       // may have one column, which then gates the whole row
-  Rows factor;  // data is null without a gate
-  Rows out;
-};
-
-struct Angles {
-  const float* frequencies;
-  float gain;
-  Rows out;  // cosines, then sines
-};
-
-struct Rotate {
-  Rows x, angles;
-  int head_dim;
-  Rows out;
-};
-
-// For each head, out = ((x - centre) * gain) matrix.
-struct MixHeads {
-  Rows x;
-  int from_dim, to_dim;
-  const float* centres;  // [x.width]
-  const float* gains;    // [x.width]
-  const float* matrix;   // [from_dim][to_dim rounded up to two vectors]
-  Rows out;
-};
-
+// Copies the rows that need logits to the start of `out`.
 struct Select {
   Rows x, out;
-};
-
-struct Quantize {
-  Rows x;
-  GroupRows out;
 };
 
 struct StoreKV {
@@ -158,14 +22,6 @@ struct Matmul {
   Rows x;             // for a float matrix
   GroupRows groups;   // for a quantized one
   const float* bias;  // or null
-  Rows out;
-};
-
-// Chooses a row's experts. `out` has their numbers, likeliest first, and then their weights.
-struct Route {
-  Rows logits;
-  bool normalize;      // so that the chosen weights sum to 1
-  const float* gains;  // on each expert's weight, or null
   Rows out;
 };
 
@@ -183,10 +39,6 @@ struct Combine {
   Rows x, routes;
   const int32_t* places;
   Rows out;
-};
-
-struct Range {
-  int begin, end;
 };
 
 struct Attention {
@@ -251,23 +103,15 @@ struct Distribution {
 struct Kernels {
   const char* name;
 
-  void (*embed)(const Embed&, const Step&, int row);
-  void (*add)(const Add&, const Step&, int row);
-  void (*scale)(const Scale&, const Step&, int row);
-  void (*soft_cap)(const SoftCap&, const Step&, int row);
-  void (*columns)(const Columns&, const Step&, int row);
-  void (*norm)(const Norm&, const Step&, int row);
-  void (*activate)(const Activate&, const Step&, int row);
-  void (*angles)(const Angles&, const Step&, int row);
-  void (*rotate)(const Rotate&, const Step&, int row);
-  void (*mix_heads)(const MixHeads&, const Step&, int row);
+#define FW_SLOT(Op, kernel) void (*kernel)(const Op&, const Step&, int row);
+  FW_ROW_OPS(FW_SLOT)
+#undef FW_SLOT
+
+  // These move data between rows, so each needs a stage that is set up by hand.
   void (*select)(const Select&, const Step&, int row);
-  void (*quantize)(const Quantize&, const Step&, int row);
-  void (*store_kv)(const StoreKV&, const Step&, int head, Range rows);
-  void (*route)(const Route&, const Step&, int row);
   void (*scatter)(const Scatter&, const Step&, int row);
   void (*combine)(const Combine&, const Step&, int row);
-
+  void (*store_kv)(const StoreKV&, const Step&, int head, Range rows);
   void (*matmul)(const Matmul&, Range panels, Range rows);
   void (*attend)(const Attention&, const Step&, const AttentionTask&);
   void (*merge_spans)(const Attention&, const Step&, const AttentionTask&);

@@ -23,7 +23,7 @@ FW_INLINE uint8_t* key_page(const Pages& pages, int block, int head) {
 }
 
 FW_INLINE const int32_t* table_of(const Pages& pages, const Step& step, int row) {
-  return (pages.window ? step.window_tables : step.tables)[row];
+  return step.tables[pages.cache_group][row];
 }
 
 template <class T>

@@ -14,22 +14,13 @@ namespace firstword::FW_ISA {
 extern const Kernels kKernels;
 constinit const Kernels kKernels = {
     .name = FW_ISA_NAME,
-    .embed = embed,
-    .add = add,
-    .scale = scale,
-    .soft_cap = soft_cap,
-    .columns = columns,
-    .norm = norm,
-    .activate = activate,
-    .angles = angles,
-    .rotate = rotate,
-    .mix_heads = mix_heads,
-    .select = select,
-    .quantize = quantize,
-    .store_kv = store_kv,
-    .route = route,
+#define FW_ENTRY(Op, kernel) .kernel = kernel,
+    FW_ROW_OPS(FW_ENTRY)
+#undef FW_ENTRY
+        .select = select,
     .scatter = scatter,
     .combine = combine,
+    .store_kv = store_kv,
     .matmul = matmul,
     .attend = attend,
     .merge_spans = merge_spans,

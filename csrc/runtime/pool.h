@@ -37,8 +37,9 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
-  // The caller works too, and counts as one of the threads.
+  // The caller works too, and counts as one of the threads. Several callers take turns.
   void run(std::span<Stage* const> stages);
+  int threads() const { return threads_; }
 
  private:
   using Clock = std::chrono::steady_clock;

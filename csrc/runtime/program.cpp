@@ -4,8 +4,8 @@
 
 namespace firstword {
 
-Program::Program(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads) {
-  batch_.threads = threads;
+Program::Program(const Kernels& kernels, Pool& pool) : kernels_(kernels), pool_(pool) {
+  current_.threads = pool.threads();
 }
 
 void Program::append(std::unique_ptr<ProgramStage> stage) {
@@ -15,7 +15,7 @@ void Program::append(std::unique_ptr<ProgramStage> stage) {
 }
 
 void Program::add_store(const StoreKV& op) {
-  append(std::make_unique<StoreStage>(kernels_, batch_, op));
+  append(std::make_unique<StoreStage>(kernels_, current_, op));
 }
 
 void Program::add_attention(const Attention& op) {
@@ -27,7 +27,7 @@ void Program::add_attention(const Attention& op) {
   if (plan == attention_plans_.end()) {
     plan = attention_plans_.insert(plan, std::make_unique<AttentionPlan>(shape));
   }
-  append(std::make_unique<AttentionStage>(kernels_, batch_, op, **plan));
+  append(std::make_unique<AttentionStage>(kernels_, current_, op, **plan));
 }
 
 void Program::add_experts(std::vector<Matmul> products, Routing routing) {
@@ -42,8 +42,8 @@ void Program::add_experts(std::vector<Matmul> products, Routing routing) {
   stage.products.push_back(std::move(products));
 }
 
-void Program::add_delta_net(const DeltaNet& op) {
-  append(std::make_unique<DeltaNetStage>(kernels_, batch_, op));
+void Program::add_delta_net(const DeltaNet& op, int cache_group) {
+  append(std::make_unique<DeltaNetStage>(kernels_, current_, op, cache_group));
 }
 
 const int32_t* Program::start_routed_stage(Routing routing) {
@@ -60,18 +60,18 @@ void Program::start_head() {
 
 void Program::run(StepArrays step) {
   arrays_ = std::move(step);
-  tables_.clear();
-  window_tables_.clear();
-  for (size_t sequence = 0; sequence + 1 < arrays_.row_offsets.size(); ++sequence) {
-    const int32_t end = arrays_.row_offsets[sequence + 1], first = arrays_.block_offsets[sequence];
-    tables_.resize(end, arrays_.blocks.data() + first);
-    window_tables_.resize(end, arrays_.window_blocks.data() + first);
+  row_tables_.assign(arrays_.tables.size(), {});
+  group_tables_.clear();
+  for (size_t group = 0; group < row_tables_.size(); ++group) {
+    for (size_t sequence = 0; sequence < arrays_.tables[group].size(); ++sequence) {
+      row_tables_[group].resize(arrays_.row_offsets[sequence + 1],
+                                arrays_.tables[group][sequence].data());
+    }
+    group_tables_.push_back(row_tables_[group].data());
   }
-  batch_.step = {arrays_.tokens.data(), arrays_.positions.data(), tables_.data(),
-                 window_tables_.data(), nullptr};
-  batch_.slots = arrays_.slots;
-  batch_.row_offsets = arrays_.row_offsets;
-  for (const auto& plan : attention_plans_) plan->update(batch_);
+  current_.step = {arrays_.tokens.data(), arrays_.positions.data(), group_tables_.data(), nullptr};
+  current_.row_offsets = arrays_.row_offsets;
+  for (const auto& plan : attention_plans_) plan->update(current_);
   next_pause_ = 0;
   run_from(0);
 }
@@ -83,7 +83,7 @@ void Program::run_head(std::vector<int32_t> logit_rows) {
 }
 
 void Program::run_from(size_t first_stage) {
-  batch_.step.logit_rows = arrays_.logit_rows.data();
+  current_.step.logit_rows = arrays_.logit_rows.data();
   std::vector<Stage*> planned;
   paused_ = next_pause_ < pauses_.size();
   const size_t end = paused_ ? pauses_[next_pause_] : stages_.size();

@@ -12,13 +12,13 @@
 namespace firstword {
 
 struct StepArrays {
-  std::vector<int32_t> tokens, positions, row_offsets, blocks, block_offsets, logit_rows;
-  std::vector<int32_t> window_blocks, slots;
+  std::vector<int32_t> tokens, positions, row_offsets, logit_rows;
+  std::vector<std::vector<std::vector<int32_t>>> tables;  // [cache group][sequence][block]
 };
 
 class Program {
  public:
-  Program(const Kernels& kernels, int threads);
+  Program(const Kernels& kernels, Pool& pool);
   Program(const Program&) = delete;
 
   // Operations join the open stage if it is of their kind. Whoever records them must start a
@@ -34,10 +34,11 @@ class Program {
   void add_store(const StoreKV& op);
   void add_attention(const Attention& op);
   void add_experts(std::vector<Matmul> products, Routing routing);
-  void add_delta_net(const DeltaNet& op);
-  // Its row operations get `fanout` rows for each token.
+  void add_delta_net(const DeltaNet& op, int cache_group);
+  // Closes the open stage. The next one's row operations get `fanout` rows for each token.
   void start_stage(int fanout = 1) { open_ = nullptr, fanout_ = fanout; }
-  // A stage of row operations that may use the places returned.
+  // Opens a stage of row operations that first sorts the step's rows by expert. It returns where
+  // that stage will write each row's place.
   const int32_t* start_routed_stage(Routing routing);
   int fanout() const { return fanout_; }
   // A run returns here, so that its caller can read or write buffers, and goes on at `resume`.
@@ -46,7 +47,7 @@ class Program {
   bool in_head() const { return in_head_; }
 
   void run(StepArrays step);
-  // Logits for other rows of the step that ran last.
+  // Runs the head again, on other rows of the step that ran last.
   void run_head(std::vector<int32_t> logit_rows);
 
   void resume() { run_from(pauses_[next_pause_++]); }
@@ -59,14 +60,14 @@ class Program {
  private:
   template <class Kind>
   Kind& open() {
-    if (!dynamic_cast<Kind*>(open_)) append(std::make_unique<Kind>(kernels_, batch_));
+    if (!dynamic_cast<Kind*>(open_)) append(std::make_unique<Kind>(kernels_, current_));
     return static_cast<Kind&>(*open_);
   }
   void append(std::unique_ptr<ProgramStage> stage);
   void run_from(size_t first_stage);
 
   const Kernels& kernels_;
-  Pool pool_;
+  Pool& pool_;
   std::vector<std::unique_ptr<ProgramStage>> stages_;
   std::vector<std::unique_ptr<AttentionPlan>> attention_plans_;
   ProgramStage* open_ = nullptr;
@@ -76,8 +77,9 @@ class Program {
   bool in_head_ = false, paused_ = false;
 
   StepArrays arrays_;
-  std::vector<const int32_t*> tables_, window_tables_;
-  Batch batch_{};
+  std::vector<std::vector<const int32_t*>> row_tables_;  // [cache group][row]
+  std::vector<const int32_t* const*> group_tables_;      // the starts of those
+  StepContext current_{};
 };
 
 }  // namespace firstword

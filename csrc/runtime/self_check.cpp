@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <numeric>
+#include <stdexcept>
 #include <vector>
 
 #include "runtime/cpu.h"
@@ -11,32 +12,127 @@
 namespace firstword {
 namespace {
 
+// Random inputs that are the same on every machine. They live as long as this object.
+class RandomData {
+ public:
+  Rows rows(int width, int count) {
+    auto& floats = floats_.emplace_back(width * count);
+    for (float& x : floats) x = static_cast<float>(static_cast<int32_t>(next())) * 0x1p-28f;
+    return {floats.data(), width, static_cast<size_t>(width)};
+  }
+
+  // The bytes are finite and below 2, whether they are read as f16, bf16 or f32.
+  uint8_t* bytes(size_t count) {
+    auto& halves = halves_.emplace_back(count / 2);
+    for (uint16_t& half : halves) half = static_cast<uint16_t>(next() & 0xbfff);
+    return reinterpret_cast<uint8_t*>(halves.data());
+  }
+
+  Matrix matrix(const Kernels& kernels, Layout layout, int rows, int columns) {
+    const size_t panel_bytes = kernels.panel_bytes(layout, columns);
+    return {layout, rows, columns, bytes((rows + kLanes - 1) / kLanes * panel_bytes), panel_bytes};
+  }
+
+ private:
+  uint32_t next() {
+    state_ = state_ * 6364136223846793005u + 1442695040888963407u;
+    return static_cast<uint32_t>(state_ >> 32);
+  }
+
+  std::deque<std::vector<float>> floats_;
+  std::deque<std::vector<uint16_t>> halves_;
+  uint64_t state_ = 1;
+};
+
+// The source of a row operation's arguments (see kernels/row_ops.h) that makes them up. Wherever
+// an argument has several variants, it takes one. Calling `next_variant` between the operation's
+// `read`s goes through every combination, as an odometer does.
+class SampleArguments {
+ public:
+  SampleArguments(const Kernels& kernels, RandomData& data, int rows, int width)
+      : kernels_(kernels), data_(data), rows_(rows), width_(width) {}
+
+  Rows input() { return input(width_); }
+  Rows input(int width) { return data_.rows(width, rows_); }
+  bool has_input() { return pick(2); }
+  Rows output(int64_t width) { return written = data_.rows(static_cast<int>(width), rows_); }
+  GroupRows quantized_output(int width) {
+    const int groups = (width + kGroup - 1) / kGroup;
+    return {reinterpret_cast<Group*>(output(groups * sizeof(Group) / sizeof(float)).data), groups};
+  }
+
+  float number(const char*) { return 1.3f; }
+  bool flag(const char*) { return pick(2); }
+  int choice(const char*, std::span<const char* const> names) { return pick(names.size()); }
+  int size(const char*, std::initializer_list<int> samples) {
+    return samples.begin()[pick(samples.size())];
+  }
+
+  const float* floats(const char*, int count) { return data_.rows(count, 1).data; }
+  const float* optional_floats(const char* name, int count) {
+    return pick(2) ? floats(name, count) : nullptr;
+  }
+  const float* padded_floats(const char* name, int rows, int, int stride) {
+    return floats(name, rows * stride);
+  }
+  Matrix embedding_table(const char* name, bool) {
+    return data_.matrix(kernels_, static_cast<Layout>(choice(name, kLayoutNames)), rows_, width_);
+  }
+
+  void uses_positions() {}
+  void require(bool condition, const char* message) {
+    if (!condition) throw std::logic_error(message);
+  }
+
+  bool next_variant() {
+    while (!digits_.empty() && ++digits_.back().value == digits_.back().count) digits_.pop_back();
+    next_digit_ = 0;
+    return !digits_.empty();
+  }
+
+  Rows written{};  // the output of the latest variant
+
+ private:
+  struct Digit {
+    int value, count;
+  };
+
+  int pick(size_t count) {
+    if (next_digit_ == digits_.size()) digits_.push_back({0, static_cast<int>(count)});
+    return digits_[next_digit_++].value;
+  }
+
+  const Kernels& kernels_;
+  RandomData& data_;
+  const int rows_, width_;
+  std::vector<Digit> digits_;
+  size_t next_digit_ = 0;
+};
+
+// Runs kernels on one sequence of `rows` tokens, and hashes everything that they write.
 class Exercise {
  public:
   Exercise(const Kernels& kernels, int rows) : kernels_(kernels), rows_(rows), numbers_(rows) {
     std::iota(numbers_.begin(), numbers_.end(), 0);
     tables_.assign(rows, numbers_.data());
-    step_ = {numbers_.data(), numbers_.data(), tables_.data(), tables_.data(), numbers_.data()};
+    only_group_ = tables_.data();
+    step_ = {numbers_.data(), numbers_.data(), &only_group_, numbers_.data()};
   }
 
   void row_operations(int width) {
-    const Rows x = random(width), y = random(width), out = random(width), angles = random(width);
-    each_row(kernels_.add, {x, y, out}, out);
-    each_row(kernels_.scale, {x, 0.3f, out}, out);
-    each_row(kernels_.soft_cap, {x, 3, out}, out);
-    each_row(kernels_.norm, {x, width, y.data, x.data, 1e-5f, true, out}, out);
-    each_row(kernels_.norm, {x, width / 2, nullptr, nullptr, 1e-5f, false, out}, out);
-    const Rows routes = random(6);
-    each_row(kernels_.route, {x, false, y.data, routes}, routes);
+#define FW_EXERCISE(Op, kernel) every_variant(kernels_.kernel, width);
+    FW_ROW_OPS(FW_EXERCISE)
+#undef FW_EXERCISE
+  }
+
+  void moves_between_rows(int width) {
+    const Rows x = random(width), out = random(width);
+    each_row(kernels_.select, {x, out}, out);
     const std::vector<int32_t> places(3 * rows_, rows_ - 1);
-    each_row(kernels_.combine, {x, routes, places.data(), out}, out);
-    for (int function = 0; function <= static_cast<int>(Activation::relu); ++function) {
-      each_row(kernels_.activate, {static_cast<Activation>(function), x, y, out}, out);
-    }
-    each_row(kernels_.angles, {y.data, 1.5f, angles}, angles);
-    each_row(kernels_.rotate, {x, angles, width, out}, out);
-    const float* matrix = random(width * (width + kGroup), 1).data;
-    each_row(kernels_.mix_heads, {x, width, width, y.data, angles.data, matrix, out}, out);
+    each_row(kernels_.combine, {x, random(6), places.data(), out}, out);
+    const auto bytes = [](Rows rows) { return reinterpret_cast<uint8_t*>(rows.data); };
+    each_row(kernels_.scatter, {bytes(x), width * sizeof(float), places.data(), 3, bytes(out)},
+             out);
   }
 
   void products(int outputs, int columns) {
@@ -45,10 +141,8 @@ class Exercise {
     const GroupRows quantized{groups.data(), static_cast<int>(groups.size()) / rows_};
     for (int row = 0; row < rows_; ++row) kernels_.quantize({x, quantized}, step_, row);
     const int panels = (outputs + kLanes - 1) / kLanes;
-    for (int layout = 0; layout <= static_cast<int>(Layout::q4k); ++layout) {
-      const size_t bytes = kernels_.panel_bytes(static_cast<Layout>(layout), columns);
-      auto halves = random_halves(panels * bytes / 2);
-      const Matrix matrix{static_cast<Layout>(layout), outputs, columns, as_bytes(halves), bytes};
+    for (size_t layout = 0; layout < std::size(kLayoutNames); ++layout) {
+      const Matrix matrix = data_.matrix(kernels_, static_cast<Layout>(layout), outputs, columns);
       kernels_.matmul({matrix, x, quantized, random(outputs).data, out}, {0, panels}, {0, rows_});
       absorb(out);
       kernels_.embed({matrix, false, embedded}, step_, 0);
@@ -63,7 +157,7 @@ class Exercise {
     for (const Layout layout : {Layout::q8, Layout::q4_offset}) {
       std::vector<uint16_t> panel(kernels_.panel_bytes(layout, columns) / 2);
       kernels_.pack_panel({data, Layout::f32, 3, columns, importance.data}, layout,
-                          as_bytes(panel));
+                          reinterpret_cast<uint8_t*>(panel.data()));
       for (const uint16_t half : panel) absorb(half);
     }
   }
@@ -96,13 +190,12 @@ class Exercise {
 
   void attention(int dim, int queries_a_task, int window) {
     const Rows queries = random(dim), keys = random(dim), values = random(dim), out = random(dim);
-    for (int index = 0; index <= static_cast<int>(KVFormat::turbo3); ++index) {
+    for (int index = 0; index < std::ssize(kKVFormatNames); ++index) {
       const auto format = static_cast<KVFormat>(index);
       if (format != KVFormat::f16 && dim % kGroup) continue;
       const size_t bytes = kernels_.page_bytes(format, dim);
-      auto memory = random_halves((rows_ / kLanes + 1) * bytes);
-      const Pages pages{as_bytes(memory), format,    format, 1, dim, bytes,
-                        2 * bytes,        2 * bytes, window};
+      uint8_t* memory = data_.bytes((rows_ / kLanes + 1) * 2 * bytes);
+      const Pages pages{memory, format, format, 1, dim, bytes, 2 * bytes, 2 * bytes, window, 0};
       for (int head = 0; head < pages.kv_heads; ++head) {
         kernels_.store_kv({keys, values, pages}, step_, head, {0, rows_});
       }
@@ -125,26 +218,17 @@ class Exercise {
   uint64_t digest = 0;
 
  private:
-  uint32_t next() {
-    state_ = state_ * 6364136223846793005u + 1442695040888963407u;
-    return static_cast<uint32_t>(state_ >> 32);
-  }
+  Rows random(int width) { return data_.rows(width, rows_); }
+  Rows random(int width, int rows) { return data_.rows(width, rows); }
 
-  Rows random(int width) { return random(width, rows_); }
-  Rows random(int width, int rows) {
-    auto& floats = arrays_.emplace_back(width * rows);
-    for (float& x : floats) x = static_cast<float>(static_cast<int32_t>(next())) * 0x1p-28f;
-    return {floats.data(), width, static_cast<size_t>(width)};
-  }
-
-  // Finite and below 2 as f16, as bf16 and in pairs as f32.
-  std::vector<uint16_t> random_halves(size_t count) {
-    std::vector<uint16_t> halves(count);
-    for (uint16_t& half : halves) half = static_cast<uint16_t>(next() & 0xbfff);
-    return halves;
-  }
-  static uint8_t* as_bytes(std::vector<uint16_t>& halves) {
-    return reinterpret_cast<uint8_t*>(halves.data());
+  template <class Op>
+  void every_variant(void (*kernel)(const Op&, const Step&, int), int width) {
+    SampleArguments samples(kernels_, data_, rows_, width);
+    do {
+      Op op{};
+      op.read(samples);
+      each_row(kernel, op, samples.written);
+    } while (samples.next_variant());
   }
 
   template <class Op>
@@ -165,9 +249,9 @@ class Exercise {
   const int rows_;
   std::vector<int32_t> numbers_;  // tokens, positions and blocks alike
   std::vector<const int32_t*> tables_;
+  const int32_t* const* only_group_;
   Step step_;
-  std::deque<std::vector<float>> arrays_;
-  uint64_t state_ = 1;
+  RandomData data_;
 };
 
 }  // namespace
@@ -178,6 +262,7 @@ uint64_t exercise(const Kernels& kernels, bool thorough) {
   for (const int rows : thorough ? std::vector{1, 2, 3, 4, 5, 6, 13, 275} : std::vector{7}) {
     Exercise test(kernels, rows);
     test.row_operations(thorough ? 150 : 22);
+    test.moves_between_rows(thorough ? 150 : 22);
     test.products(thorough ? 75 : 33, thorough ? 333 : 40);
     test.packing(thorough ? 333 : 32);
     test.attention(32, 7, 5);

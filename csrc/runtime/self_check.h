@@ -5,7 +5,7 @@
 
 namespace firstword {
 
-// A hash of what every kernel makes of fixed inputs. It takes milliseconds, or, if `thorough`,
+// Hashes what every kernel makes of fixed inputs. It takes milliseconds, or, if `thorough`,
 // long enough to reach every tile shape.
 uint64_t exercise(const Kernels& kernels, bool thorough);
 

@@ -37,7 +37,7 @@ void Routing::sort(int rows) {
 
 void RowStage::run(Range rows) {
   for (int row = rows.begin; row < rows.end; ++row) {
-    for (const auto& operation : chain) operation(batch_.step, row);
+    for (const auto& operation : chain) operation(current_.step, row);
   }
 }
 
@@ -109,28 +109,28 @@ void StoreStage::plan(int rows) {
 void StoreStage::run(Range claimed) {
   for (int tile = claimed.begin; tile < claimed.end; ++tile) {
     const int head = tile % op_.pages.kv_heads, row = tile / op_.pages.kv_heads * kLanes;
-    kernels_.store_kv(op_, batch_.step, head, {row, std::min(row + kLanes, rows_)});
+    kernels_.store_kv(op_, current_.step, head, {row, std::min(row + kLanes, rows_)});
   }
 }
 
 void DeltaNetStage::run(Range claimed) {
   for (int tile = claimed.begin; tile < claimed.end; ++tile) {
     const int sequence = tile / op_.value_heads;
-    const Range rows{batch_.row_offsets[sequence], batch_.row_offsets[sequence + 1]};
-    const int32_t* slots = &batch_.slots[2 * sequence];
-    kernels_.delta_net(op_, batch_.step, {rows, tile % op_.value_heads, slots[0], slots[1]});
+    const Range rows{current_.row_offsets[sequence], current_.row_offsets[sequence + 1]};
+    const int32_t* states = current_.step.tables[cache_group_][rows.begin];
+    kernels_.delta_net(op_, current_.step, {rows, tile % op_.value_heads, states[0], states[1]});
   }
 }
 
-void AttentionPlan::update(const Batch& batch) {
+void AttentionPlan::update(const StepContext& current) {
   const int sharing = shape.heads / shape.kv_heads;
   items.clear();
-  for (size_t sequence = 0; sequence + 1 < batch.row_offsets.size(); ++sequence) {
-    const int end = batch.row_offsets[sequence + 1] * sharing;
-    for (int first = batch.row_offsets[sequence] * sharing; first < end; first += kTaskQueries) {
+  for (size_t sequence = 0; sequence + 1 < current.row_offsets.size(); ++sequence) {
+    const int end = current.row_offsets[sequence + 1] * sharing;
+    for (int first = current.row_offsets[sequence] * sharing; first < end; first += kTaskQueries) {
       const Range queries{first, std::min(first + kTaskQueries, end)};
-      const int context = batch.step.positions[(queries.end - 1) / sharing] + 1;
-      const int after_first = batch.step.positions[first / sharing] + 1;
+      const int context = current.step.positions[(queries.end - 1) / sharing] + 1;
+      const int after_first = current.step.positions[first / sharing] + 1;
       const int hidden = shape.window ? std::max(0, after_first - shape.window) : 0;
       const Range spans{hidden / kSpanTokens, divide_up(context, kSpanTokens)};
       // Reading a position costs about as much as four queries' arithmetic on it.
@@ -140,8 +140,8 @@ void AttentionPlan::update(const Batch& batch) {
       }
     }
   }
-  if (batch.threads == 1) return;
-  split_long_tasks(batch.threads);
+  if (current.threads == 1) return;
+  split_long_tasks(current.threads);
   // Longest first, so that the last to finish are short.
   std::stable_sort(items.begin(), items.end(),
                    [](const Item& a, const Item& b) { return a.cost > b.cost; });
@@ -185,10 +185,10 @@ void AttentionPlan::split_long_tasks(int threads) {
 void AttentionStage::run(Range claimed) {
   for (int tile = claimed.begin; tile < claimed.end; ++tile) {
     const AttentionPlan::Item& item = plan_.items[tile];
-    kernels_.attend(op_, batch_.step, item.task);
+    kernels_.attend(op_, current_.step, item.task);
     if (item.split >= 0 && ++plan_.pending[item.split] == item.pieces) {
       plan_.pending[item.split] = 0;
-      kernels_.merge_spans(op_, batch_.step, item.task);
+      kernels_.merge_spans(op_, current_.step, item.task);
     }
   }
 }

@@ -11,22 +11,22 @@
 
 namespace firstword {
 
-// A step as the stages see it.
-struct Batch {
+// The current step, as the stages see it.
+struct StepContext {
   Step step;
   std::vector<int32_t> row_offsets;  // sequence i has rows [row_offsets[i], row_offsets[i + 1])
-  std::vector<int32_t> slots;        // for each sequence, its recurrent state's source and target
   int threads;
 };
 
 class ProgramStage : public Stage {
  public:
-  ProgramStage(const Kernels& kernels, const Batch& batch) : kernels_(kernels), batch_(batch) {}
+  ProgramStage(const Kernels& kernels, const StepContext& current)
+      : kernels_(kernels), current_(current) {}
   virtual void plan(int rows) = 0;
 
  protected:
   const Kernels& kernels_;
-  const Batch& batch_;
+  const StepContext& current_;
 };
 
 // A step's (token, choice) pairs, sorted by expert.
@@ -78,7 +78,7 @@ class MatmulStage final : public ProgramStage {
   int rows_ = 0, band_rows_ = 0, strip_panels_ = 0, strips_ = 0;
 };
 
-// The same for experts, each on its own rows. A tile is a few panels of an expert that has any.
+// Independent products of experts, each on its own rows. A tile is a few panels of a chosen expert.
 class ExpertStage final : public ProgramStage {
  public:
   using ProgramStage::ProgramStage;
@@ -97,8 +97,8 @@ class ExpertStage final : public ProgramStage {
 // A tile is a KV head of a few rows. The pages are cold, so even one row is worth sharing out.
 class StoreStage final : public ProgramStage {
  public:
-  StoreStage(const Kernels& kernels, const Batch& batch, StoreKV op)
-      : ProgramStage(kernels, batch), op_(op) {}
+  StoreStage(const Kernels& kernels, const StepContext& current, StoreKV op)
+      : ProgramStage(kernels, current), op_(op) {}
   void plan(int rows) override;
   void run(Range tiles) override;
 
@@ -107,18 +107,22 @@ class StoreStage final : public ProgramStage {
   int rows_ = 0;
 };
 
-// A tile is a value head of a sequence.
+// A tile is a value head of a sequence. The sequence's table in the cache group has two blocks:
+// the state to read and the state to write.
 class DeltaNetStage final : public ProgramStage {
  public:
-  DeltaNetStage(const Kernels& kernels, const Batch& batch, DeltaNet op)
-      : ProgramStage(kernels, batch), op_(op) {
+  DeltaNetStage(const Kernels& kernels, const StepContext& current, DeltaNet op, int cache_group)
+      : ProgramStage(kernels, current), op_(op), cache_group_(cache_group) {
     uneven = true;
   }
-  void plan(int) override { tiles = static_cast<int>(batch_.slots.size() / 2) * op_.value_heads; }
+  void plan(int) override {
+    tiles = static_cast<int>(current_.row_offsets.size() - 1) * op_.value_heads;
+  }
   void run(Range tiles) override;
 
  private:
   const DeltaNet op_;
+  const int cache_group_;
 };
 
 // A step's attention tasks. Layers of one shape share them.
@@ -137,7 +141,7 @@ class AttentionPlan {
   };
 
   explicit AttentionPlan(Shape shape) : shape(shape) {}
-  void update(const Batch& batch);
+  void update(const StepContext& current);
 
   const Shape shape;
   std::vector<Item> items;
@@ -152,8 +156,9 @@ class AttentionPlan {
 // A tile is a task of the plan.
 class AttentionStage final : public ProgramStage {
  public:
-  AttentionStage(const Kernels& kernels, const Batch& batch, Attention op, AttentionPlan& plan)
-      : ProgramStage(kernels, batch), op_(op), plan_(plan) {
+  AttentionStage(const Kernels& kernels, const StepContext& current, Attention op,
+                 AttentionPlan& plan)
+      : ProgramStage(kernels, current), op_(op), plan_(plan) {
     uneven = true;
   }
   void plan(int) override { tiles = static_cast<int>(plan_.items.size()); }

@@ -11,8 +11,9 @@ from unittest import mock
 import numpy as np
 
 from firstword import LLM
+from firstword.devices.cpu.stages import STEP_ROWS
 from firstword.sampling.sampler import Sampler
-from firstword.step import BLOCK_TOKENS, MAX_STEP_ROWS, StepPlan
+from firstword.step import BLOCK_TOKENS, StepPlan
 
 # Prose and code that come with Python.
 FOREIGN_TEXT = inspect.getsource(textwrap)
@@ -22,34 +23,38 @@ def engine_of(llm):
     return llm._service.router.engine
 
 
-def plan_for(spans, slots=()):
-    """Each span is (tokens, first position, block table). Every row gets logits."""
+def plan_for(groups, spans, states=()):
+    """Each span is (tokens, first position, block table). Every row gets logits.
+
+    `states` has each sequence's recurrent state to read and to write. By default sequence i has i.
+    """
     tokens = [token for span, _, _ in spans for token in span]
+    kv_tables = [list(table) for _, _, table in spans]
+    states = states or [(index, index) for index in range(len(spans))]
     return StepPlan(
-        tuple(tokens),
-        tuple(start + i for span, start, _ in spans for i in range(len(span))),
-        tuple(accumulate((len(span) for span, _, _ in spans), initial=0)),
-        tuple(block for _, _, table in spans for block in table),
-        tuple(accumulate((len(table) for _, _, table in spans), initial=0)),
-        tuple(range(len(tokens))),
-        slots=tuple(slot for slot in slots for _ in range(2)),
+        tokens=tokens,
+        positions=[start + i for span, start, _ in spans for i in range(len(span))],
+        row_offsets=list(accumulate((len(span) for span, _, _ in spans), initial=0)),
+        tables=[states if group.kind == "state" else kv_tables for group in groups],
+        logit_rows=list(range(len(tokens))),
     )
 
 
-def run_chunks(backend, tokens, sizes=(MAX_STEP_ROWS,)):
+def run_chunks(runner, tokens, sizes=(STEP_ROWS,)):
     """The logits of every position, computed in chunks of these sizes in turn."""
     table = range(len(tokens) // BLOCK_TOKENS, -1, -1)
     rows, turn = [], 0
     while len(rows) < len(tokens):
         chunk = tokens[len(rows) :][: sizes[turn % len(sizes)]]
-        rows += [row.copy() for row in backend.run(plan_for([(chunk, len(rows), table)]))]
+        plan = plan_for(runner.groups, [(chunk, len(rows), table)])
+        rows += [row.copy() for row in runner.outputs(plan)]
         turn += 1
     return np.array(rows)
 
 
-def our_logits(model, tokens, sizes=(MAX_STEP_ROWS,), **options):
+def our_logits(model, tokens, sizes=(STEP_ROWS,), **options):
     with LLM(model, **options) as llm:
-        return run_chunks(engine_of(llm).worker.backend, tokens, sizes)
+        return run_chunks(engine_of(llm).runner, tokens, sizes)
 
 
 @functools.lru_cache(maxsize=1)

@@ -26,7 +26,7 @@ class Batch:
         # Only what differs from the default, so that a field added later changes nothing.
         given = {f.name: getattr(params, f.name) for f in fields(params)}
         changed = {k: v for k, v in given.items() if v != getattr(SamplingParams(), k)}
-        template = service.encoder.template
+        template = service.prompts.template
         settings = [
             service.setup.fingerprint,
             service.options.max_context,

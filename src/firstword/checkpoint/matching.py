@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from firstword.checkpoint.tensor_names import text_tensors
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
-from firstword.ops.interface import Matrix, Weight
+from firstword.graph.weights import Matrix, Weight
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
+from firstword.arrays import Bytes
 from firstword.files import replacing
 from firstword.hardware import available_bytes, reserve
-from firstword.ops.interface import Bytes
 
 log = logging.getLogger("firstword")
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from firstword.arrays import Bytes
 from firstword.errors import ModelError
-from firstword.ops.interface import Bytes
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 from firstword import hardware
 from firstword.cli.terminal import notice, print_table
 from firstword.config import EngineOptions
+from firstword.devices.cpu.isa import choose_isa
 from firstword.errors import OptionError
 from firstword.hardware import format_bytes
 from firstword.insight.limits import Probe
@@ -20,7 +21,7 @@ def bench_model(
     name: str, options: EngineOptions, works: list[Work], repeats: int, profile: bool, as_json: bool
 ) -> None:
     model = open_model(name, options)
-    setup, isa = model.setup, model.worker.isa
+    setup, isa = model.setup, choose_isa()
     works = [fitted for work in works if (fitted := _fitted(work, model))]
     if not works:
         raise OptionError("Nothing fits the context. Lower --prompt-tokens and --output-tokens.")
@@ -35,7 +36,7 @@ def bench_model(
 
     rows = []
     for work, timing in zip(works, timings, strict=True):
-        least_s, bound = limits.least_seconds(setup.step, work.load())
+        least_s, bound = limits.least_seconds(setup.step, work.size(setup.step_rows))
         tokens = work.tokens * work.sequences
         row = {"name": work.name, "tokens_per_s": tokens / timing.seconds, "bound": bound}
         row |= {"limit_tokens_per_s": tokens / least_s, "share_of_limit": least_s / timing.seconds}
@@ -65,11 +66,10 @@ def _fitted(work: Work, model: OpenModel) -> Work | None:
     """A depth beyond the context is lowered to it."""
     room = model.setup.max_context - work.tokens
     work = replace(work, depth=min(work.depth, max(room, 0)))
-    pools = model.setup.pools
-    if (
-        room < 0
-        or work.kv_tokens > pools.plain_blocks * BLOCK_TOKENS
-        or 0 < pools.slots < work.sequences
+    kv_blocks = work.kv_tokens // BLOCK_TOKENS
+    if room < 0 or any(
+        group.num_blocks < (work.sequences if group.kind == "state" else kv_blocks)
+        for group in model.setup.groups
     ):
         notice(f"Skipping {work.name}: it does not fit the context or the KV pool.")
         return None

@@ -8,8 +8,7 @@ import typer
 
 from firstword.cli import options as flags
 from firstword.cli.terminal import notice
-from firstword.config import EngineOptions
-from firstword.errors import FirstwordError, OptionError
+from firstword.errors import FirstwordError
 from firstword.request import SamplingParams
 
 
@@ -47,24 +46,22 @@ def explain(
         stop=stop or (),
     )
     chat = [*flags.opening_messages(system, raw), {"role": "user", "content": prompt}]
-    if EngineOptions.resolve(options).is_parallel:
-        raise OptionError("explain runs in one process. Leave out the parallel options.")
 
     from firstword.cli.explain_text import print_report
+    from firstword.devices.cpu.isa import choose_isa
     from firstword.insight.explain import as_page, make_report
     from firstword.insight.limits import Probe
-    from firstword.insight.recording import Recording
-    from firstword.ops.isa import choose_isa
-    from firstword.service.service import Service
+    from firstword.insight.recording import Recorder
 
-    service = Service(model, options | {"draft": "off"})  # one token a step is easier to follow
+    recorder = Recorder(model, options)
+    service = recorder.service
     try:
-        plain = raw or (system is None and service.encoder.template is None)
-        run = Recording(service, prompt if plain else chat, params)
+        plain = raw or (system is None and service.prompts.template is None)
+        recorder.run(prompt if plain else chat, params)
     finally:
         service.close()
     limits = Probe(choose_isa(), service.setup.threads).limits(service.setup.step)
-    report = make_report(service, run, limits, layer, head)
+    report = make_report(recorder, limits, layer, head)
     if as_json:
         print(json.dumps(report))
     else:

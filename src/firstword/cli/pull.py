@@ -11,5 +11,5 @@ def pull(model: Model, **options: object) -> None:
     from firstword.service.drafting import open_with_drafters
 
     opened, _ = open_with_drafters(model, EngineOptions.resolve(options), refresh=True)
-    if not opened.setup.kept_on_disk:
+    if not opened.kept_on_disk:
         raise FirstwordError("The packed weights were not kept. Give a writable --cache-dir.")

@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from firstword.engine.guessing import with_guesses
+from firstword.arrays import Floats
+from firstword.devices.cpu.isa import choose_isa
+from firstword.devices.device import Runner
+from firstword.engine.drafting import with_drafts
 from firstword.engine.job import Job
 from firstword.errors import RanksLostError
-from firstword.ops.interface import Floats
 from firstword.request import FinishReason
-from firstword.scheduling.batch import Batch, Chunk
+from firstword.scheduling.batch import Batch
 from firstword.scheduling.scheduler import Scheduler
-from firstword.scheduling.sequence import Sequence
+from firstword.scheduling.sequence import Chunk, Sequence
 from firstword.speculation.drafter import Drafter
-from firstword.worker.worker import Outcome, Reading, Worker
+from firstword.worker.worker import LogitReader, Outcome, Reading
 
 
 @dataclass
@@ -44,8 +46,9 @@ class _Flight:
 class Engine:
     """Not thread-safe: an EngineLoop owns it."""
 
-    def __init__(self, scheduler: Scheduler, worker: Worker, drafter: Drafter | None) -> None:
-        self.scheduler, self.worker, self.drafter = scheduler, worker, drafter
+    def __init__(self, scheduler: Scheduler, runner: Runner, drafter: Drafter | None) -> None:
+        self.scheduler, self.runner, self.drafter = scheduler, runner, drafter
+        self._reader, self._restarts = LogitReader(choose_isa()), runner.restarts
         self.counters = Counters()
         self.jobs: dict[Sequence, Job] = {}
         self._flights: deque[_Flight] = deque()
@@ -65,7 +68,7 @@ class Engine:
     def step(self) -> None:
         """Starts as many steps as the worker takes, and finishes the oldest."""
         self.recover()
-        while len(self._flights) < self.worker.steps_in_flight and self._launch():
+        while len(self._flights) < self.runner.steps_in_flight and self._launch():
             pass
         if self._flights:
             with suppress(RanksLostError):  # the next step recovers
@@ -75,7 +78,9 @@ class Engine:
 
     def recover(self) -> None:
         """A worker that has restarted has no KV, so every sequence is computed again."""
-        if self.worker.has_lost_memory():
+        self.runner.wait_until_ready()
+        if self._restarts != self.runner.restarts:
+            self._restarts = self.runner.restarts
             self._flights.clear()
             self.scheduler.start_over()
 
@@ -88,20 +93,26 @@ class Engine:
         if not jobs:
             return False
         if self.drafter:
-            batch = with_guesses(batch, jobs, self.scheduler, self.drafter)
+            batch = with_drafts(batch, jobs, self.scheduler, self.drafter)
         began = time.perf_counter()
         readings = [self._begin(*pair, began) for pair in zip(jobs, batch.chunks, strict=True)]
-        self._flights.append(_Flight(batch, jobs, readings, began, self.worker.begin(batch.plan())))
+        self._flights.append(
+            _Flight(
+                batch, jobs, readings, began, self.runner.start(batch.plan(self.scheduler.caches))
+            )
+        )
         return True
 
     def _land(self, flight: _Flight) -> None:
         batch, logits = flight.batch, flight.wait()
         for reading, chunk in zip(flight.readings, batch.chunks, strict=True):
             reading.wanted = chunk in chunk.sequence.in_flight  # unless aborted or preempted since
-        outcomes = self.worker.read(logits, flight.readings)
-        self.scheduler.cost.observe(batch.load, self.worker.step_seconds(flight.began))
+        outcomes = self._reader.read(logits, flight.readings)
+        self.scheduler.cost.observe(
+            batch.size, self.runner.step_seconds(time.perf_counter() - flight.began)
+        )
         self.counters.steps += 1
-        self.counters.computed_tokens += batch.load.rows
+        self.counters.computed_tokens += batch.size.rows
         for job, chunk, outcome in zip(flight.jobs, batch.chunks, outcomes, strict=True):
             try:
                 if outcome:
@@ -111,16 +122,16 @@ class Engine:
                 job.listener.fail(error)
 
     def _begin(self, job: Job, chunk: Chunk, now: float) -> Reading:
-        sequence, scored = job.sequence, chunk.scored
+        sequence, scored = job.sequence, chunk.prompt_logprob_positions
         if job.started_at is None:
             job.started_at = now
             self.counters.prompt_tokens += sequence.prompt_length
             self.counters.cached_tokens += sequence.num_cached_tokens or 0
         targets = sequence.tokens[scored.start + 1 : scored.stop + 1] if scored else ()
-        job.drafted_tokens += len(chunk.guesses)
-        self.counters.drafted_tokens += len(chunk.guesses)
+        job.drafted_tokens += len(chunk.draft_tokens)
+        self.counters.drafted_tokens += len(chunk.draft_tokens)
         sampler = job.sampler if chunk.reaches_end else None
-        return Reading(targets, sequence.score_top or 0, sampler, chunk.guesses)
+        return Reading(targets, sequence.prompt_top or 0, sampler, chunk.draft_tokens)
 
     def _record(self, job: Job, chunk: Chunk, outcome: Outcome) -> None:
         if outcome.error:
@@ -130,8 +141,8 @@ class Engine:
             return
         job.first_token_at = job.first_token_at or time.perf_counter()
         reason = self._extend(job, chunk, outcome)
-        if chunk.guesses:
-            self.scheduler.settle_guesses(job.sequence)
+        if chunk.draft_tokens:
+            self.scheduler.settle_drafts(job.sequence)
         if reason:
             self._remove(job)
             job.listener.finish(job, reason)
@@ -142,7 +153,9 @@ class Engine:
         if len(tokens) == job.max_length:  # only the prompt's scores were wanted
             return "length"
         complete_at = len(tokens) + len(outcome.tokens) if job.sampler.finished else None
-        for (token, logprob), guess in zip(outcome.tokens, (*chunk.guesses, None), strict=False):
+        for (token, logprob), guess in zip(
+            outcome.tokens, (*chunk.draft_tokens, None), strict=False
+        ):
             tokens.append(token)
             job.accepted_tokens += token == guess
             self.counters.accepted_tokens += token == guess

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Protocol, cast
+from typing import Protocol
 
 from firstword.request import FinishReason, Logprob, Timings
 from firstword.sampling.sampler import Sampler
@@ -38,12 +38,13 @@ class Job:
     accepted_tokens: int = 0
 
     def prompt_logprobs(self) -> list[Logprob | None] | None:
-        top = self.sequence.score_top
+        top = self.sequence.prompt_top
         if top is None:
             return None
         # Those from the cache may list more alternatives than were asked for.
-        scores = cast(list[Logprob | None], self.sequence.scores)
-        return [entry and replace(entry, top=entry.top[:top]) for entry in scores]
+        return [
+            entry and replace(entry, top=entry.top[:top]) for entry in self.sequence.prompt_logprobs
+        ]
 
     def timings(self) -> Timings:
         now = time.perf_counter()

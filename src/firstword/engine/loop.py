@@ -90,7 +90,7 @@ class EngineLoop:
             job.listener.fail(UnavailableError(self._stopped))
         self._after_step()
         # This gives back the weights, the KV memory and the threads.
-        del self.engine.worker, self.engine.drafter
+        del self.engine.runner, self.engine.drafter
 
     def _take_mail(self) -> bool:
         with self._changed:

@@ -2,51 +2,53 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import groupby
 
 from firstword.engine.engine import Engine
-from firstword.engine.handover import Handover, Traffic
 from firstword.engine.job import Job
+from firstword.engine.kv_transfer import KVTransfer, Traffic
 from firstword.engine.loop import EngineLoop
 from firstword.errors import QueueFullError
-from firstword.scheduling import sequence as sequences
+from firstword.scheduling.sequence import Sequence
 from firstword.step import BLOCK_TOKENS
 
-_ANSWER_TOKENS = 64  # what an open answer weighs, in prompt tokens
+_ANSWER_TOKENS = 64  # an open answer counts as much as this many prompt tokens
 _PROMISED_BLOCKS = 1 << 14
-_LEAST_HANDOVER_TOKENS = 4 * BLOCK_TOKENS
+_LEAST_TRANSFER_TOKENS = 4 * BLOCK_TOKENS
 
 
 class _Replica:
     def __init__(self, loop: EngineLoop) -> None:
         self.loop = loop
-        self.expected: set[Handover] = set()
-        # Blocks of prompts that were sent here, and may not have been computed yet.
+        self.incoming: set[KVTransfer] = set()
+        # These are the blocks of prompts that were sent here, and may not have been computed yet.
         self._promised: OrderedDict[bytes, None] = OrderedDict()
 
-    def missing_tokens(self, sequence: sequences.Sequence, hoping: bool = True) -> int:
-        pool, found = self.loop.engine.scheduler.pool, 0
-        promised = self._promised if hoping and (self.expected or self.loop.open_jobs()) else ()
-        for digest in _hashes(sequence):
-            if pool.find(digest) is None and digest not in promised:
+    def missing_tokens(self, sequence: Sequence, count_promised: bool = True) -> int:
+        """Estimates how much of the prompt it would compute. It reads another thread's pools."""
+        caches, is_busy = self.loop.engine.scheduler.caches, self.incoming or self.loop.open_jobs()
+        promised = self._promised if count_promised and is_busy else ()
+        found = caches[0].find(sequence, sequence.num_findable_blocks).length if caches else 0
+        for digest in _hashes(sequence)[found:]:
+            if digest not in promised:
                 break
-            found += BLOCK_TOKENS
-        return len(sequence.tokens) - found
+            found += 1
+        return len(sequence.tokens) - found * BLOCK_TOKENS
 
     def backlog_tokens(self) -> int:
         waiting = (
             _ANSWER_TOKENS + job.sequence.num_pending_tokens for job in self.loop.open_jobs()
         )
-        return sum(waiting) + _ANSWER_TOKENS * len(self.expected)
+        return sum(waiting) + _ANSWER_TOKENS * len(self.incoming)
 
-    def promise(self, sequence: sequences.Sequence) -> None:
+    def promise(self, sequence: Sequence) -> None:
         self._promised.update(dict.fromkeys(_hashes(sequence)))
         while len(self._promised) > _PROMISED_BLOCKS:
             self._promised.popitem(last=False)
 
 
-def _hashes(sequence: sequences.Sequence) -> list[bytes]:
+def _hashes(sequence: Sequence) -> list[bytes]:
     return [sequence.block_hash(index) for index in range(sequence.num_findable_blocks)]
 
 
@@ -54,10 +56,10 @@ class Router:
     """The last `prefilling` of the engines only prefill, and hand their blocks to the others."""
 
     def __init__(
-        self, engines: Sequence[Engine], prefilling: int, after_step: Callable[[], None]
+        self, engines: list[Engine], prefilling: int, wake_readers: Callable[[], None]
     ) -> None:
-        self.engines, self.traffic, self._after_step = engines, Traffic(), after_step
-        self._loops = [EngineLoop(engine, after_step) for engine in engines]
+        self.engines, self.traffic, self._wake_readers = engines, Traffic(), wake_readers
+        self._loops = [EngineLoop(engine, wake_readers) for engine in engines]
         replicas, decoding = list(map(_Replica, self._loops)), len(engines) - prefilling
         self._decoders, self._prefillers = replicas[:decoding], replicas[decoding:]
         self._routing = threading.RLock()
@@ -76,7 +78,7 @@ class Router:
         if max_queue is not None and self.num_waiting >= max_queue:
             raise QueueFullError(f"{self.num_waiting} requests are waiting. Try again shortly.")
 
-    def submit(self, jobs: Sequence[Job], max_queue: int | None = None) -> None:
+    def submit(self, jobs: list[Job], max_queue: int | None = None) -> None:
         with self._routing:
             self.require_room(max_queue)
             if len(self._loops) == 1:
@@ -90,20 +92,29 @@ class Router:
         sequence = jobs[0].sequence
         decoder = _best(self._decoders, sequence)
         decoder.promise(sequence)
-        hands_over = self._prefillers and sequence.salt is not None
-        if hands_over and decoder.missing_tokens(sequence, hoping=False) >= _LEAST_HANDOVER_TOKENS:
+        may_transfer = self._prefillers and sequence.salt is not None
+        if (
+            may_transfer
+            and decoder.missing_tokens(sequence, count_promised=False) >= _LEAST_TRANSFER_TOKENS
+        ):
             prefiller = _best(self._prefillers, sequence)
             prefiller.promise(sequence)
-            loops = prefiller.loop, decoder.loop
-            Handover(jobs, loops, decoder.expected, self.traffic, self._after_step).start()
+            KVTransfer(
+                jobs,
+                prefiller=prefiller.loop,
+                decoder=decoder.loop,
+                open_transfers=decoder.incoming,
+                traffic=self.traffic,
+                wake_readers=self._wake_readers,
+            ).start()
         else:
             decoder.loop.submit(jobs)
 
-    def abort(self, jobs: Sequence[Job]) -> None:
+    def abort(self, jobs: list[Job]) -> None:
         """Finished jobs are left alone. The others' listeners hear nothing more."""
         for decoder in self._decoders:
-            for handover in list(decoder.expected):
-                handover.abort(jobs)
+            for transfer in list(decoder.incoming):
+                transfer.abort(jobs)
             decoder.loop.abort(jobs)
 
     def close(self) -> None:
@@ -111,5 +122,5 @@ class Router:
             loop.close()
 
 
-def _best(replicas: Sequence[_Replica], sequence: sequences.Sequence) -> _Replica:
+def _best(replicas: list[_Replica], sequence: Sequence) -> _Replica:
     return min(replicas, key=lambda each: each.missing_tokens(sequence) + each.backlog_tokens())

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from firstword.arrays import Floats
 from firstword.errors import OptionError
 from firstword.insight.limits import Limits
-from firstword.insight.recording import AttentionLayer, Recording
-from firstword.ops.interface import Floats
+from firstword.insight.recording import AttentionLayer, Recorder
 from firstword.request import SamplingParams
-from firstword.scheduling.cost import Load
-from firstword.service.service import Service
+from firstword.scheduling.cost import StepSize
 from firstword.step import BLOCK_TOKENS
 
 Json = dict[str, Any]
@@ -23,14 +22,12 @@ _HEAT_BYTES = 3 << 20
 _CANDIDATES = 5
 
 
-def make_report(
-    service: Service, run: Recording, limits: Limits, layer: int | None, head: int | None
-) -> Json:
-    result, setup, params = run.result, service.setup, run.request.params
+def make_report(run: Recorder, limits: Limits, layer: int | None, head: int | None) -> Json:
+    result, setup, params = run.result, run.service.setup, run.request.params
     ids = result.prompt_token_ids + result.token_ids
 
     def piece(token: int) -> str:
-        return service.tokenizer.token_bytes(token).decode(errors="backslashreplace")
+        return run.service.tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
     draws = []
     for draw, token in zip(run.draws, result.token_ids, strict=False):
@@ -53,9 +50,9 @@ def make_report(
             }
         )
     return {
-        "model": service.name,
+        "model": run.service.name,
         "weights": setup.weight_format,
-        "kv_cache": service.options.kv_cache,
+        "kv_cache": run.service.options.kv_cache,
         "text": result.text,
         "token_ids": result.token_ids,
         "prompt_token_ids": result.prompt_token_ids,
@@ -71,13 +68,13 @@ def make_report(
         "kv": {"block_tokens": BLOCK_TOKENS, "bytes_per_token": setup.kv_bytes_per_token},
         "draws": draws,
         "finish_reason": result.finish_reason,
-        "why_it_stopped": _why(service, run),
-        **_times(service, run, limits),
+        "why_it_stopped": _why(run),
+        **_times(run, limits),
     }
 
 
 def as_page(report: Json) -> str:
-    """One file. Data is JSON in which nothing can close its element."""
+    """Makes one HTML file. The report is JSON in which nothing can close its script element."""
     parts = {
         "/*STYLE*/": (_WEB / "style.css").read_text(),
         "/*SCRIPT*/": (_WEB / "dom.js").read_text() + (_WEB / "explain.js").read_text(),
@@ -100,7 +97,7 @@ def _softmax(scores: Floats) -> Floats:
 
 
 def filtered(logits: Floats, params: SamplingParams) -> Floats:
-    """The distribution that the sampler draws from. Its Gumbel race never has to spell it out."""
+    """Gives the distribution that the sampler draws from, which it never has to spell out."""
     order = np.argsort(-logits, kind="stable")
     order = order[: 1 if not params.temperature else max(params.top_k or 0, 0) or None]
     shares = _softmax(logits[order].astype(np.float64) / (params.temperature or 1))  # type: ignore[arg-type]
@@ -113,13 +110,13 @@ def filtered(logits: Floats, params: SamplingParams) -> Floats:
 
 
 def _by_head(rows: list[Floats], dim: int, heads: int = 0) -> Floats:
-    """[head, position, dimension]; KV heads are repeated for the query heads that share them."""
+    """Gives [head, position, dimension], with KV heads repeated for their query heads."""
     own = np.array(rows).reshape(len(rows), -1, dim).swapaxes(0, 1)
     return np.repeat(own, heads // len(own) or 1, axis=0)
 
 
 def _scores(layer: AttentionLayer) -> Floats:
-    """[head, query, key]. The kernels never hold these whole, so they are made again here."""
+    """Computes attention's scores again, as [head, query, key], since no kernel keeps them."""
     queries = _by_head(layer.queries.rows, layer.cache.head_dim)
     keys = _by_head(layer.keys.rows, layer.cache.head_dim, len(queries))
     scores: Floats = queries @ keys.swapaxes(1, 2) * layer.scale
@@ -128,8 +125,8 @@ def _scores(layer: AttentionLayer) -> Floats:
     return scores
 
 
-def _one_head(run: Recording, number: int | None, head: int | None) -> Json | None:
-    """At the prompt's last token. By default, the middle layer's head that least ignores it."""
+def _one_head(run: Recorder, number: int | None, head: int | None) -> Json | None:
+    """Follows one head at the prompt's last token: by default, a busy one in the middle layer."""
     numbered = {layer.layer: layer for layer in run.layers}
     if number is not None and number not in numbered:
         raise OptionError(f"--layer must be one with attention: {', '.join(map(str, numbered))}.")
@@ -162,7 +159,7 @@ def _one_head(run: Recording, number: int | None, head: int | None) -> Json | No
 
 
 def _heat_maps(layers: list[AttentionLayer]) -> list[Json]:
-    """Each head's lower triangle, row by row, with a byte for the square root of each weight."""
+    """Gives each head's lower triangle by rows, with a byte for the square root of each weight."""
     maps, every = [], sum(len(a.queries.rows[0]) // a.cache.head_dim for a in layers)
     for layer in layers:
         size = min(len(layer.queries.rows), math.isqrt(2 * _HEAT_BYTES // every))
@@ -173,24 +170,24 @@ def _heat_maps(layers: list[AttentionLayer]) -> list[Json]:
     return maps
 
 
-def _why(service: Service, run: Recording) -> str:
+def _why(run: Recorder) -> str:
     result, last = run.result, run.result.token_ids[-1]
     if result.finish_reason == "length":
-        full = run.request.max_length == service.setup.max_context
+        full = run.request.max_length == run.service.setup.max_context
         return "It reached the context limit." if full else "It reached --max-tokens."
-    if last in service.defaults.eos_ids:
+    if last in run.service.defaults.eos_ids:
         return f"The model chose token {last}, which ends an answer."
     return "The text reached a --stop string."
 
 
-def _times(service: Service, run: Recording, limits: Limits) -> Json:
+def _times(run: Recorder, limits: Limits) -> Json:
     timings, prompt = run.result.timings, len(run.request.tokens)
-    loads, done = {"prefill": Load(steps=0), "decode": Load(steps=0)}, 0
+    sizes, done = {"prefill": StepSize(steps=0), "decode": StepSize(steps=0)}, 0
     for rows in run.embeddings.steps:
         name = "prefill" if done < prompt else "decode"
-        load = loads[name].plus(done, rows, int(done + rows >= prompt))
-        loads[name], done = load._replace(steps=load.steps + 1), done + rows
-    first = run.draws[0].seconds_by_operation
+        size = sizes[name].plus(done, rows, int(done + rows >= prompt))
+        sizes[name], done = size._replace(steps=size.steps + 1), done + rows
+    first = run.prefill_seconds_by_operation
     later = {name: total - first[name] for name, total in run.seconds_by_operation.items()}
     spent = {"prefill": first, "decode": {name: s for name, s in later.items() if s}}
     phases: list[Json] = [
@@ -201,15 +198,15 @@ def _times(service: Service, run: Recording, limits: Limits) -> Json:
         ("prefill", timings.prefill_s),
         ("decode", timings.total_s - timings.ttft_s),
     ):
-        if loads[name].rows:
-            least_s, bound = limits.least_seconds(service.setup.step, loads[name])
+        if sizes[name].rows:
+            least_s, bound = limits.least_seconds(run.service.setup.step, sizes[name])
             rest = {"scheduling, sampling and text": max(0, seconds - sum(spent[name].values()))}
             phases.append(
                 {
                     "name": name,
                     "seconds": seconds,
-                    "tokens": loads[name].rows,
-                    "steps": loads[name].steps,
+                    "tokens": sizes[name].rows,
+                    "steps": sizes[name].steps,
                     "least_seconds": least_s,
                     "bound": bound,
                     "operations": sorted(

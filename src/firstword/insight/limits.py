@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from firstword import hardware
-from firstword.ops.interface import Bytes
-from firstword.ops.isa import Isa
-from firstword.scheduling.cost import Load
+from firstword.arrays import Bytes
+from firstword.devices.cpu.isa import Isa
+from firstword.scheduling.cost import StepSize
 from firstword.worker.work import StepWork
 
 _STREAM_BYTES = 1 << 30  # far beyond any cache
@@ -19,34 +19,34 @@ class Limits:
     int8_multiply_adds_per_s: float
     float_multiply_adds_per_s: float
 
-    def reading_seconds(self, work: StepWork, load: Load) -> float:
-        read = load.steps * work.matrix_bytes(load.rows / load.steps) + load.context * work.kv_bytes
+    def reading_seconds(self, work: StepWork, size: StepSize) -> float:
+        read = size.steps * work.matrix_bytes(size.rows / size.steps) + size.context * work.kv_bytes
         # A sequence has a row of logits in each step that it decodes in.
-        visits = max(load.steps, load.logit_rows)
-        read += min(load.context, load.rows + visits * work.window) * work.window_kv_bytes
+        visits = max(size.steps, size.logit_rows)
+        read += min(size.context, size.rows + visits * work.window) * work.window_kv_bytes
         return (read + visits * work.state_bytes) / self.bandwidth_bytes_per_s
 
-    def computing_seconds(self, work: StepWork, load: Load) -> float:
-        int8 = load.rows * work.int8_products + load.logit_rows * work.head_int8_products
-        floats = load.rows * work.float_products + load.logit_rows * work.head_float_products
-        floats += load.attended * work.attention_products
-        floats += min(load.attended, load.rows * work.window) * work.window_products
+    def computing_seconds(self, work: StepWork, size: StepSize) -> float:
+        int8 = size.rows * work.int8_products + size.logit_rows * work.head_int8_products
+        floats = size.rows * work.float_products + size.logit_rows * work.head_float_products
+        floats += size.attended * work.attention_products
+        floats += min(size.attended, size.rows * work.window) * work.window_products
         return int8 / self.int8_multiply_adds_per_s + floats / self.float_multiply_adds_per_s
 
-    def least_seconds(self, work: StepWork, load: Load) -> tuple[float, str]:
-        """The longer of reading and computing, which at best overlap fully, and which it is."""
+    def least_seconds(self, work: StepWork, size: StepSize) -> tuple[float, str]:
+        """Reading and computing at best overlap fully. This gives the longer time, and its name."""
         return max(
-            (self.reading_seconds(work, load), "bandwidth"),
-            (self.computing_seconds(work, load), "compute"),
+            (self.reading_seconds(work, size), "bandwidth"),
+            (self.computing_seconds(work, size), "compute"),
         )
 
 
-def fill_randomly(data: Bytes) -> None:
-    """For memory that is to be timed, since some systems share or compress pages that are alike."""
-    generator = np.random.SFC64(0)
+def fill_randomly(data: Bytes, seed: int = 0) -> None:
+    """Fills memory that is to be timed, since some systems share or compress equal pages."""
+    generator = np.random.SFC64(seed)
     for start in range(0, len(data), 1 << 20):
         part = data[start : start + (1 << 20)]
-        part[:] = generator.random_raw(1 << 17).view(np.uint8)[: len(part)]
+        part[:] = generator.random_raw(-(-len(part) // 8)).view(np.uint8)[: len(part)]
 
 
 class Probe:
@@ -56,7 +56,7 @@ class Probe:
         fill_randomly(self._data)
 
     def bandwidth(self, rounds: int) -> float:
-        """The best streaming read."""
+        """Measures the best rate of a streaming read, in bytes a second."""
         passes = (self._isa.read_seconds(self._data, n, self._threads) for n in (1, 2, 4) * rounds)
         return self._data.nbytes / min(passes)
 

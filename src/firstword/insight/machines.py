@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from firstword import hardware
+from firstword.devices.cpu.isa import choose_isa
 from firstword.errors import OptionError
 from firstword.insight.limits import Limits, Probe
-from firstword.ops.isa import choose_isa
 from firstword.worker.work import StepWork
 
 # GB/s; fp32 TFLOP/s, or dense f16 on a GPU; how many times faster int8 is; GB of memory.

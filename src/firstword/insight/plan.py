@@ -4,18 +4,17 @@ import math
 from dataclasses import dataclass
 
 from firstword.config import EngineOptions
-from firstword.hardware import usable_cores
+from firstword.graph.ops.attention import Attention
+from firstword.graph.ops.base import CacheOp
+from firstword.graph.ops.rows import Activate, Add
+from firstword.insight.estimate import SpeedEstimator
 from firstword.insight.limits import Limits
 from firstword.insight.machines import Machine
-from firstword.insight.rehearsal import Rehearsal
 from firstword.insight.shapes import Shape
 from firstword.insight.speed import Work
-from firstword.ops.isa import choose_isa
-from firstword.ops.pages import block_bytes
-from firstword.ops.program import scratch_bytes
-from firstword.parallel.layout import Layout
+from firstword.parallel.layout import RankLayout
 from firstword.parallel.share import check_layout
-from firstword.scheduling.cost import Load
+from firstword.scheduling.cost import StepSize
 from firstword.step import BLOCK_TOKENS, WINDOW_SLACK_TOKENS, blocks_for, chunk_rows
 from firstword.worker.memory import room_for_pools
 
@@ -60,57 +59,53 @@ def latency_seconds(ttft_s: float, tpot_s: float, output_tokens: int) -> float:
 
 
 def make_plan(shape: Shape, demand: Demand, machine: Machine, options: EngineOptions) -> Plan:
-    work, layout, traced = shape.work, Layout.of(options), shape.traced
-    check_layout(shape.model, layout)
+    work, layout, graph = shape.work, RankLayout.of(options), shape.graph
+    device, step_rows = shape.device, shape.device.limits.step_rows
+    check_layout(graph, layout)
     # Each rank has a machine to itself, except that ranks divide the machines that were measured.
     hosts = len(options.hosts) or 1
     share = hosts / layout.size if machine.measured else 1
     limits = Limits(*(rate * share * layout.tensor for rate in vars(machine.limits).values()))
     users = -(-demand.users // options.replicas)
 
-    def seconds(job: Work) -> tuple[float, str]:
+    def seconds(job: Work, rows: int) -> tuple[float, str]:
         """For other hardware it is the limit, since we cannot know how close an engine comes."""
-        load = job.load()
+        size = job.size(rows)
         if not (machine.measured or job.decode or layout.stages > 1):  # at best, in one step
-            load = load._replace(steps=1, context=job.tokens)
-        working_s, bound = limits.least_seconds(work, load)
+            size = size._replace(steps=1, context=job.tokens)
+        working_s, bound = limits.least_seconds(work, size)
         if machine.measured:
-            threads = options.threads or usable_cores()
-            working_s = Rehearsal(shape, machine.measured, choose_isa(), threads).seconds(
-                job, limits
-            )
-        total_s = working_s + _talking_seconds(shape, layout, load, across_hosts=hosts > 1)
+            working_s = SpeedEstimator(shape, machine.measured, options).seconds(job, rows, limits)
+        total_s = working_s + _communication_seconds(shape, layout, size, across_hosts=hosts > 1)
         # A prompt's steps follow each other through a pipeline's stages.
-        return total_s * (load.steps + layout.stages - 1) / (load.steps * layout.stages), bound
+        return total_s * (size.steps + layout.stages - 1) / (size.steps * layout.stages), bound
 
     ttft_s, prefill_bound = seconds(
-        Work(False, demand.prompt_tokens, rows=chunk_rows(layout.stages))
+        Work(False, demand.prompt_tokens), chunk_rows(step_rows, layout.stages)
     )
     depth = demand.prompt_tokens + demand.output_tokens // 2
-    tpot_s, decode_bound = seconds(Work(True, 1, -(-users // layout.stages), depth))
+    tpot_s, decode_bound = seconds(Work(True, 1, -(-users // layout.stages), depth), step_rows)
 
     def held(tokens: int, window: int) -> int:
         return blocks_for(min(tokens, window + WINDOW_SLACK_TOKENS) if window else tokens)
 
     per_user = ungrouped = work.state_bytes
-    for cache in traced.caches:
-        size = held(demand.context, cache.window) * block_bytes([cache])
-        width = next(
-            c.output.width for c in traced.calls if c.kind == "attention" and c.cache == cache
-        )
-        per_user += size
-        ungrouped += size * (width // cache.head_dim // cache.kv_heads)
+    query_widths = {op.cache: call.output.width for op, call in graph.calls_of(Attention)}
+    for cache, width in query_widths.items():
+        cache_bytes = held(demand.context, cache.window) * device.cache_bytes(cache)
+        per_user += cache_bytes
+        ungrouped += cache_bytes * (width // cache.head_dim // cache.kv_heads)
     memory = int(machine.memory_bytes * share * layout.replica_size)
     left = memory - shape.weight_bytes
     if machine.measured:  # as the engine would size its pools
-        left = room_for_pools(left - scratch_bytes(traced))
+        left = room_for_pools(left - device.scratch_bytes(graph))
     fitting = max(0, left // per_user) * options.replicas
-    idle = sum(m.rows * m.columns for c in traced.calls for m in c.matrices[c.output.fanout :])
+    idle = sum(m.rows * m.columns for c in graph.calls for m in c.matrices[c.output.fanout :])
     return Plan(
-        parameters=traced.parameters,
-        active_parameters=traced.parameters - idle,
+        parameters=graph.parameters,
+        active_parameters=graph.parameters - idle,
         weight_bytes=shape.weight_bytes,
-        kv_bytes_per_token=block_bytes(traced.caches) // BLOCK_TOKENS,
+        kv_bytes_per_token=sum(map(device.cache_bytes, query_widths)) // BLOCK_TOKENS,
         kv_bytes_per_user=per_user,
         kv_bytes_total=per_user * demand.users,
         kv_bytes_total_without_grouping=ungrouped * demand.users,
@@ -129,20 +124,22 @@ def make_plan(shape: Shape, demand: Demand, machine: Machine, options: EngineOpt
     )
 
 
-def _talking_seconds(shape: Shape, layout: Layout, load: Load, across_hosts: bool) -> float:
+def _communication_seconds(
+    shape: Shape, layout: RankLayout, size: StepSize, across_hosts: bool
+) -> float:
     """All-gathers take log2(ranks) rounds, and between hosts their bytes cross 25 Gbit/s."""
-    calls, width = shape.traced.calls, shape.model.embedding.columns
-    mixers = [call for call in calls if call.kind in ("attention", "recurrence")]
-    rounds = _GATHERS_A_LAYER * len(mixers) * math.ceil(math.log2(layout.tensor))
+    calls, width = shape.graph.calls, shape.model.embedding.columns
+    rounds = _GATHERS_A_LAYER * shape.graph.num_layers * math.ceil(math.log2(layout.tensor))
     seconds = (
-        load.steps
+        size.steps
         * (rounds + layout.stages - 1)
         * _GATHER_S["network" if across_hosts else "memory"]
     )
     if not across_hosts:
         return seconds
-    gathered = [c for c in calls if c.name in ("add", "silu", "gelu", "gelu_tanh")] + mixers
+    # A layer gathers what attention or its recurrence gives, its MLP's hidden row, and both sums.
+    gathered = [call for call in calls if isinstance(call.op, CacheOp | Activate | Add)]
     floats = sum(c.output.width * c.output.fanout for c in gathered) * (1 - 1 / layout.tensor)
-    floats = load.rows * (floats + width * (layout.stages - 1))
-    floats += load.logit_rows * shape.model.vocab_size * (2 - 1 / layout.tensor)
+    floats = size.rows * (floats + width * (layout.stages - 1))
+    floats += size.logit_rows * shape.model.vocab_size * (2 - 1 / layout.tensor)
     return seconds + 4 * floats / _NETWORK_BYTES_PER_S

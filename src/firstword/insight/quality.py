@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from firstword.arrays import Floats
 from firstword.errors import FirstwordError
-from firstword.ops.interface import Floats
 from firstword.progress import progress
 from firstword.service.model import OpenModel
-from firstword.step import MAX_STEP_ROWS, StepPlan
+from firstword.step import StepPlan
 
 DEFAULT_TEXT = Path(__file__).with_name("evaluation.txt")
 
@@ -31,10 +31,10 @@ class Quality:
 
 
 def cut_windows(model: OpenModel, text: str, size: int) -> list[list[int]]:
-    """Each starts as a prompt does: with BOS, if the tokenizer adds it."""
-    tokenizer = model.encoder.tokenizer
+    """Each window starts as a prompt does: with BOS, if the tokenizer adds it."""
+    tokenizer = model.prompts.tokenizer
     start = tokenizer.encode("")[:1]
-    tokens = model.encoder.checked_ids(tokenizer.encode(text, add_special_tokens=False), "text")
+    tokens = model.prompts.checked_ids(tokenizer.encode(text, add_special_tokens=False), "text")
     step = size - len(start)
     windows = [start + tokens[first : first + step] for first in range(0, len(tokens), step)]
     return [window for window in windows if len(window) > 1]
@@ -44,7 +44,7 @@ def compare(
     model: OpenModel, reference: OpenModel, windows: Sequence[list[int]], skip: int = 0
 ) -> Quality:
     """Scores what each position of each window predicts, but for the first `skip`."""
-    if model.encoder.vocab_size != reference.encoder.vocab_size:
+    if model.prompts.vocab_size != reference.prompts.vocab_size:
         raise FirstwordError(
             "The reference has another vocabulary. Give the same model's original."
         )
@@ -75,9 +75,12 @@ def compare(
 
 
 def _log_probabilities(model: OpenModel, tokens: list[int], skip: int) -> Iterator[Floats]:
-    for start in range(0, len(tokens), MAX_STEP_ROWS):
-        chunk = tokens[start : start + MAX_STEP_ROWS]
-        plan = StepPlan.side_by_side([chunk], start, range(max(0, skip - start), len(chunk)))
-        for logits in model.worker.backend.run(plan):
+    runner = model.runner
+    for start in range(0, len(tokens), runner.step_rows):
+        chunk = tokens[start : start + runner.step_rows]
+        plan = StepPlan.side_by_side(
+            runner.groups, [chunk], start, range(max(0, skip - start), len(chunk))
+        )
+        for logits in runner.outputs(plan):
             shifted = logits - logits.max()
             yield shifted - math.log(np.sum(np.exp(shifted), dtype=np.float64))

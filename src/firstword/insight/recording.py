@@ -2,33 +2,35 @@
 
 import queue
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from firstword.arrays import Floats
+from firstword.config import EngineOptions
 from firstword.errors import OptionError
-from firstword.ops.interface import Cache, Floats
-from firstword.ops.program import Program
-from firstword.ops.tracer import Call, Value, host_call
+from firstword.graph.caches import KVCache
+from firstword.graph.graph import Call, Graph, GraphBuilder, rewritten
+from firstword.graph.ops.attention import Attention, StoreKV
+from firstword.graph.ops.base import Value
+from firstword.graph.ops.control import HostCall
 from firstword.request import Result, SamplingParams
 from firstword.service.answer import Event
 from firstword.service.service import Service
+from firstword.step import StepPlan
 
-MAX_POSITIONS = 96  # whose vectors are kept
+MAX_POSITIONS = 96  # vectors are kept for this many positions
 MAX_DRAWS = 256
 COPYING = "explain's own copying"
 
 
 class Tap:
-    """The first rows that pass one place in the program."""
+    """Keeps the first rows that pass one place in the graph."""
 
     def __init__(self) -> None:
         self.rows: list[Floats] = []
-        self.steps: list[int] = []  # the rows of each
+        self.steps: list[int] = []  # the number of rows in each
 
-    def on(self, value: Value) -> Call:
-        return host_call(COPYING, (value,), Value(0, False), self._take)
-
-    def _take(self, inputs: Sequence[Floats], _: Floats) -> None:
+    def __call__(self, plan: StepPlan, inputs: Sequence[Floats], _: Floats) -> None:
         self.steps.append(len(inputs[0]))
         self.rows += list(inputs[0][: MAX_POSITIONS - len(self.rows)].copy())
 
@@ -36,7 +38,7 @@ class Tap:
 @dataclass
 class AttentionLayer:
     layer: int
-    cache: Cache
+    cache: KVCache
     scale: float
     keys: Tap
     values: Tap
@@ -45,52 +47,66 @@ class AttentionLayer:
 
 
 @dataclass
-class Draw:
+class RecordedDraw:
     raw: Floats
     adjusted: Floats  # by bias, penalties and grammar
     blocks: list[int]
-    seconds_by_operation: dict[str, float]  # so far; only for the first
 
 
-class Recording:
-    def __init__(self, service: Service, prompt: object, params: SamplingParams) -> None:
-        worker = service.router.engine.worker
-        if not isinstance(worker.backend, Program):
+class Recorder:
+    """Opens a model with taps in its graph, to run one request."""
+
+    def __init__(self, model: str, options: Mapping[str, object]) -> None:
+        settings = EngineOptions.resolve(options)
+        if settings.is_parallel:
+            raise OptionError("explain runs in one process. Leave out the parallel options.")
+        if settings.backend != "native":
             raise OptionError("explain needs the native backend, in one process.")
-        self.embeddings, self.layers, self.draws = Tap(), list[AttentionLayer](), list[Draw]()
-        worker.backend = self._program = worker.backend.with_calls(
-            self._tapped(worker.backend.calls)
-        )
+        self.embeddings = Tap()
+        self.layers: list[AttentionLayer] = []
+        self.draws: list[RecordedDraw] = []
+        # One token a step is easier to follow than speculation.
+        self.service = Service(model, {**options, "draft": "off"}, rewrite=self._tapped)
 
+    def run(self, prompt: object, params: SamplingParams) -> None:
         began = time.perf_counter()
-        [self.request] = service.prepare([prompt], params)
+        [self.request] = self.service.prepare([prompt], params)
         self.tokenizing_s = time.perf_counter() - began
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        [self._job] = service.make_jobs([self.request], events.put, streamed=False)
+        [self._job] = self.service.make_jobs([self.request], events.put, streamed=False)
         self._job.sampler.watcher = self._watch
-        service.router.submit([self._job])
+        self.service.router.submit([self._job])
         if isinstance(event := events.get(), Exception):
             raise event
         assert event.result
         self.result: Result = event.result
-        self.seconds_by_operation = self._program.seconds_by_operation()
-
-    def _tapped(self, calls: list[Call]) -> list[Call]:
-        tapped, stored, layer = [calls[0], self.embeddings.on(calls[0].output)], {}, 0
-        for call in calls[1:]:
-            tapped.append(call)
-            if call.kind == "store":
-                stored[call.cache] = keys, values = Tap(), Tap()
-                tapped += [keys.on(call.inputs[0]), values.on(call.inputs[1])]
-            elif call.kind == "attention" and call.cache:
-                own = AttentionLayer(layer, call.cache, call.scale, *stored[call.cache])
-                tapped += [own.queries.on(call.inputs[0]), own.outputs.on(call.output)]
-                self.layers.append(own)
-            layer += call.kind in ("attention", "recurrence")
-        return tapped
+        self.seconds_by_operation = self.service.router.engine.runner.seconds_by_operation()
 
     def _watch(self, raw: Floats, adjusted: Floats) -> None:
+        engine = self.service.router.engine
+        if not self.draws:
+            self.prefill_seconds_by_operation = engine.runner.seconds_by_operation()
         if len(self.draws) < MAX_DRAWS:
-            kept, so_far = raw.copy(), {} if self.draws else self._program.seconds_by_operation()
-            blocks = list(self._job.sequence.blocks)
-            self.draws.append(Draw(kept, kept if adjusted is raw else adjusted, blocks, so_far))
+            blocks = list(engine.scheduler.caches[0].blocks_of(self._job.sequence))
+            self.draws.append(RecordedDraw(raw.copy(), adjusted.copy(), blocks))
+
+    def _tapped(self, graph: Graph) -> Graph:
+        self.layers = []
+        stored: dict[KVCache, tuple[Tap, Tap]] = {}
+
+        def emit(builder: GraphBuilder, call: Call, inputs: list[Value]) -> Value:
+            output = builder.apply(call.op, *inputs)
+            taps = [(self.embeddings, output)] if call is graph.calls[0] else []
+            match call.op:
+                case StoreKV(cache=cache):
+                    stored[cache] = Tap(), Tap()
+                    taps += zip(stored[cache], inputs, strict=True)
+                case Attention(cache=cache, scale=scale):
+                    layer = AttentionLayer(call.layer or 0, cache, scale, *stored[cache])
+                    taps += [(layer.queries, inputs[0]), (layer.outputs, output)]
+                    self.layers.append(layer)
+            for tap, value in taps:
+                builder.apply(HostCall(COPYING, tap), value)
+            return output
+
+        return rewritten(graph, emit)

@@ -6,17 +6,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from firstword.checkpoint import packing
 from firstword.checkpoint.locate import locate
 from firstword.checkpoint.matching import match_tensors
 from firstword.config import EngineOptions
+from firstword.devices.device import Device
 from firstword.files import read_model_json
+from firstword.graph.graph import Graph
+from firstword.graph.packed import packed_bytes
+from firstword.graph.rewrites.kv_compression import with_kv_format
+from firstword.graph.tracer import trace
+from firstword.graph.weights import Matrix
 from firstword.models import build_model, text_settings
 from firstword.models.decoder import Decoder
-from firstword.ops.compression import compressed
-from firstword.ops.interface import Matrix
-from firstword.ops.tracer import Trace, trace
-from firstword.worker.weights import choose_layouts
+from firstword.worker.packing import choose_layouts
+from firstword.worker.resources import resources
 from firstword.worker.work import StepWork
 
 _LLAMA = {
@@ -36,23 +39,24 @@ _FLOATS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 @dataclass(frozen=True)
 class Shape:
     model: Decoder
-    traced: Trace
+    graph: Graph
     layouts: dict[Matrix, str]
     weight_format: str
     kv_cache: str
+    device: Device
 
     @cached_property
     def work(self) -> StepWork:
-        return StepWork.of(self.traced, self.layouts)
+        return StepWork.of(self.graph, self.layouts, self.device)
 
     @property
     def weight_bytes(self) -> int:
-        vectors = sum(4 * vector.size for vector in self.traced.vectors)
-        return packing.packed_bytes(self.layouts) + vectors
+        vectors = sum(4 * vector.size for vector in self.graph.vectors)
+        return packed_bytes(self.layouts) + vectors
 
 
 def read_shape(name: str, options: EngineOptions, weights: str) -> Shape:
-    """`weights` may also be f16."""
+    """`weights` is a value of --weights, or f16."""
     path, checkpoint = Path(os.path.expanduser(name)), None
     values: dict[str, Any]
     if name.lower() in BUILT_IN and not os.path.exists(path):
@@ -64,17 +68,19 @@ def read_shape(name: str, options: EngineOptions, weights: str) -> Shape:
         values = checkpoint.config()
     config = text_settings(values, name)
     model = build_model(config)
-    traced = trace(compressed(model.forward, options.kv_cache, {}))
+    graph, device = trace(model.forward), resources().device(options)
+    device.limits.check(graph, name)
+    graph = with_kv_format(graph, options.kv_cache, {})
     dtype = config.get("dtype", config.get("torch_dtype", values.get("torch_dtype")))
-    stored = dict.fromkeys(traced.matrices, _FLOATS.get(str(dtype), "bf16"))
+    stored = dict.fromkeys(graph.matrices, _FLOATS.get(str(dtype), "bf16"))
     label = "q8" if weights == "auto" else weights
     if weights == "f16":
         stored, weights = dict.fromkeys(stored, "f16"), "full"
     elif checkpoint and checkpoint.is_gguf:
-        tensors = match_tensors(traced.weights, checkpoint.tensors(), model.naming, name)
+        tensors = match_tensors(graph.weights, checkpoint.tensors(), model.naming, name)
         stored = {matrix: tensors[matrix].type for matrix in stored}
         label = checkpoint.stored_as if weights == "auto" else weights
     else:
         weights = label
-    layouts = choose_layouts(traced, stored.__getitem__, weights)
-    return Shape(model, traced, layouts, label, options.kv_cache)
+    layouts = choose_layouts(graph, stored.__getitem__, weights)
+    return Shape(model, graph, layouts, label, options.kv_cache, device)

@@ -5,21 +5,20 @@ import statistics
 import time
 from dataclasses import dataclass
 
-from firstword.ops.program import Program
-from firstword.scheduling.cost import Load
+from firstword.devices.device import Runner
+from firstword.scheduling.cost import StepSize
 from firstword.service.model import OpenModel
-from firstword.step import BLOCK_TOKENS, MAX_STEP_ROWS, StepPlan, blocks_for
+from firstword.step import BLOCK_TOKENS, StepPlan, blocks_for
 
 
 @dataclass(frozen=True)
 class Work:
-    """`tokens` more for each of some sequences that are `depth` long: at once, or one by one."""
+    """Computing `tokens` more tokens for each of some sequences that are `depth` long."""
 
-    decode: bool
+    decode: bool  # the tokens come one at a time; otherwise they are a prompt
     tokens: int
     sequences: int = 1
     depth: int = 0
-    rows: int = MAX_STEP_ROWS  # of a step that prefills
 
     @property
     def name(self) -> str:
@@ -31,29 +30,30 @@ class Work:
     def kv_tokens(self) -> int:
         return self.sequences * blocks_for(self.depth + self.tokens) * BLOCK_TOKENS
 
-    def chunks(self) -> list[range]:
+    def chunks(self, step_rows: int) -> list[range]:
+        """The positions that each step computes."""
         positions = range(self.depth, self.depth + self.tokens)
-        size = 1 if self.decode else self.rows // self.sequences
+        size = 1 if self.decode else step_rows // self.sequences
         return [positions[first:][:size] for first in range(0, self.tokens, size)]
 
     def needs_logits(self, chunk: range) -> bool:
         return self.decode or chunk.stop == self.depth + self.tokens
 
-    def plans(self, vocab_size: int) -> list[StepPlan]:
-        """On random tokens, which are the same in every run, since they choose the experts."""
+    def plans(self, runner: Runner, vocab_size: int) -> list[StepPlan]:
+        """The tokens are random, but the same in every run, since they choose the experts."""
         plans, generator = [], random.Random(0)
-        for chunk in self.chunks():
+        for chunk in self.chunks(runner.step_rows):
             rows, count = len(chunk), self.sequences
             tokens = [generator.choices(range(vocab_size), k=rows) for _ in range(count)]
             last_rows = range(rows - 1, rows * count, rows) if self.needs_logits(chunk) else ()
-            plans.append(StepPlan.side_by_side(tokens, chunk.start, last_rows))
+            plans.append(StepPlan.side_by_side(runner.groups, tokens, chunk.start, last_rows))
         return plans
 
-    def load(self) -> Load:
-        load = Load(steps=0)
-        for chunk in self.chunks():
-            load = load.plus(chunk.start, len(chunk), self.needs_logits(chunk))
-        return Load(len(self.chunks()), *(self.sequences * each for each in load[1:]))
+    def size(self, step_rows: int) -> StepSize:
+        size = StepSize(steps=0)
+        for chunk in self.chunks(step_rows):
+            size = size.plus(chunk.start, len(chunk), self.needs_logits(chunk))
+        return StepSize(len(self.chunks(step_rows)), *(self.sequences * each for each in size[1:]))
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Timing:
 
 class Stopwatch:
     def __init__(self, model: OpenModel) -> None:
-        self._backend, self._vocab_size = model.worker.backend, model.encoder.vocab_size
+        self._runner, self._vocab_size = model.runner, model.prompts.vocab_size
         self._filled = 0  # positions of the first sequence that hold real keys
 
     def time(self, work: Work, repeats: int) -> Timing:
@@ -72,18 +72,18 @@ class Stopwatch:
             self._run(Work(False, work.depth, work.sequences))
         self._run(Work(False, work.tokens, work.sequences, work.depth))  # touches its memory
         self._filled = max(self._filled, work.depth)
-        before = self._profile()
+        before = self._runner.seconds_by_operation()
         seconds = statistics.median(self._run(work) for _ in range(repeats))
-        spent = {name: (total - before[name]) / repeats for name, total in self._profile().items()}
+        spent = {
+            name: (total - before[name]) / repeats
+            for name, total in self._runner.seconds_by_operation().items()
+        }
         return Timing(seconds, spent)
 
     def _run(self, work: Work) -> float:
-        plans = work.plans(self._vocab_size)
+        plans = work.plans(self._runner, self._vocab_size)
         began = time.perf_counter()
         for plan in plans:
-            for _ in self._backend.run(plan):
+            for _ in self._runner.outputs(plan):
                 pass
         return time.perf_counter() - began
-
-    def _profile(self) -> dict[str, float]:
-        return self._backend.seconds_by_operation() if isinstance(self._backend, Program) else {}

@@ -1,4 +1,8 @@
-"""One file a family, named after its `model_type`."""
+"""The model families: one file for each, named after its `model_type`, over shared layers.
+
+A model is a frozen description that is built from a config, and whose `forward` is traced into a
+graph. This package imports `graph` and the naming of `checkpoint`, and knows no device.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +46,7 @@ _MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwe
 def text_settings(
     values: Mapping[str, Any], origin: str, max_context: int | None = None
 ) -> Settings:
-    """Of a multimodal model, those of its text model."""
+    """Reads a config. For a multimodal model, it gives the settings of the text model."""
     config = Settings(values, origin, max_context)
     if config.get("model_type") not in _MULTIMODAL or not config.get("text_config"):
         return config

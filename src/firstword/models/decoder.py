@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from firstword.checkpoint.matching import Naming
+from firstword.graph.ops.base import Value
+from firstword.graph.ops.rows import SoftCap
+from firstword.graph.tracer import Ops
+from firstword.graph.weights import Matrix
 from firstword.models.layers import Chain, Layer
-from firstword.ops.interface import Matrix, Ops, T
 
+# These bound the work of reading a config. What can really run is for the device to say.
 MAX_LAYERS = 1024
+MAX_HEAD_DIM = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +41,9 @@ class Decoder:
         aliases = {self.embedding.name: "lm_head.weight"} if self.tied else {}
         return Naming(self.optional_prefix, aliases, self.unused_tensors)
 
-    def forward(self, ops: Ops[T]) -> T:
+    def forward(self, ops: Ops) -> Value:
         x = self.on_embedding(ops, ops.embed(self.embedding))
-        for block in self.blocks:
+        for block in ops.layers(self.blocks):
             x = block(ops, x)
         logits = ops.linear(self.final_norm(ops, ops.logit_rows(x)), self.head)
-        return ops.soft_cap(logits, self.soft_cap) if self.soft_cap else logits
+        return ops.apply(SoftCap(self.soft_cap), logits) if self.soft_cap else logits

@@ -6,13 +6,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from firstword.graph.caches import KVCache
+from firstword.graph.ops.base import Value
+from firstword.graph.ops.rows import Activation
+from firstword.graph.tracer import Ops
+from firstword.graph.weights import Matrix, Vector
 from firstword.models.decoder import Decoder
 from firstword.models.gemma3 import gemma_block, gemma_decoder, with_gemma_defaults
 from firstword.models.layers import Attention, Chain, Layer, Linear, RMSNorm, Scale, Sum
 from firstword.models.parts import FULL, SLIDING, Parts
 from firstword.models.rope import read_rope
 from firstword.models.settings import Settings
-from firstword.ops.interface import Activation, Cache, Matrix, Ops, T, Vector
 
 _ROPES = {
     SLIDING: {"rope_theta": 10000},
@@ -22,7 +26,7 @@ _ROPES = {
 
 @dataclass(frozen=True)
 class _Stack:
-    """The blocks, each followed by its share of what the token itself has to say."""
+    """All the layers, each followed by its own slice of the token's per-layer embedding."""
 
     blocks: Sequence[Layer]
     scales: Sequence[Layer]
@@ -32,11 +36,11 @@ class _Stack:
     ups: Sequence[Layer]
     activation: Activation
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         width = self.table.columns // len(self.blocks)
         own = ops.scale(ops.embed(self.table), math.sqrt(width))
         inputs = ops.scale(ops.add(self.from_embedding(ops, x), own), math.sqrt(0.5))
-        for i, block in enumerate(self.blocks):
+        for i, block in enumerate(ops.layers(self.blocks)):
             x = block(ops, x)
             gate = self.gates[i](ops, x)
             share = ops.columns(inputs, i * width, width, self.table.columns)
@@ -55,7 +59,7 @@ def build(config: Settings) -> Decoder:
     usual = [SLIDING if (layer + 1) % 6 else FULL for layer in parts.layers]
     kinds = [*config.listed("layer_types", usual, (FULL, SLIDING))[:-1], FULL]
     storing = len(kinds) - config.count("num_kv_shared_layers", 0, most=len(kinds) - 1)
-    caches: dict[str, Cache] = {}  # the latest of each kind
+    caches: dict[str, KVCache] = {}  # the latest of each kind
     blocks = []
     for layer, kind in enumerate(kinds):
         attention = _attention(parts, layer, kind)
@@ -110,7 +114,7 @@ def _mlp(parts: Parts, layer: int, wide: bool) -> Layer:
         router=Chain(
             RMSNorm(Vector(f"{name}.router.scale", parts.width), parts.epsilon),
             Scale(1 / math.sqrt(parts.width)),
-            parts.gauge(f"{name}.router.proj", count),
+            parts.small_linear(f"{name}.router.proj", count),
         ),
         routing=replace(experts.routing, gains=Vector(f"{name}.router.per_expert_scale", count)),
         on_input=parts.norm(f"{name}.pre_feedforward_layernorm_2"),

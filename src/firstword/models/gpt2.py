@@ -3,18 +3,20 @@
 import math
 from dataclasses import dataclass
 
-from firstword.models.decoder import MAX_LAYERS, Decoder
+from firstword.graph.caches import KVCache
+from firstword.graph.ops.base import Value
+from firstword.graph.tracer import Ops
+from firstword.graph.weights import Matrix
+from firstword.models.decoder import MAX_HEAD_DIM, MAX_LAYERS, Decoder
 from firstword.models.layers import MLP, Attention, Chain, LayerNorm, Linear, Residual
 from firstword.models.settings import Settings
-from firstword.ops.interface import Cache, Matrix, Ops, T
-from firstword.ops.packed import MAX_HEAD_DIM
 
 
 @dataclass(frozen=True)
 class _AddPositions:
     table: Matrix
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.add(x, ops.embed(self.table, by_position=True))
 
 
@@ -37,7 +39,7 @@ def build(config: Settings) -> Decoder:
             scale /= layer + 1
         query, key, value = linear("attn.c_attn", width, 3 * width).split([width] * 3)
         out = linear("attn.c_proj", width, width)
-        attention = Attention(query, key, value, out, Cache(layer, heads, head_dim), scale)
+        attention = Attention(query, key, value, out, KVCache(layer, heads, head_dim), scale)
         activation = config.activation("activation_function", "gelu_new")
         mlp = MLP(linear("mlp.c_fc", width, inner), linear("mlp.c_proj", inner, width), activation)
         return Chain(

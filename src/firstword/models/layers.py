@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from firstword.ops.interface import Activation, Cache, Matrix, Ops, Rope, Routing, T, Vector
+from firstword.graph.caches import KVCache
+from firstword.graph.ops.base import Value
+from firstword.graph.ops.rows import Activation, Route
+from firstword.graph.tracer import Ops, Rope
+from firstword.graph.weights import Matrix, Vector
 
 
 class Layer(Protocol):
-    def __call__(self, ops: Ops[T], x: T) -> T: ...
+    def __call__(self, ops: Ops, x: Value) -> Value: ...
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Linear:
         biases = self.bias.split(widths) if self.bias else [None] * len(widths)
         return [Linear(*part) for part in zip(self.weight.split(widths), biases, strict=True)]
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.linear(x, self.weight, self.bias)
 
 
@@ -36,7 +40,7 @@ class RMSNorm:
     weight: Vector | int  # or just the width, for a norm without weights
     epsilon: float
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.rms_norm(x, self.weight, self.epsilon)
 
 
@@ -44,7 +48,7 @@ class RMSNorm:
 class Scale:
     gain: float | Vector
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.scale(x, self.gain)
 
 
@@ -52,7 +56,7 @@ class Scale:
 class Rotate:
     rope: Rope
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.rope(x, self.rope)
 
 
@@ -65,14 +69,14 @@ class Chain:
     def __init__(self, *layers: Layer | None) -> None:
         object.__setattr__(self, "layers", tuple(filter(None, layers)))
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         for layer in self.layers:
             x = layer(ops, x)
         return x
 
 
 class Residual(Chain):
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.add(x, super().__call__(ops, x))
 
 
@@ -81,7 +85,7 @@ class Sum:
     first: Layer
     second: Layer
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.add(self.first(ops, x), self.second(ops, x))
 
 
@@ -91,7 +95,7 @@ class LayerNorm:
     width: int
     epsilon: float
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         weight, bias = (Vector(f"{self.name}.{part}", self.width) for part in ("weight", "bias"))
         return ops.layer_norm(x, weight, bias, self.epsilon)
 
@@ -102,16 +106,16 @@ class Attention:
     key: Linear | None  # None if an earlier layer fills the cache
     value: Linear | None  # None also if the keys' projection serves as values
     out: Linear
-    cache: Cache
+    cache: KVCache
     scale: float
     on_query: Layer = Chain()  # norms and RoPE
     on_key: Layer = Chain()
     on_value: Layer = Chain()
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return self.out(ops, self.attend(ops, x, self.query(ops, x)))
 
-    def attend(self, ops: Ops[T], x: T, q: T) -> T:
+    def attend(self, ops: Ops, x: Value, q: Value) -> Value:
         if not self.key:
             return ops.attend(self.on_query(ops, q), self.cache, self.scale)
         k = self.key(ops, x)
@@ -127,7 +131,7 @@ class MLP:
     down: Linear
     activation: Activation
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return self.down(ops, ops.activate(self.activation, self.up(ops, x)))
 
 
@@ -138,7 +142,7 @@ class GatedMLP:
     down: Linear
     activation: Activation
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return self.down(ops, ops.activate(self.activation, self.gate(ops, x), self.up(ops, x)))
 
 
@@ -147,14 +151,14 @@ class Experts:
     """A gated MLP for each expert. `on_input` is for them alone, and not for the router."""
 
     router: Layer
-    routing: Routing
+    routing: Route
     gates: Sequence[Matrix]
     ups: Sequence[Matrix]
     downs: Sequence[Matrix]
     activation: Activation
     on_input: Layer = Chain()
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         routes = ops.route(self.router(ops, x), self.routing)
         x = self.on_input(ops, x)
         gate, up = (ops.expert_linear(x, weights, routes) for weights in (self.gates, self.ups))

@@ -3,7 +3,11 @@
 import math
 from collections.abc import Callable, Sequence
 
-from firstword.models.decoder import MAX_LAYERS, Decoder
+from firstword.graph.caches import KVCache
+from firstword.graph.ops.rows import Route
+from firstword.graph.tracer import Rope
+from firstword.graph.weights import Matrix, Vector
+from firstword.models.decoder import MAX_HEAD_DIM, MAX_LAYERS, Decoder
 from firstword.models.layers import (
     Attention,
     Chain,
@@ -16,8 +20,6 @@ from firstword.models.layers import (
     Rotate,
 )
 from firstword.models.settings import Settings
-from firstword.ops.interface import Cache, Matrix, Rope, Routing, Vector
-from firstword.ops.packed import MAX_EXPERTS, MAX_HEAD_DIM
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _MAX_EXPERTS_IN_ALL = 1 << 16
@@ -40,12 +42,12 @@ class Parts:
         self.activation = config.activation("hidden_act", "silu")
 
     def window(self) -> int:
-        """0 if there is none, or if no text can outgrow it."""
+        """The sliding window in tokens. It is 0 if there is none, or if no text can outgrow it."""
         window = self.config.size("sliding_window") if self.config.get("sliding_window") else 0
         return window if window < self.context else 0
 
     def windows(self, slides: Callable[[int], bool]) -> list[int]:
-        """For each layer, by `layer_types` or else by `slides`."""
+        """Gives each layer's window. Unless the config lists them, `slides` says which have one."""
         usual = [SLIDING if slides(layer) else FULL for layer in self.layers]
         kinds = self.config.listed("layer_types", usual, (FULL, SLIDING))
         return [self.window() if kind == SLIDING else 0 for kind in kinds]
@@ -72,7 +74,7 @@ class Parts:
             key=Linear.named(f"{name}.k_proj", self.width, self.kv_heads * self.head_dim, bias),
             value=Linear.named(f"{name}.v_proj", self.width, self.kv_heads * self.head_dim, bias),
             out=Linear.named(f"{name}.o_proj", self.heads * self.head_dim, self.width, bias),
-            cache=Cache(layer, self.kv_heads, self.head_dim, window=window),
+            cache=KVCache(layer, self.kv_heads, self.head_dim, window=window),
             scale=1 / math.sqrt(self.head_dim),
             on_query=on_query,
             on_key=on_key,
@@ -88,13 +90,13 @@ class Parts:
             activation=self.activation,
         )
 
-    def gauge(self, name: str, outputs: int) -> Linear:
-        """A small projection that steers larger ones, and so is not quantized."""
+    def small_linear(self, name: str, outputs: int) -> Linear:
+        """Makes a small projection, such as a router. It steers large ones, so it keeps floats."""
         return Linear(Matrix(f"{name}.weight", outputs, columns=self.width, keep_floats=True))
 
     def expert_count(self) -> int:
         key = "num_local_experts" if self.config.get("num_local_experts") else "num_experts"
-        return self.config.size(key, most=min(MAX_EXPERTS, _MAX_EXPERTS_IN_ALL // len(self.layers)))
+        return self.config.size(key, most=_MAX_EXPERTS_IN_ALL // len(self.layers))
 
     def experts(self, name: str, inner: int, normalize: bool = True) -> Experts:
         count = self.expert_count()
@@ -106,8 +108,8 @@ class Parts:
             ]
 
         return Experts(
-            router=self.gauge(f"{name}.gate", count),
-            routing=Routing(self.config.size("num_experts_per_tok", most=count), normalize),
+            router=self.small_linear(f"{name}.gate", count),
+            routing=Route(self.config.size("num_experts_per_tok", most=count), normalize),
             gates=each("gate_proj", self.width, inner),
             ups=each("up_proj", self.width, inner),
             downs=each("down_proj", inner, self.width),

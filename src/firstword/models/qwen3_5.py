@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from firstword.graph.caches import Recurrence
+from firstword.graph.ops.base import Value
+from firstword.graph.tracer import Ops
+from firstword.graph.weights import Filter, Vector
 from firstword.models.decoder import Decoder
 from firstword.models.layers import Attention, Chain, Layer, Linear, RMSNorm, Sum
 from firstword.models.parts import FULL, Parts
 from firstword.models.rope import read_rope
 from firstword.models.settings import Settings
-from firstword.ops.interface import Filter, Ops, Recurrence, T, Vector
-from firstword.ops.packed import MAX_STATE_DIM, MAX_TAPS
 
 _LINEAR = "linear_attention"
 
@@ -20,7 +22,7 @@ class _GatedAttention:
 
     attention: Attention
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         dim = self.attention.cache.head_dim
         on_query = Chain(_Half(0, dim), self.attention.on_query)
         both = self.attention.query(ops, x)
@@ -33,7 +35,7 @@ class _Half:
     index: int
     width: int
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.columns(x, self.index * self.width, self.width, 2 * self.width)
 
 
@@ -47,7 +49,7 @@ class _DeltaNet:
     norm: RMSNorm
     out: Linear
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         qkv, gate = self.qkv(ops, x), self.gate(ops, x)
         y = ops.delta_net(qkv, self.forgetting(ops, x), self.writing(ops, x), self.recurrence)
         return self.out(ops, ops.activate("silu", gate, self.norm(ops, y)))
@@ -58,7 +60,7 @@ class _SharedExpert:
     gate: Linear
     mlp: Layer
 
-    def __call__(self, ops: Ops[T], x: T) -> T:
+    def __call__(self, ops: Ops, x: Value) -> Value:
         return ops.activate("sigmoid", self.gate(ops, x), self.mlp(ops, x))
 
 
@@ -77,7 +79,7 @@ def build_moe(config: Settings) -> Decoder:
         )
         return Sum(
             parts.experts(name, config.size("moe_intermediate_size")),
-            _SharedExpert(parts.gauge(f"{name}.shared_expert_gate", 1), shared),
+            _SharedExpert(parts.small_linear(f"{name}.shared_expert_gate", 1), shared),
         )
 
     return _decoder(parts, [mlp(layer) for layer in parts.layers])
@@ -108,15 +110,15 @@ def _delta_net(parts: Parts, name: str) -> _DeltaNet:
     heads = config.size("linear_num_value_heads", 32, most=1024)
     if heads % key_heads or parts.activation != "silu":
         config.refuse("DeltaNet needs SiLU, and value heads that share key heads evenly.")
-    key_dim = config.size("linear_key_head_dim", 128, most=MAX_STATE_DIM)
-    value_dim = config.size("linear_value_head_dim", 128, most=MAX_STATE_DIM)
-    taps = config.size("linear_conv_kernel_dim", 4, most=MAX_TAPS)
+    key_dim = config.size("linear_key_head_dim", 128)
+    value_dim = config.size("linear_value_head_dim", 128)
+    taps = config.size("linear_conv_kernel_dim", 4)
     channels = 2 * key_heads * key_dim + heads * value_dim
     return _DeltaNet(
         qkv=Linear.named(f"{name}.in_proj_qkv", parts.width, channels),
         gate=Linear.named(f"{name}.in_proj_z", parts.width, heads * value_dim),
-        forgetting=parts.gauge(f"{name}.in_proj_a", heads),
-        writing=parts.gauge(f"{name}.in_proj_b", heads),
+        forgetting=parts.small_linear(f"{name}.in_proj_a", heads),
+        writing=parts.small_linear(f"{name}.in_proj_b", heads),
         recurrence=Recurrence(
             key_heads=key_heads,
             value_heads=heads,

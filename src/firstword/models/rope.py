@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from decimal import Context, Decimal
 
+from firstword.graph.tracer import Rope
 from firstword.models.settings import Settings
-from firstword.ops.interface import Rope
 
 _DECIMAL = Context(prec=24)
 
@@ -78,7 +78,7 @@ def _divided(frequencies: list[float], scaling: Settings, key: str) -> tuple[flo
 
 
 def _divisors(frequencies: list[float], scaling: Settings, context: int, theta: float) -> Rope:
-    """A GGUF file gives one for each frequency."""
+    """A GGUF file gives a divisor for each frequency."""
     return Rope(_divided(frequencies, scaling, "divisors"))
 
 
@@ -119,7 +119,7 @@ def read_rope(
     scaling: Settings | None = None,
     partial: bool = False,
 ) -> Rope:
-    """With `partial`, the family may leave the end of each head unturned."""
+    """With `partial`, the family may leave the end of each head unrotated."""
     scaling = scaling or rope_section(config)
     kind = str(scaling.get("rope_type", scaling.get("type", "default")))
     if kind not in _SCALINGS:
@@ -132,7 +132,7 @@ def read_rope(
     if theta <= 1:
         config.refuse("rope_theta must be above 1.")
     rope = _SCALINGS[kind](list(_frequencies(theta, turned)), scaling, context, theta)
-    return replace(rope, unturned=head_dim - turned)
+    return replace(rope, unrotated=head_dim - turned)
 
 
 @functools.lru_cache(maxsize=16)

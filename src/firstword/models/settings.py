@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from firstword.errors import ModelError
-from firstword.ops.interface import Activation
+from firstword.graph.ops.rows import Activation
 
 _MAX_SIZE = 1 << 24
 _ACTIVATIONS: dict[str, Activation] = {
@@ -28,7 +28,7 @@ class Settings:
         self.max_context = max_context  # as the user asked
 
     def with_defaults(self, **defaults: object) -> "Settings":
-        """For keys that are absent. One that is null stays so."""
+        """Fills in the keys that are absent. A key that is null stays so."""
         return Settings({**defaults, **self._values}, self._origin, self.max_context)
 
     def with_values(self, **values: object) -> "Settings":
@@ -53,7 +53,7 @@ class Settings:
         return value
 
     def count(self, key: str, default: int, most: int = _MAX_SIZE) -> int:
-        """A size that may be 0."""
+        """Reads a size that may be 0."""
         return 0 if self.get(key, default) == 0 else self.size(key, default, most)
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -75,7 +75,7 @@ class Settings:
         return Settings(value, self._origin, self.max_context)
 
     def listed(self, key: str, default: Sequence[object], allowed: Sequence[object]) -> list[Any]:
-        """As many values as `default` has."""
+        """Reads a list, and cuts it to as many values as `default` has."""
         values = self.get(key, list(default))
         if not isinstance(values, list) or len(values) < len(default):
             self._wrong(key, f"a list of {len(default)} values")

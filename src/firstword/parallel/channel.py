@@ -7,16 +7,9 @@ import contextlib
 import json
 import socket
 import threading
-from array import array
 from collections.abc import Callable, Sequence
-from itertools import chain
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
-
-import numpy as np
-
-from firstword.ops.interface import Floats
-from firstword.step import StepPlan
 
 KEY_VARIABLE = "FIRSTWORD_JOB_KEY"
 HEARTBEAT_S = 1.0
@@ -29,11 +22,12 @@ class Channel:
         line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._line, self._sending = line, threading.Lock()
         self._connection = Connection(line.dup().detach())
-        for step in (deliver_challenge, answer_challenge)[:: -1 if is_rank else 1]:
+        steps = (deliver_challenge, answer_challenge)
+        for step in reversed(steps) if is_rank else steps:
             step(self._connection, key)
 
     def send(self, kind: str, parts: Sequence[Any] = (), /, **fields: object) -> None:
-        """`parts` are buffers."""
+        """Sends the fields as JSON, and then each of the buffers in `parts`."""
         header = json.dumps({"kind": kind, "count": len(parts), **fields}).encode()
         with self._sending:
             for part in (header, *parts):
@@ -49,26 +43,7 @@ class Channel:
         return message
 
     def hang_up(self) -> None:
-        """Also ends a send or receive that another thread is waiting in."""
+        """It also ends a send or receive that another thread is waiting in."""
         with contextlib.suppress(OSError):
             self._line.shutdown(socket.SHUT_RDWR)
         self._line.close()
-
-
-def pack_plan(plan: StepPlan) -> bytes:
-    """The lengths of its arrays, and then their values."""
-    arrays = [getattr(plan, name) for name in StepPlan.__slots__]
-    return array("i", chain(map(len, arrays), *arrays)).tobytes()
-
-
-def read_plan(message: Message) -> StepPlan:
-    numbers, count = array("i", message["parts"][0]).tolist(), len(StepPlan.__slots__)
-    flat, arrays = numbers[count:], []
-    for length in numbers[:count]:
-        arrays.append(tuple(flat[:length]))
-        del flat[:length]
-    return StepPlan(*arrays)
-
-
-def read_logits(message: Message) -> list[Floats]:
-    return [np.frombuffer(part, np.float32) for part in message["parts"]]

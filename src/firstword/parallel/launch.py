@@ -8,9 +8,9 @@ import sys
 import sysconfig
 
 from firstword.errors import OptionError
-from firstword.parallel.layout import evenly
+from firstword.graph.rewrites.sharding import evenly
 
-_RANK_MODULE = "firstword.service.rank"
+_RANK_MODULE = "firstword.parallel.rank"
 
 
 def find_mpiexec() -> str:
@@ -26,7 +26,7 @@ def find_mpiexec() -> str:
 
 
 def own_address(hosts: tuple[str, ...]) -> str:
-    """At which the ranks can reach this process: loopback, unless a host is elsewhere."""
+    """The address at which ranks can reach this process. It is loopback if all hosts are local."""
     for host in hosts:
         try:
             with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:

@@ -1,7 +1,6 @@
 """Which rank does what. Ranks are numbered by replica, then by stage, then within the stage."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 from firstword.config import EngineOptions
 from firstword.errors import OptionError
@@ -9,20 +8,14 @@ from firstword.errors import OptionError
 _MAX_RANKS = 1024
 
 
-def evenly(count: int, parts: int) -> tuple[range, ...]:
-    """The earlier parts get what is left over."""
-    edges = [-(-count * part // parts) for part in range(parts + 1)]
-    return tuple(range(*pair) for pair in pairwise(edges))
-
-
 @dataclass(frozen=True)
-class Layout:
-    tensor: int
-    stages: int
+class RankLayout:
+    tensor: int  # the ranks that share each layer
+    stages: int  # of the pipeline
     replicas: int  # those that decode come first, and then those that prefill
 
     @classmethod
-    def of(cls, options: EngineOptions) -> "Layout":
+    def of(cls, options: EngineOptions) -> "RankLayout":
         replicas = options.replicas + options.prefill_replicas
         layout = cls(options.tensor_parallel, options.pipeline_parallel, replicas)
         if layout.size > _MAX_RANKS:
@@ -50,5 +43,6 @@ class Layout:
     def stage_of(self, rank: int) -> int:
         return rank // self.tensor % self.stages
 
-    def sends_logits(self, rank: int) -> bool:
+    def sends_results(self, rank: int) -> bool:
+        """Each replica answers through the first rank of its last stage."""
         return rank % self.replica_size == self.replica_size - self.tensor

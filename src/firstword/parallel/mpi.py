@@ -7,14 +7,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from mpi4py import MPI
 
+from firstword.arrays import Bytes, Floats
+from firstword.graph.ops.control import HostFunction
 from firstword.hardware import usable_cores
-from firstword.ops.interface import Bytes, Floats
-from firstword.ops.tracer import Host
-from firstword.parallel.layout import Layout
+from firstword.parallel.layout import RankLayout
+from firstword.step import StepPlan
 
 # How long a wait yields before it naps: on a core of its own, and on a shared one.
 _OWN_CORE_S, _SHARED_CORE_S, _NAP_S = 0.1, 0.003, 0.0001
-_MOVER_SHARE = 0.1  # of a decoding rank's core
+_MOVER_SHARE = 0.1  # receiving blocks may take this much of a decoding rank's core
 
 
 def _wait(request: MPI.Request, spin_s: float) -> None:
@@ -28,28 +29,28 @@ def _wait(request: MPI.Request, spin_s: float) -> None:
 
 
 class Peers:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: RankLayout) -> None:
         self._world, self._layout = MPI.COMM_WORLD, layout
         self.rank = self._world.Get_rank()
         self._stage = self._world.Split(self.rank // layout.tensor)
-        self._pages = self._world.Dup()
+        self._blocks = self._world.Dup()
         host = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         self.place_on_host = host.Get_rank(), host.Get_size()
-        self.received_at = 0.0  # from the stage before
+        self.received_at = 0.0  # when the stage before last sent something
         self._spin_s = _OWN_CORE_S if host.Get_size() <= usable_cores() else _SHARED_CORE_S
 
     def greatest(self, values: Iterable[int]) -> list[int]:
-        """Of each value, over all ranks."""
+        """Gives each value's maximum over all ranks."""
         array = np.array(list(values), np.int64)
         _wait(self._world.Iallreduce(MPI.IN_PLACE, array, MPI.MAX), 0)
         return [int(value) for value in array]
 
-    def all_gather(self, shares: tuple[range, ...]) -> Host:
-        """For one place in one program, whose buffers never move."""
+    def all_gather(self, shares: tuple[range, ...]) -> HostFunction:
+        """Makes the all-gather for one place in a graph. Its buffers must never move."""
         widths = list(map(len, shares))
         one_row: MPI.Prequest | None = None  # setting it up takes as long as running it
 
-        def gather(inputs: Sequence[Floats], out: Floats) -> None:
+        def gather(plan: StepPlan, inputs: Sequence[Floats], out: Floats) -> None:
             nonlocal one_row
             if (rows := len(out)) == 1:
                 one_row = one_row or self._stage.Allgatherv_init(inputs[0][0], (out[0], widths))
@@ -63,20 +64,24 @@ class Peers:
 
         return gather
 
-    def send_on(self, x: Floats) -> None:
-        dense = np.ascontiguousarray(x)
+    def send_on(self, plan: StepPlan, inputs: Sequence[Floats], out: Floats) -> None:
+        dense = np.ascontiguousarray(inputs[0])
         _wait(self._world.Isend(dense, self.rank + self._layout.tensor), self._spin_s)
 
-    def receive(self, out: Floats) -> None:
+    def receive(self, plan: StepPlan, inputs: Sequence[Floats], out: Floats) -> None:
         dense = np.empty(out.shape, out.dtype)
         _wait(self._world.Irecv(dense, self.rank - self._layout.tensor), self._spin_s)
         out[:], self.received_at = dense, time.perf_counter()
 
-    def move_pages(self, pages: Iterable[Bytes], replica: int, tag: int, sending: bool) -> None:
-        """To or from the rank with the same place in another replica, while steps go on."""
-        other = self._layout.ranks_of(replica)[self.rank % self._layout.replica_size]
-        for page in pages:
-            began = time.thread_time()
-            _wait((self._pages.Isend if sending else self._pages.Irecv)(page, other, tag), 0)
-            if not sending:
-                time.sleep((time.thread_time() - began) * (1 / _MOVER_SHARE - 1))
+    def send_block(self, block: Bytes, replica: int, tag: int) -> None:
+        _wait(self._blocks.Isend(block, self._twin_in(replica), tag), 0)
+
+    def receive_block(self, block: Bytes, replica: int, tag: int) -> None:
+        """It rests afterwards, since the rank's steps go on meanwhile on the same cores."""
+        began = time.thread_time()
+        _wait(self._blocks.Irecv(block, self._twin_in(replica), tag), 0)
+        time.sleep((time.thread_time() - began) * (1 / _MOVER_SHARE - 1))
+
+    def _twin_in(self, replica: int) -> int:
+        """The rank that holds the same share of the model in another replica."""
+        return self._layout.ranks_of(replica)[self.rank % self._layout.replica_size]

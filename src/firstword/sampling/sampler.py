@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from firstword.arrays import Floats
+from firstword.devices.cpu.isa import Isa
 from firstword.errors import EngineError
-from firstword.ops.interface import Floats
-from firstword.ops.isa import Isa
 from firstword.request import Logprob, SamplingParams
 from firstword.structured.guide import Guide
 

@@ -1,22 +1,25 @@
 """Reference-counted blocks of KV or state, and the index that finds them by their contents."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class BlockPool:
-    """A block is free, in use, or cached: unreferenced but still findable by its hash."""
+    """A block is free, in use, or cached: unreferenced, but still findable by its hash.
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    A block costs no memory until it is first used. If there is a `grant`, the pool asks it before
+    it touches more blocks, and makes do with as many as that allows.
+    """
+
+    def __init__(self, size: int, grant: Callable[[int], int] | None = None) -> None:
+        self.size, self._grant = size, grant
+        self._granted = 0 if grant else size
         self.references: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._free: list[int] = []
         self._touched = 0  # blocks from here on have never been used, and cost no memory
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
-        # The log-probabilities of a block's tokens, and how many alternatives each lists.
-        self.scores: dict[int, tuple[int, list[object]]] = {}
 
     @property
     def num_used(self) -> int:
@@ -33,13 +36,19 @@ class BlockPool:
     def is_cached(self, block: int) -> bool:
         return block in self._cached
 
-    def available(self, keeping: Iterable[int] = ()) -> int:
-        return self.size - self.num_used - sum(block in self._cached for block in keeping)
+    def has_room(self, count: int = 1, keeping: Iterable[int] = ()) -> bool:
+        """Whether `count` blocks can be allocated without evicting any of `keeping`."""
+        wanted = min(self.size, self._touched + count - len(self._free))
+        if self._grant and wanted > self._granted:
+            self._granted = self._grant(wanted)
+        kept = sum(block in self._cached for block in keeping)
+        return count <= self._granted - self.num_used - kept
 
     def allocate(self) -> int:
+        """Takes a free block, or evicts the oldest cached one. `has_room` must have said yes."""
         if self._free:
             block = self._free.pop()
-        elif self._touched < self.size:
+        elif self._touched < self._granted:
             block = self._touched
             self._touched += 1
         else:
@@ -56,7 +65,6 @@ class BlockPool:
 
     def _evict(self, block: int) -> None:
         del self._cached[block], self._by_hash[self._hashes.pop(block)]
-        self.scores.pop(block, None)
 
     def find(self, digest: bytes) -> int | None:
         return self._by_hash.get(digest)
@@ -65,15 +73,14 @@ class BlockPool:
         self._cached.pop(block, None)
         self.references[block] = self.references.get(block, 0) + 1
 
-    def release(self, block: int, cold: bool = False) -> None:
-        """A cold block is the first to be evicted."""
+    def release(self, block: int, evict_first: bool = False) -> None:
         self.references[block] -= 1
         if self.references[block]:
             return
         del self.references[block]
         if block in self._hashes:
             self._cached[block] = None
-            self._cached.move_to_end(block, last=not cold)
+            self._cached.move_to_end(block, last=not evict_first)
         else:
             self._free.append(block)
 
@@ -93,16 +100,9 @@ class BlockPool:
     def hash_of(self, block: int) -> bytes:
         return self._hashes[block]
 
-    def adopt(self, block: int, other: "BlockPool", original: int) -> int:
-        """Publishes a copy of another pool's block."""
-        block = self.publish(block, other.hash_of(original))
-        if original in other.scores:
-            self.scores.setdefault(block, other.scores[original])
-        return block
-
     def audit(self) -> None:
-        """Every block that was ever used is in exactly one state."""
+        """Asserts that every block that was ever used is in exactly one state."""
         assert sorted([*self.references, *self._cached, *self._free]) == list(range(self._touched))
         assert {block: digest for digest, block in self._by_hash.items()} == self._hashes
-        assert self._cached.keys() <= self._hashes.keys() >= self.scores.keys()
+        assert self._cached.keys() <= self._hashes.keys()
         assert self._hashes.keys().isdisjoint(self._free)

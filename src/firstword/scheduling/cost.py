@@ -10,17 +10,17 @@ import numpy as np
 _REFIT_STEPS = 32
 
 
-class Load(NamedTuple):
-    """What a step's time is linear in."""
+class StepSize(NamedTuple):
+    """The quantities that a step's time is linear in."""
 
-    steps: int = 1  # reading the weights
+    steps: int = 1  # each reads the weights once
     rows: int = 0
     logit_rows: int = 0
     context: int = 0  # positions read from the cache
     attended: int = 0  # pairs of a row and a position
 
-    def plus(self, start: int, rows: int, logit_rows: int) -> "Load":
-        return Load(
+    def plus(self, start: int, rows: int, logit_rows: int) -> "StepSize":
+        return StepSize(
             self.steps,
             self.rows + rows,
             self.logit_rows + logit_rows,
@@ -33,44 +33,44 @@ class CostModel:
     def __init__(self) -> None:
         # A few recent steps of each size, so that a million decode steps do not push out what
         # one long prompt taught us.
-        self._samples: dict[tuple[int, int], deque[tuple[Load, float]]] = defaultdict(
+        self._samples: dict[tuple[int, int], deque[tuple[StepSize, float]]] = defaultdict(
             lambda: deque(maxlen=4)
         )
-        self._latest: deque[tuple[Load, float]] = deque(maxlen=5)
-        self._rates = [0.0] * len(Load._fields)
-        self._news = 0  # since the last fit
+        self._latest: deque[tuple[StepSize, float]] = deque(maxlen=5)
+        self._rates = [0.0] * len(StepSize._fields)
+        self._staleness = 0  # it grows with each step since the last fit
         self._pace: float | None = 1.0
         self.most_rows_seen = 0
 
-    def observe(self, load: Load, seconds: float) -> None:
-        sample = load, max(seconds, 1e-6)
-        bucket = self._samples[load.rows.bit_length(), (load.attended // load.rows).bit_length()]
-        self._news += _REFIT_STEPS if len(bucket) < 2 else 1
+    def observe(self, size: StepSize, seconds: float) -> None:
+        sample = size, max(seconds, 1e-6)
+        bucket = self._samples[size.rows.bit_length(), (size.attended // size.rows).bit_length()]
+        self._staleness += _REFIT_STEPS if len(bucket) < 2 else 1
         bucket.append(sample)
         self._latest.append(sample)
-        self.most_rows_seen = max(self.most_rows_seen, load.rows)
+        self.most_rows_seen = max(self.most_rows_seen, size.rows)
         self._pace = None
 
-    def predict_s(self, load: Load) -> float:
-        """0 until a step has been observed."""
+    def predict_s(self, size: StepSize) -> float:
+        """The prediction is 0 until a step has been observed."""
         if self._pace is None:
-            if self._news >= _REFIT_STEPS:
-                self._rates, self._news = self._fit(), 0
+            if self._staleness >= _REFIT_STEPS:
+                self._rates, self._staleness = self._fit(), 0
             # Follow at once a machine that has become busier or quieter.
             paces = sorted(seconds / _dot(self._rates, past) for past, seconds in self._latest)
             self._pace = paces[len(paces) // 2]
-        return self._pace * _dot(self._rates, load)
+        return self._pace * _dot(self._rates, size)
 
-    def ratio(self, load: Load, other: Load) -> float:
-        """Of their times, by the last fit. Safe on any thread."""
+    def ratio(self, size: StepSize, other: StepSize) -> float:
+        """The ratio of two steps' times, by the last fit. It is safe on any thread."""
         rates = self._rates
-        return _dot(rates, load) / _dot(rates, other) if any(rates) else 1
+        return _dot(rates, size) / _dot(rates, other) if any(rates) else 1
 
     def _fit(self) -> list[float]:
-        """Least squares on relative error, with no negative rates."""
-        rates = np.zeros(len(Load._fields))
+        """Fits the rates by least squares on the relative error, keeping them positive."""
+        rates = np.zeros(len(StepSize._fields))
         samples = [sample for bucket in self._samples.values() for sample in bucket]
-        shares = np.array([load for load, _ in samples]) / [[seconds] for _, seconds in samples]
+        shares = np.array([size for size, _ in samples]) / [[seconds] for _, seconds in samples]
         sizes = np.linalg.norm(shares, axis=0)
         active = sizes > 0
         while active.any():
@@ -86,5 +86,5 @@ class CostModel:
         return [max(rate, 1e-12) for rate in rates.tolist()]
 
 
-def _dot(rates: list[float], load: Load) -> float:
-    return float(sum(map(operator.mul, rates, load)))
+def _dot(rates: list[float], size: StepSize) -> float:
+    return float(sum(map(operator.mul, rates, size)))

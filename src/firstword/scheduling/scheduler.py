@@ -6,89 +6,119 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
-from firstword.scheduling import prefix
-from firstword.scheduling.batch import Batch, Chunk
-from firstword.scheduling.blocks import BlockPool
-from firstword.scheduling.cost import CostModel, Load
-from firstword.scheduling.sequence import Sequence
-from firstword.scheduling.side import Side
-from firstword.scheduling.snapshots import Snapshots
-from firstword.scheduling.windows import Windows
-from firstword.step import BLOCK_TOKENS, MAX_STEP_ROWS, Pools, blocks_for, chunk_rows
+from firstword.request import Logprob
+from firstword.scheduling.batch import Batch
+from firstword.scheduling.caches import GroupGrant, make_managers
+from firstword.scheduling.caches.manager import Hit, common_hit
+from firstword.scheduling.cost import CostModel, StepSize
+from firstword.scheduling.prompt_logprobs import PromptLogprobCache
+from firstword.scheduling.sequence import Chunk, Sequence
+from firstword.step import BLOCK_TOKENS, CacheGroup, chunk_rows
 
 # Without a target, a step that also prefills may take this many times one that only decodes.
 DEFAULT_SLOWDOWN = 4
 # Prefill gets this much of every step, however tight the target. So few rows are nearly free.
 _LEAST_PREFILL_ROWS = 4
+_MOST_LOGPROB_BLOCKS = 1 << 16
 _ARRIVAL = attrgetter("arrival")
 
 
-class _Budget(NamedTuple):
-    """Of a step that prefills while somebody is decoding."""
+class _PrefillBudget(NamedTuple):
+    """Bounds a step that prefills while somebody is decoding."""
 
     seconds: float
     least_rows: int
 
 
+class Prefix(NamedTuple):
+    """What the caches have of a sequence. Both lengths are in blocks."""
+
+    length: int  # that it can skip
+    hits: list[Hit]  # what that takes from each cache group
+    # An earlier sequence had this much in common with it. That is more than `length` where a
+    # window or a snapshot is missing, or where log-probabilities need a block computed again.
+    matched: int
+
+
+class _Upcoming:
+    """The blocks that steps already planned will publish."""
+
+    def __init__(self) -> None:
+        self._fillers: dict[bytes, Sequence] = {}
+
+    def add(self, chunk: Chunk) -> None:
+        for index in chunk.sequence.shareable_blocks(chunk.start, chunk.end):
+            self._fillers[chunk.sequence.block_hash(index)] = chunk.sequence
+
+    def would_extend(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Whether the sequence will have a longer hit if it waits for those steps."""
+        lacking = [prefix.matched] if prefix.matched < sequence.num_findable_blocks else []
+        if prefix.length < prefix.matched and not sequence.needs_prompt_logprobs:
+            lacking.append(prefix.matched - 1)  # its window or its snapshot
+        fillers = filter(None, (self._fillers.get(sequence.block_hash(i)) for i in lacking))
+        if not sequence.needs_prompt_logprobs:
+            return any(fillers)
+        wanted = sequence.prompt_top or 0
+        return any(other.prompt_top is not None and other.prompt_top >= wanted for other in fillers)
+
+
 class Scheduler:
     """First come, first served. The oldest sequence is never preempted, so none starves.
 
-    No sequence may grow past the size of the pool.
+    No sequence may grow past what the cache groups can hold.
     """
 
     def __init__(
         self,
-        pools: Pools,
+        groups: list[CacheGroup],
+        *,
+        step_rows: int,
         tpot_target_s: float | None = None,
-        max_rows: int = MAX_STEP_ROWS,
-        stages: int = 1,
+        pipeline_stages: int = 1,
         slowdown: float = DEFAULT_SLOWDOWN,
+        grant: GroupGrant | None = None,
     ) -> None:
-        self.pools, self._stages, self._slowdown = pools, stages, slowdown
+        self.groups, self.step_rows, self.tpot_target_s = groups, step_rows, tpot_target_s
+        self._pipeline_stages, self._slowdown, self._grant = pipeline_stages, slowdown, grant
+        self._chunk_rows = chunk_rows(step_rows, pipeline_stages)
+        self.caches = make_managers(groups, step_rows, grant)
+        most_blocks = max((group.num_blocks for group in groups), default=0)
+        self.prompt_logprobs = PromptLogprobCache(min(most_blocks, _MOST_LOGPROB_BLOCKS))
         self.cost = CostModel()
-        self.waiting: list[Sequence] = []  # both by arrival
+        self.waiting: list[Sequence] = []  # both lists are ordered by arrival
         self.running: list[Sequence] = []
         self.num_preemptions = 0
         self.just_preempted: list[Sequence] = []
-        self.tpot_target_s, self._max_rows = tpot_target_s, max_rows
-        self._chunk_rows = chunk_rows(stages)
         self._arrivals = itertools.count()
-        self.start_over()
 
     def start_over(self) -> None:
-        """With empty pools."""
+        """Sends every sequence back to wait, and forgets what the caches held."""
         while self.running:
             self._requeue(self.running[-1])
-        pools = self.pools
-        self.pool = BlockPool(pools.blocks)
-        self.side: Side = Snapshots(pools.slots) if pools.slots else Side()
-        if pools.window:
-            self.side = Windows(pools.window_blocks, pools.window, self._max_rows)
+        self.caches = make_managers(self.groups, self.step_rows, self._grant)
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        queue = self.running if sequence.blocks else self.waiting
+        queue = self.running if sequence.is_running else self.waiting
         del queue[bisect.bisect_left(queue, sequence.arrival, key=_ARRIVAL)]
-        # Release the tail first: other prompts are likelier to share the head.
-        for block in reversed(sequence.blocks):
-            self.pool.release(block)
-        self.side.release(sequence)
-        sequence.blocks, sequence.in_flight = [], []
-        sequence.num_computed_tokens = 0
+        if sequence.is_running:
+            for cache in self.caches:
+                cache.release(sequence)
+        sequence.is_running, sequence.in_flight, sequence.num_computed_tokens = False, [], 0
 
     def schedule(self) -> Batch:
         self._grow_running()
         batch = Batch()
         prefilling = []
         # A pipeline needs as many steps as it has stages, to keep them all busy.
-        share = -(-len(self.running) // self._stages)
+        most_decoding = -(-len(self.running) // self._pipeline_stages)
         for sequence in self.running:
             if sequence.num_pending_tokens > 1:
                 prefilling.append(sequence)
-            elif len(batch.chunks) < share and not sequence.in_flight:
+            elif len(batch.chunks) < most_decoding and not sequence.in_flight:
                 batch.add(Chunk(sequence, sequence.num_computed_tokens, len(sequence.tokens)))
         if prefilling or self.waiting:
             self._fill_with_prefill(batch, prefilling)
@@ -96,40 +126,54 @@ class Scheduler:
             chunk.sequence.in_flight.append(chunk)
         return batch
 
-    def record(self, chunk: Chunk, scores: Iterable[object] = ()) -> None:
-        """The step has computed the chunk."""
+    def record(self, chunk: Chunk, prompt_logprobs: Iterable[Logprob] = ()) -> None:
+        """Notes that a step has computed the chunk, but not yet its draft tokens."""
         chunk.sequence.in_flight.remove(chunk)
-        chunk.sequence.scores += scores
+        chunk.sequence.prompt_logprobs += prompt_logprobs
         self._advance(chunk.sequence, chunk.end)
 
-    def _advance(self, sequence: Sequence, end: int) -> None:
-        start = sequence.num_computed_tokens
-        prefix.advance(self.pool, sequence, end)
-        self.side.advance(sequence, start)
+    def make_room(self, sequence: Sequence, draft_tokens: int) -> int:
+        """Returns for how many draft tokens there are blocks. Nobody is preempted for them."""
+        return self._grow(sequence, len(sequence.tokens) + draft_tokens) - len(sequence.tokens)
 
-    def make_room(self, sequence: Sequence, guesses: int) -> int:
-        """For how many guesses there are blocks. Nobody is preempted for a guess."""
-        return self._grow(sequence, len(sequence.tokens) + guesses) - len(sequence.tokens)
-
-    def settle_guesses(self, sequence: Sequence) -> None:
-        """The right guesses have joined the tokens. Only now may their blocks be published."""
+    def settle_drafts(self, sequence: Sequence) -> None:
+        """Publishes the KV of the accepted draft tokens, once they have joined the sequence."""
         self._advance(sequence, max(sequence.num_computed_tokens, len(sequence.tokens) - 1))
-        while len(sequence.blocks) > blocks_for(sequence.num_computed_tokens):
-            self.pool.release(sequence.blocks.pop())
-        self.side.trim(sequence)
+        for cache in self.caches:
+            cache.trim(sequence)
+
+    def find_prefix(self, sequence: Sequence) -> Prefix:
+        """It also gives the sequence any cached prompt log-probabilities that it wants."""
+        self.prompt_logprobs.restore(sequence)
+        matched = skippable = sequence.num_findable_blocks
+        if sequence.needs_prompt_logprobs:
+            known = len(sequence.prompt_logprobs)
+            matched = min(matched, known // BLOCK_TOKENS)
+            # The next log-probability comes from the logits of the token before it.
+            skippable = (known - 1) // BLOCK_TOKENS
+        # The first group is the one that keeps the most of a sequence.
+        matched = self.caches[0].find(sequence, matched).length if self.caches else 0
+        length, hits = common_hit(self.caches, sequence, min(matched, skippable))
+        return Prefix(length, hits, matched)
+
+    def _advance(self, sequence: Sequence, end: int) -> None:
+        start, sequence.num_computed_tokens = sequence.num_computed_tokens, end
+        for cache in self.caches:
+            cache.advance(sequence, start)
+        self.prompt_logprobs.store(sequence, start, end)
 
     def _grow(self, sequence: Sequence, tokens: int) -> int:
         """Returns for how many of that many tokens there is room."""
-        while len(sequence.blocks) * BLOCK_TOKENS < tokens and self.pool.available():
-            sequence.blocks.append(self.pool.allocate())
-        return self.side.grow(sequence, min(tokens, len(sequence.blocks) * BLOCK_TOKENS))
+        for cache in self.caches:
+            tokens = cache.grow(sequence, tokens)
+        return tokens
 
     def _grow_running(self) -> None:
         """Gives every running sequence room for all its tokens, at the cost of the newest."""
         self.just_preempted = []
         for sequence in self.running:  # preemption shortens the list from its end
             length = len(sequence.tokens)
-            while sequence.blocks and self._grow(sequence, length) < length:
+            while sequence.is_running and self._grow(sequence, length) < length:
                 self.just_preempted.append(self.running[-1])
                 self._requeue(self.running[-1])
                 self.num_preemptions += 1
@@ -139,91 +183,76 @@ class Scheduler:
         bisect.insort(self.waiting, sequence, key=_ARRIVAL)
 
     def _fill_with_prefill(self, batch: Batch, prefilling: list[Sequence]) -> None:
-        budget = self._budget(batch.load)
-        # Blocks that are about to be published, and the alternatives that their scores will list.
-        coming: dict[bytes, int] = {}
-
-        def expect(chunk: Chunk) -> None:
-            top = chunk.sequence.score_top
-            for index in prefix.filled_blocks(chunk.sequence, chunk.start, chunk.end):
-                coming[chunk.sequence.block_hash(index)] = -1 if top is None else top
-
-        for other in self.running if self._stages > 1 else ():
-            for chunk in other.in_flight:
-                expect(chunk)
-
-        def take(sequence: Sequence) -> bool:
-            """Whether the step has room for more."""
-            start = sequence.num_started_tokens
-            pause = self.side.pause(sequence, start)
-            end = start + self._rows_that_fit(batch, budget, sequence, start, pause)
-            if self.pools.slots and start < end - end % BLOCK_TOKENS < end < pause:
-                end -= end % BLOCK_TOKENS  # only there can it leave a snapshot
-            if end > start:
-                batch.add(Chunk(sequence, start, end))
-                expect(batch.chunks[-1])
-            return end == pause
-
-        if not all(map(take, prefilling)):
-            return
-        # A copy, bounded so that a step's cost does not grow with the queue.
-        for sequence in self.waiting[: self._max_rows - len(self.running)]:
-            hit = prefix.find_prefix(self.pool, sequence)
-            skipped, found = self.side.resume_point(sequence, len(hit.blocks))
-            awaited = [hit.next_hash]
-            if skipped < len(hit.blocks):
-                awaited.append(sequence.block_hash(len(hit.blocks) - 1))
-            wanted = sequence.score_top if sequence.needs_scores else None
-            if any(
-                coming.get(digest or b"", -2) >= (-1 if wanted is None else wanted)
-                for digest in awaited
-            ):
-                continue  # it will be a hit at the next step
-            kept, length = hit.blocks[:skipped], len(sequence.tokens)
-            if not (
-                blocks_for(length) - skipped <= self.pool.available(keeping=kept)
-                and self.side.fits(sequence, skipped, found)
-                and self._rows_that_fit(batch, budget, sequence, skipped * BLOCK_TOKENS, length)
-            ):
+        """Continues the prompts that have begun, and then admits waiting ones, while rows last."""
+        budget, upcoming = self._prefill_budget(batch.size), _Upcoming()
+        if self._pipeline_stages > 1:
+            for chunk in (chunk for sequence in self.running for chunk in sequence.in_flight):
+                upcoming.add(chunk)
+        for sequence in prefilling:
+            if not self._add_chunk(batch, budget, upcoming, sequence):
                 return
-            self._admit(sequence, kept, found)
-            self.side.expect(
-                sequence, len(hit.blocks), itertools.islice(self.waiting, self._max_rows)
-            )
-            if not take(sequence):
+        # The copy is bounded, so that the cost of a step does not grow with the queue.
+        for sequence in self.waiting[: self.step_rows - len(self.running)]:
+            prefix = self.find_prefix(sequence)
+            if upcoming.would_extend(sequence, prefix):
+                continue
+            start, hits = prefix.length * BLOCK_TOKENS, zip(self.caches, prefix.hits, strict=True)
+            if not all(cache.fits(sequence, hit) for cache, hit in hits):
+                return
+            if not self._rows_that_fit(batch, budget, Chunk(sequence, start, len(sequence.tokens))):
+                return
+            self._admit(sequence, prefix)
+            if not self._add_chunk(batch, budget, upcoming, sequence):
                 return
 
-    def _admit(self, sequence: Sequence, blocks: list[int], found_aside: list[int]) -> None:
+    def _add_chunk(
+        self, batch: Batch, budget: _PrefillBudget | None, upcoming: _Upcoming, sequence: Sequence
+    ) -> bool:
+        """Adds the sequence's next chunk. Returns whether the step has room for more."""
+        start = sequence.num_started_tokens
+        limit = min((c.chunk_limit(sequence) for c in self.caches), default=len(sequence.tokens))
+        end = start + self._rows_that_fit(batch, budget, Chunk(sequence, start, limit))
+        if end < limit:
+            end = min((cache.cut_chunk(start, end) for cache in self.caches), default=end)
+        if end > start:
+            batch.add(Chunk(sequence, start, end))
+            upcoming.add(batch.chunks[-1])
+        return end == limit
+
+    def _admit(self, sequence: Sequence, prefix: Prefix) -> None:
         self.remove(sequence)
-        prefix.attach(self.pool, sequence, blocks)
-        self.side.attach(sequence, len(blocks), found_aside)
-        self._grow(sequence, len(sequence.tokens))
+        sequence.is_running, sequence.num_computed_tokens = True, prefix.length * BLOCK_TOKENS
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
         bisect.insort(self.running, sequence, key=_ARRIVAL)
+        for cache, hit in zip(self.caches, prefix.hits, strict=True):
+            cache.attach(sequence, hit)
+            others = itertools.islice(self.waiting, self.step_rows)
+            cache.plan_snapshots(sequence, prefix.matched, others)
+        self._grow(sequence, len(sequence.tokens))
 
-    def _budget(self, decoding: Load) -> _Budget | None:
-        """None if nobody is decoding. In a pipeline, those in other steps wait for this one too."""
+    def _prefill_budget(self, decoding: StepSize) -> _PrefillBudget | None:
+        """There is none if nobody is decoding."""
         least_rows = decoding.rows + _LEAST_PREFILL_ROWS
-        for sequence in () if decoding.rows else self.running:
-            if sequence.num_pending_tokens == 1:
-                decoding = decoding.plus(sequence.num_computed_tokens, 1, 1)
+        if not decoding.rows:  # in a pipeline, those that decode in other steps wait for this one
+            for sequence in self.running:
+                if sequence.num_pending_tokens == 1:
+                    decoding = decoding.plus(sequence.num_computed_tokens, 1, 1)
         if not decoding.rows:
             return None
         seconds = self.tpot_target_s or self._slowdown * self.cost.predict_s(decoding)
-        return _Budget(seconds, least_rows)
+        return _PrefillBudget(seconds, least_rows)
 
-    def _rows_that_fit(
-        self, batch: Batch, budget: _Budget | None, sequence: Sequence, start: int, end: int
-    ) -> int:
-        rows = min(end - start, self._chunk_rows, self._max_rows - batch.load.rows)
+    def _rows_that_fit(self, batch: Batch, budget: _PrefillBudget | None, wanted: Chunk) -> int:
+        rows = min(wanted.end - wanted.start, self._chunk_rows, self.step_rows - batch.size.rows)
         if budget:
 
             def predict_s(count: int) -> float:
-                return self.cost.predict_s(batch.load_with(Chunk(sequence, start, start + count)))
+                chunk = Chunk(wanted.sequence, wanted.start, wanted.start + count)
+                return self.cost.predict_s(batch.size_with(chunk))
 
-            # Do not trust the model far beyond what it has seen.
-            trusted = min(rows, 2 * self.cost.most_rows_seen - batch.load.rows)
+            # Do not trust the cost model far beyond the steps that it has seen.
+            trusted = min(rows, 2 * self.cost.most_rows_seen - batch.size.rows)
             fitting = bisect.bisect_right(range(1, trusted + 1), budget.seconds, key=predict_s)
-            rows = min(rows, max(fitting, budget.least_rows - batch.load.rows))
+            rows = min(rows, max(fitting, budget.least_rows - batch.size.rows))
         return max(rows, 0)

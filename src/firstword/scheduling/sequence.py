@@ -3,12 +3,9 @@
 import hashlib
 from array import array
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from firstword.request import Logprob
 from firstword.step import BLOCK_TOKENS
-
-if TYPE_CHECKING:
-    from firstword.scheduling.batch import Chunk
 
 
 @dataclass(eq=False, slots=True)
@@ -17,24 +14,17 @@ class Sequence:
 
     tokens: list[int]
     salt: bytes | None = b""  # only equal salts share blocks; None shares nothing
-    score_top: int | None = None  # wants prompt log-probabilities with this many alternatives
+    prompt_top: int | None = None  # it wants prompt log-probabilities with this many alternatives
 
     prompt_length: int = field(init=False)
     arrival: int = 0
+    is_running: bool = False  # it holds blocks; otherwise it waits, or has been removed
     num_computed_tokens: int = 0
-    num_cached_tokens: int | None = None  # found at its first admission
-    # In steps that have begun and not finished, oldest first. Only the last can reach the end.
+    num_cached_tokens: int | None = None  # as found at its first admission
+    # Its chunks in steps that have begun and not finished, oldest first.
     in_flight: list["Chunk"] = field(default_factory=list)
-    blocks: list[int] = field(default_factory=list)
-    # Sliding-window layers hold the blocks from `window_start` on.
-    window_blocks: list[int] = field(default_factory=list)
-    window_start: int = 0
-    # Recurrent state: the slot to write, and before it a snapshot if the next step starts from one.
-    slots: list[int] = field(default_factory=list)
-    marks: list[int] = field(default_factory=list)  # lengths at which to leave a lasting snapshot
-    trail: list[bytes] = field(default_factory=list)  # its latest other snapshots
-    # One for each prompt token scored so far. Nothing predicts the first.
-    scores: list[object] = field(default_factory=lambda: [None])
+    # There is one for each prompt token so far. Nothing predicts the first token.
+    prompt_logprobs: list[Logprob | None] = field(default_factory=lambda: [None])
     _hashes: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -49,22 +39,50 @@ class Sequence:
         return self.in_flight[-1].end if self.in_flight else self.num_computed_tokens
 
     @property
-    def needs_scores(self) -> bool:
-        return self.score_top is not None and len(self.scores) < self.prompt_length
+    def needs_prompt_logprobs(self) -> bool:
+        return self.prompt_top is not None and len(self.prompt_logprobs) < self.prompt_length
 
     @property
     def num_findable_blocks(self) -> int:
-        """That the cache may supply. A token is left to compute, since logits are not cached."""
+        """How many blocks the cache may supply. Logits are not cached, so one token must remain."""
         return 0 if self.salt is None else (len(self.tokens) - 1) // BLOCK_TOKENS
 
+    def shareable_blocks(self, start: int, end: int) -> range:
+        """The indexes of the blocks that become full, and so shareable, with tokens start:end."""
+        return range(0) if self.salt is None else range(start // BLOCK_TOKENS, end // BLOCK_TOKENS)
+
     def block_hash(self, index: int) -> bytes:
-        """Stands for the salt and every token up to the end of a full block."""
+        """The hash stands for the salt and for every token up to the end of this full block."""
         while len(self._hashes) <= index:
             parent = self._hashes[-1] if self._hashes else _digest(b"salt:" + (self.salt or b""))
             start = len(self._hashes) * BLOCK_TOKENS
             tokens = array("i", self.tokens[start : start + BLOCK_TOKENS])
             self._hashes.append(_digest(b"next:" + parent + tokens.tobytes()))
         return self._hashes[index]
+
+
+@dataclass(eq=False, slots=True)
+class Chunk:
+    """A sequence's part of a step: its tokens start:end, and then any draft tokens."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    draft_tokens: list[int] = field(default_factory=list)
+
+    @property
+    def reaches_end(self) -> bool:
+        """Whether the logits of its last token predict a token that is not known yet."""
+        return self.start < self.end == len(self.sequence.tokens)
+
+    @property
+    def prompt_logprob_positions(self) -> range:
+        """The positions whose logits give a wanted log-probability of the next prompt token."""
+        sequence = self.sequence
+        if not sequence.needs_prompt_logprobs:
+            return range(0)
+        first = max(self.start, len(sequence.prompt_logprobs) - 1)
+        return range(first, min(self.end, sequence.prompt_length - 1))
 
 
 def _digest(data: bytes) -> bytes:

@@ -2,36 +2,41 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from firstword import hardware
 from firstword.config import EngineOptions, KVMemory
-from firstword.service.model import OpenModel, is_recurrent, open_model
+from firstword.service.model import OpenModel, Rewrite, open_model
+from firstword.speculation.draft_model import ModelDrafter
 from firstword.speculation.drafter import Drafter
 from firstword.speculation.lookup import LookupDrafter
-from firstword.speculation.model import ModelDrafter
+from firstword.worker.model_files import is_recurrent
 
 log = logging.getLogger("firstword")
 
-_DRAFT_POOL_SHARE = 8  # one part in this many, of the memory or of --kv-memory
-_NO_GUESSES = "Speculation is off: %s has recurrent state, which cannot take back a wrong guess."
+_DRAFT_POOL_SHARE = 8  # a draft model gets one part in this many of the memory or --kv-memory
+_NO_DRAFTS = (
+    "Speculation is off: %s has recurrent state, which cannot take back a wrong draft token."
+)
 
 
 def open_with_drafters(
-    name: str, options: EngineOptions, refresh: bool = False
+    name: str, options: EngineOptions, refresh: bool = False, rewrite: Rewrite | None = None
 ) -> tuple[OpenModel, list[Drafter]]:
-    """One for each replica that decodes, or none."""
+    """Gives a drafter for each replica that decodes, or none if speculation is off."""
+    open_target = partial(open_model, name, options, refresh, rewrite=rewrite)
     if options.draft in ("off", "lookup"):
-        model = open_model(name, options, refresh)
+        model = open_target()
         if options.draft == "off":
             return model, []
-        if model.setup.pools.slots:
-            log.info(_NO_GUESSES, name)
+        if any(group.kind == "state" for group in model.setup.groups):
+            log.info(_NO_DRAFTS, name)
             return model, []
         return model, [LookupDrafter() for _ in range(options.replicas)]
     for each, settings in ((name, options), (options.draft, replace(options, revision="main"))):
         if is_recurrent(each, settings, refresh):
-            log.warning(_NO_GUESSES, each)
-            return open_model(name, options, refresh), []
+            log.warning(_NO_DRAFTS, each)
+            return open_target(), []
 
     pool = options.kv_memory or KVMemory(hardware.available_bytes(), in_tokens=False)
     if not pool.in_tokens:
@@ -47,10 +52,7 @@ def open_with_drafters(
         chat_template=None,
         revision="main",
     )
-    smalls = [open_model(options.draft, own, refresh) for _ in range(options.replicas)]
-    target = open_model(name, options, refresh, draft=smalls[0])
-    sizes = smalls[0].encoder.vocab_size, target.encoder.vocab_size
-    return target, [
-        ModelDrafter(small.worker, small.setup.pools.plain_blocks, small.setup.max_context, sizes)
-        for small in smalls
-    ]
+    drafts = [open_model(options.draft, own, refresh) for _ in range(options.replicas)]
+    target = open_target(draft=drafts[0])
+    sizes = drafts[0].prompts.vocab_size, target.prompts.vocab_size
+    return target, [ModelDrafter(draft.runner, draft.setup.max_context, sizes) for draft in drafts]

@@ -9,6 +9,7 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from firstword.config import EngineOptions
+from firstword.devices.cpu.isa import choose_isa
 from firstword.engine.engine import Engine
 from firstword.engine.job import Job
 from firstword.engine.router import Router
@@ -16,9 +17,11 @@ from firstword.errors import RequestError
 from firstword.request import SamplingParams
 from firstword.sampling.sampler import Sampler
 from firstword.scheduling import sequence
+from firstword.scheduling.caches import GroupGrant
 from firstword.scheduling.scheduler import DEFAULT_SLOWDOWN, Scheduler
 from firstword.service.answer import Answer, Sink
 from firstword.service.drafting import open_with_drafters
+from firstword.service.model import Rewrite
 from firstword.structured.guide import Guide
 from firstword.text.parser import AnswerFormat
 from firstword.text.prompts import Chat, as_chat, as_list
@@ -70,28 +73,31 @@ class Service:
         model: str,
         given_options: Mapping[str, object],
         after_step: Callable[[], None] = lambda: None,
+        rewrite: Rewrite | None = None,
     ) -> None:
         self.name, self.options = model, EngineOptions.resolve(given_options)
-        opened, drafters = open_with_drafters(model, self.options)
-        self.encoder, self.defaults, self.setup = opened.encoder, opened.defaults, opened.setup
-        self.tokenizer, self._isa = opened.encoder.tokenizer, opened.worker.isa
+        opened, drafters = open_with_drafters(model, self.options, rewrite=rewrite)
+        self.prompts, self.defaults, self.setup = opened.prompts, opened.defaults, opened.setup
+        self.tokenizer, self._isa = opened.prompts.tokenizer, choose_isa()
         self._guidance: Guidance | None = None
         self._making_guidance = threading.Lock()
         self.cluster = cluster = opened.cluster
         engines = [
-            Engine(self._scheduler(), worker, drafter)
-            for worker, drafter in zip_longest(opened.workers, drafters)
+            Engine(self._scheduler(opened.grant), runner, drafter)
+            for runner, drafter in zip_longest(opened.runners, drafters)
         ]
         self.router = Router(engines, self.options.prefill_replicas, after_step)
         # Also at exit: the interpreter must not end under a thread that is in native code.
         self.close = weakref.finalize(self, _close, self.router, cluster)
 
-    def _scheduler(self) -> Scheduler:
+    def _scheduler(self, grant: GroupGrant | None) -> Scheduler:
         options, target_ms = self.options, self.options.tpot_target
         return Scheduler(
-            self.setup.pools,
-            target_ms and target_ms / 1000,
-            stages=options.pipeline_parallel,
+            self.setup.groups,
+            step_rows=self.setup.step_rows,
+            grant=grant,
+            tpot_target_s=target_ms and target_ms / 1000,
+            pipeline_stages=options.pipeline_parallel,
             slowdown=_DECODER_SLOWDOWN if options.prefill_replicas else DEFAULT_SLOWDOWN,
         )
 
@@ -101,7 +107,7 @@ class Service:
 
         with self._making_guidance:
             self._guidance = self._guidance or Guidance(
-                self.tokenizer, self.encoder.vocab_size, self.defaults.eos_ids
+                self.tokenizer, self.prompts.vocab_size, self.defaults.eos_ids
             )
             return self._guidance
 
@@ -116,15 +122,15 @@ class Service:
         return [self._prepare(*pair) for pair in zip(listed, each, strict=True)]
 
     def _prepare(self, prompt: object, params: SamplingParams) -> Request:
-        self.encoder.checked_ids(list(params.logit_bias), "logit_bias")
+        self.prompts.checked_ids(list(params.logit_bias), "logit_bias")
         params = self.defaults.fill(params, self.options.reasoning_effort)
-        tokens, answer_format = self.encoder.encode(prompt, params)
+        tokens, answer_format = self.prompts.encode(prompt, params)
         context, wanted, is_chat = self.setup.max_context, params.max_tokens, as_chat(prompt)
         if wanted is None:
             unlimited = is_chat or answer_format.constrained
             wanted = context if unlimited else max(_COMPLETION_TOKENS, params.min_tokens)
         if len(tokens) + min(wanted, 1) > context:
-            raise self.encoder.too_long(str(len(tokens)), "messages" if is_chat else "prompt")
+            raise self.prompts.too_long(str(len(tokens)), "messages" if is_chat else "prompt")
         guided = answer_format.constrained or answer_format.tools
         guide = self.guidance().guide(params, answer_format) if guided else None
         return Request(tokens, params, min(len(tokens) + wanted, context), answer_format, guide)

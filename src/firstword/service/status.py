@@ -7,23 +7,21 @@ from firstword.service.service import Service
 
 
 def read_status(service: Service) -> dict[str, float]:
-    router, appetite = service.router, service.setup.appetite
+    router = service.router
     total: Counter[str] = Counter()
-
-    def in_bytes(blocks: int, aside: int) -> int:
-        return blocks * appetite.block + aside * (appetite.window_block or appetite.slot)
-
     for engine in router.engines:
         scheduler = engine.scheduler
-        pool, side = scheduler.pool, scheduler.side.pool
         total.update(
             asdict(engine.counters),
             preemptions=scheduler.num_preemptions,
             running=len(scheduler.running),
-            kv_used_bytes=in_bytes(pool.num_used, side.num_used),
-            kv_cached_bytes=in_bytes(pool.num_cached, side.num_cached),
-            kv_capacity_bytes=in_bytes(pool.size, side.size),
         )
+        for group, cache in zip(scheduler.groups, scheduler.caches, strict=True):
+            total.update(
+                kv_used_bytes=cache.pool.num_used * group.block_bytes,
+                kv_cached_bytes=cache.pool.num_cached * group.block_bytes,
+                kv_capacity_bytes=group.nbytes,
+            )
     return {
         **total,
         "waiting": router.num_waiting,

@@ -1,38 +1,33 @@
-"""What drafters share: their interface, a step's budget, and a record of how often they are right.
+"""What drafters share: their interface, a step's budget, and their rates of acceptance."""
 
-A guess is kept only if it equals the target model's own choice. Nothing in this package can change
-an answer, only how soon it comes.
-"""
-
-from collections.abc import Sequence as Row
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from firstword.sampling.sampler import Sampler
 from firstword.scheduling.sequence import Sequence
 
-MAX_GUESSES = 23
-# A guess must promise this much more than it costs, since both are estimates.
+MAX_DRAFT_TOKENS = 23
+# A draft token must promise this much more than it costs, since both are estimates.
 _MARGIN = 1.15
 
 
 @dataclass(slots=True)
 class Draft:
-    """A decoding sequence, and the guesses at its next tokens."""
+    """A decoding sequence, and the draft of its next tokens."""
 
     sequence: Sequence
     sampler: Sampler
-    room: int
-    guesses: list[int] = field(default_factory=list)
+    room: int  # the most draft tokens that it may get
+    tokens: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
-class Budget:
-    """A step's expected tokens and time. A guess is worth it if it raises their ratio."""
+class DraftBudget:
+    """A step's expected tokens and time. A draft token is worth adding if it raises their ratio."""
 
     tokens: float
     seconds: float
-    row_s: float  # to check one more guess
+    row_s: float  # the time to check one more draft token
     rows_left: int
     limit_s: float
 
@@ -48,16 +43,16 @@ class Budget:
 
 
 class Drafter(Protocol):
-    def propose(self, drafts: list[Draft], budget: Budget) -> None:
-        """Adds guesses, and learns from the tokens that followed its earlier ones."""
+    def propose(self, drafts: list[Draft], budget: DraftBudget) -> None:
+        """Adds draft tokens, and learns from the tokens that followed its earlier ones."""
 
     def forget(self, sequence: Sequence) -> None: ...
 
 
 class Acceptance:
-    """The recent share of right guesses at each level of confidence. It starts at `priors`."""
+    """The recent share of accepted tokens at each level of confidence, from `priors` on."""
 
-    def __init__(self, priors: Row[float]) -> None:
+    def __init__(self, priors: tuple[float, ...]) -> None:
         self._priors = list(priors)
         self.chances = list(priors)
         self._weights = [3.0] * len(priors)

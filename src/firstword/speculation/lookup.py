@@ -1,7 +1,7 @@
-"""Guesses that the text goes on as it did when its last few tokens came up before."""
+"""Prompt lookup: drafts what followed when the text's last few tokens came up before."""
 
 from firstword.scheduling.sequence import Sequence
-from firstword.speculation.drafter import Acceptance, Budget, Draft
+from firstword.speculation.drafter import Acceptance, Draft, DraftBudget
 
 _KEY_LENGTHS = (4, 2, 1)
 # The confidence that a match of each length gives; longer ones have the last level.
@@ -19,13 +19,13 @@ class _History:
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens, self.acceptance = tokens, Acceptance(_PRIORS)
-        self.source = self.matched = 0  # tokens[source] is the guess, after `matched` equal tokens
+        self.source = self.matched = 0  # it drafts tokens[source], after `matched` equal ones
         self._seen = len(tokens)
         self._followers: dict[tuple[int, ...], int] = {}  # where each key was last continued
         self._indexed = 0
 
     def update(self) -> None:
-        # Whether or not the guess was sent, the next token says if it was right.
+        # Whether or not the draft was sent, the next token says if it was right.
         for token in self.tokens[self._seen :][: 2 * len(_LEVELS)]:
             if self.matched:
                 right = token == self.tokens[self.source]
@@ -57,7 +57,7 @@ class _History:
                 self.source, self.matched = source, matched
                 return
 
-    def guess(self, index: int) -> int:
+    def draft_token(self, index: int) -> int:
         """A repeat that reaches the end of the text goes on repeating."""
         return self.tokens[self.source + index % (len(self.tokens) - self.source)]
 
@@ -66,7 +66,7 @@ class LookupDrafter:
     def __init__(self) -> None:
         self._histories: dict[Sequence, _History] = {}
 
-    def propose(self, drafts: list[Draft], budget: Budget) -> None:
+    def propose(self, drafts: list[Draft], budget: DraftBudget) -> None:
         offers = []
         for draft in drafts:
             history = self._histories.get(draft.sequence)
@@ -78,13 +78,13 @@ class LookupDrafter:
                 chance *= history.acceptance.chances[_level(history.matched + index)]
                 if not budget.is_worth(chance):
                     break
-                offers.append((chance, draft, history.guess(index)))
-        # The sort is stable, so each sequence's guesses stay in order.
+                offers.append((chance, draft, history.draft_token(index)))
+        # The sort is stable, so each sequence's draft tokens stay in order.
         for chance, draft, token in sorted(offers, key=lambda offer: -offer[0]):
             if not budget.is_worth(chance):
                 break
             budget.take(chance)
-            draft.guesses.append(token)
+            draft.tokens.append(token)
 
     def forget(self, sequence: Sequence) -> None:
         self._histories.pop(sequence, None)

@@ -1,66 +1,22 @@
-"""Shares memory out among weights, scratch and the KV pool, before any of it is touched."""
+"""Divides memory among weights, scratch and the cache groups, before any of it is touched."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
 from firstword.config import EngineOptions
 from firstword.errors import ModelError, OptionError
 from firstword.hardware import format_bytes
-from firstword.ops.pages import block_stride, by_reach, slot_bytes
-from firstword.ops.tracer import Trace
-from firstword.step import BLOCK_TOKENS, Pools, blocks_for, window_blocks_held
+from firstword.step import BLOCK_TOKENS, CacheGroup, blocks_for, window_blocks_held
 
 log = logging.getLogger("firstword")
 
-# For requests in flight, the tokenizer, and huge pages that are only partly used.
+# This is left for requests in flight, the tokenizer, and huge pages that are only partly used.
 _HEADROOM_BYTES = 192 << 20
 _POOL_SHARE = 0.8
 _MAX_BLOCKS = 1 << 22
-_LEAST_SLOTS, _SOME_SLOTS = 2, 8
-
-
-@dataclass(frozen=True)
-class Appetite:
-    """What a model's sequences take, in bytes."""
-
-    block: int
-    window_block: int
-    slot: int
-    window: int  # in tokens
-
-    @classmethod
-    def of(cls, traced: Trace) -> "Appetite":
-        full, windowed = by_reach(traced.caches)
-        window = max((cache.window for cache in windowed), default=0)
-        return cls(
-            block_stride(full), block_stride(windowed), slot_bytes(traced.recurrences), window
-        )
-
-    def bytes_of(self, pools: Pools) -> int:
-        blocks = pools.blocks * self.block + pools.window_blocks * self.window_block
-        return blocks + pools.slots * self.slot
-
-    def for_tokens(self, tokens: int) -> Pools:
-        """Recurrent states get as much memory again."""
-        blocks = min(blocks_for(tokens), _MAX_BLOCKS)
-        slots = self.slot and max(_SOME_SLOTS, blocks * self.block // self.slot)
-        return Pools(blocks, self.window, blocks if self.window else 0, slots)
-
-    def for_bytes(self, size: int, context: int) -> Pools:
-        """Windows or states get half. They yield to one whole context, down to one sequence's."""
-        # Without layers that keep every position, blocks still need their bookkeeping.
-        block, side = self.block or 512, self.window_block or self.slot
-        if not side:
-            return Pools(min(size // block, _MAX_BLOCKS))
-        even = size // (block + side)  # more would never be used
-        least = _LEAST_SLOTS if self.slot else min(even, window_blocks_held(self.window))
-        count = min(size // 2 if self.block else size, size - blocks_for(context) * block) // side
-        count = max(least, min(count, even, _MAX_BLOCKS))
-        blocks = min(max(0, size - count * side) // block, _MAX_BLOCKS)
-        if self.slot:
-            return Pools(blocks, slots=count)
-        whole = count >= window_blocks_held(self.window)
-        return Pools(blocks if whole else count, self.window, count)
+_LEAST_STATES = 2  # a sequence that starts from a snapshot reads one state and writes another
+_SOME_STATES = 8
 
 
 def room_for_pools(left: int) -> int:
@@ -77,34 +33,94 @@ def require_room(model: str, weight_bytes: int, available: int, weight_format: s
         )
 
 
-def size_pools(
-    model: str, options: EngineOptions, model_context: int, appetite: Appetite, left: int
-) -> tuple[Pools, int]:
-    """Also gives the context limit. `left` is the memory that weights and scratch leave."""
+def blocks_for_one_sequence(group: CacheGroup, tokens: int, step_rows: int) -> int:
+    """The most blocks of the group that a sequence of this length holds at a time."""
+    if group.kind == "state":
+        return _LEAST_STATES
+    if group.kind == "window":
+        return min(blocks_for(tokens), window_blocks_held(group.window, step_rows))
+    return blocks_for(tokens)
+
+
+def size_groups(
+    groups: Sequence[CacheGroup],
+    options: EngineOptions,
+    *,
+    model: str,
+    model_context: int,
+    step_rows: int,
+    left: int,
+) -> tuple[list[CacheGroup], int]:
+    """Gives each group its number of blocks, and returns them with the context limit.
+
+    `left` is the memory that the weights and the scratch leave.
+    """
     asked, context = options.kv_memory, options.max_context or model_context
     if context > model_context:
         raise OptionError(f"max-context is {context}, but the model's limit is {model_context}.")
-    least = appetite.block + appetite.window_block + _LEAST_SLOTS * appetite.slot + 512
-    if asked is None:
-        pools = appetite.for_bytes(max(least, room_for_pools(left)), context)
-    elif asked.in_tokens:
-        pools = appetite.for_tokens(asked.amount)
+    least = sum(g.block_bytes * blocks_for_one_sequence(g, BLOCK_TOKENS, step_rows) for g in groups)
+    if asked and asked.in_tokens:
+        counts = _counts_for_tokens(groups, asked.amount)
     else:
-        pools = appetite.for_bytes(asked.amount, context)
-    if pools.blocks == 0:
+        size = asked.amount if asked else max(least, room_for_pools(left))
+        counts = _counts_for_bytes(groups, size, context, step_rows)
+    sized = [
+        replace(group, num_blocks=min(count, _MAX_BLOCKS))
+        for group, count in zip(groups, counts, strict=True)
+    ]
+    if 0 in counts:
         raise OptionError(
             f"kv-memory must hold at least {BLOCK_TOKENS} tokens, which take {format_bytes(least)}."
         )
-    if asked and appetite.bytes_of(pools) > left:
+    if asked and (total := sum(group.nbytes for group in sized)) > left:
         raise OptionError(
-            f"kv-memory asks for {format_bytes(appetite.bytes_of(pools))}, but the weights leave "
+            f"kv-memory asks for {format_bytes(total)}, but the weights leave "
             f"{format_bytes(left)}. Lower it."
         )
-    capacity = pools.blocks * BLOCK_TOKENS
-    if context > capacity:
+    too_small = [g for g in sized if g.num_blocks < blocks_for_one_sequence(g, context, step_rows)]
+    capacity = min((group.num_blocks * BLOCK_TOKENS for group in too_small), default=context)
+    if capacity < context:
         log.warning(
             "The KV pool of %s holds %d tokens, so its context limit is %d, not %d. "
             "More --kv-memory would raise it.",
             *(model, capacity, capacity, context),
         )
-    return pools, min(context, capacity)
+    return sized, capacity
+
+
+def _counts_for_tokens(groups: Sequence[CacheGroup], tokens: int) -> list[int]:
+    """Every KV group holds that many tokens, and recurrent states get as much memory again."""
+    blocks = min(blocks_for(tokens), _MAX_BLOCKS)
+    kv_bytes = blocks * sum(group.block_bytes for group in groups if group.kind != "state")
+    return [
+        max(_SOME_STATES, kv_bytes // group.block_bytes) if group.kind == "state" else blocks
+        for group in groups
+    ]
+
+
+def _counts_for_bytes(
+    groups: Sequence[CacheGroup], size: int, context: int, step_rows: int
+) -> list[int]:
+    """Windows and states share half of the memory, and the full group gets what they leave.
+
+    They yield to the full group until it holds one whole context, but keep what one sequence
+    needs. They never get more blocks than the full group, since those would not be used.
+    """
+    full_block_bytes = sum(group.block_bytes for group in groups if group.kind == "full")
+    others = [group for group in groups if group.kind != "full"]
+    if not others:
+        return [size // group.block_bytes for group in groups]
+    share = size
+    if full_block_bytes:
+        share = min(size // 2, size - blocks_for(context) * full_block_bytes)
+
+    # This many blocks fit if every KV group gets the same number, and states only their least.
+    state_bytes = sum(group.block_bytes for group in others if group.kind == "state")
+    kv_block_bytes = sum(group.block_bytes for group in groups if group.kind != "state")
+    even = max(0, size - _LEAST_STATES * state_bytes) // max(1, kv_block_bytes)
+    least = {g: blocks_for_one_sequence(g, even * BLOCK_TOKENS, step_rows) for g in others}
+    extra_bytes = max(0, share - sum(least[g] * g.block_bytes for g in others)) // len(others)
+    most = size // sum(group.block_bytes for group in groups)
+    counts = {g: max(least[g], min(least[g] + extra_bytes // g.block_bytes, most)) for g in others}
+    rest = max(0, size - sum(counts[group] * group.block_bytes for group in others))
+    return [counts[g] if g.kind != "full" else rest // g.block_bytes for g in groups]

@@ -1,5 +1,6 @@
 """A checkpoint's weights in the format asked for: from the disk cache, or packed and calibrated."""
 
+import hashlib
 import math
 import os
 from collections.abc import Callable
@@ -10,90 +11,81 @@ from pathlib import Path
 
 import numpy as np
 
-from firstword import hardware
-from firstword.checkpoint import packing
+from firstword.arrays import Bytes
 from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.checkpoint.matching import match_tensors
 from firstword.checkpoint.store import Store
 from firstword.checkpoint.tensors import StoredTensor, identify
 from firstword.config import EngineOptions
+from firstword.devices.cpu.calibration import MAX_TOKENS, Calibration
 from firstword.errors import OptionError
 from firstword.files import read_text
+from firstword.graph.caches import KVCache
+from firstword.graph.packed import Weights, lay_out, packed_bytes
+from firstword.graph.rewrites.kv_compression import HeadStatistics
+from firstword.graph.tracer import trace
+from firstword.graph.weights import Matrix, Weight
 from firstword.models.decoder import Decoder
-from firstword.ops.calibration import MAX_TOKENS, Calibration
-from firstword.ops.compression import HeadStatistics
-from firstword.ops.interface import Bytes, Cache, Matrix, Weight
-from firstword.ops.isa import choose_isa
-from firstword.ops.packed import Weights
-from firstword.ops.tracer import Trace, trace
 from firstword.progress import progress
+from firstword.worker import packing
+from firstword.worker.resources import resources
 
 _CALIBRATION_TEXT = Path(__file__).with_name("calibration.txt")
 _LEAST_CALIBRATION_TOKENS = 64
-# Long windows for keys: RoPE turns their mean, and only what stays put at long range is of use.
+# Keys get long windows: RoPE turns their mean, and only what stays put at long range is of use.
 _WEIGHT_WINDOW, _KEY_WINDOW = 512, 4096
 
 Encode = Callable[[str], list[int]]
 
 
-def choose_layouts(
-    traced: Trace, stored_type: Callable[[Matrix], str], weight_format: str
-) -> dict[Matrix, str]:
-    in_layers = {m for call in traced.calls if not call.output.in_head for m in call.matrices}
-    return {
-        matrix: packing.choose_layout(
-            matrix, stored_type(matrix), weight_format, matrix in in_layers
-        )
-        for matrix in traced.matrices
-    }
-
-
 class WeightLoader:
-    """Nothing is downloaded or read until it is asked for."""
+    """The `WeightSource` of a checkpoint."""
 
     def __init__(
         self, checkpoint: Checkpoint, model: Decoder, options: EngineOptions, encode: Encode
     ) -> None:
         self._checkpoint, self._model, self._options = checkpoint, model, options
         self.name, self._encode = checkpoint.name, encode
-        self.isa, self.threads = choose_isa(), options.threads or hardware.usable_cores()
         self.store = Store(options.cache_folder)
-        self._trace = trace(model.forward)
+        self.graph, self.max_context = trace(model.forward), model.max_context
         self._format = options.weights
         if options.weights == "auto" and not checkpoint.is_gguf:
             self._format = "q8"
         if options.calibration:
             self.calibration_text  # noqa: B018 (a wrong path is refused before any download)
 
-    def least_bytes(self) -> int:
-        """From the config alone."""
+    @property
+    def smallest_layouts(self) -> dict[Matrix, str]:
         smallest = "q4_0" if self._checkpoint.is_gguf else "bf16"
-        return packing.packed_bytes(choose_layouts(self._trace, lambda _: smallest, self._format))
+        return packing.choose_layouts(self.graph, lambda _: smallest, self._format)
 
     @cached_property
     def _tensors(self) -> dict[Weight, StoredTensor]:
         stored, naming = self._checkpoint.tensors(), self._model.naming
-        return match_tensors(self._trace.weights, stored, naming, self._checkpoint.name)
+        return match_tensors(self.graph.weights, stored, naming, self._checkpoint.name)
 
     @cached_property
-    def _layouts(self) -> dict[Matrix, str]:
-        return choose_layouts(self._trace, lambda matrix: self._tensors[matrix].type, self._format)
-
-    @cached_property
-    def packed_bytes(self) -> int:
-        return packing.packed_bytes(self._layouts)
+    def layouts(self) -> dict[Matrix, str]:
+        return packing.choose_layouts(self.graph, lambda m: self._tensors[m].type, self._format)
 
     @cached_property
     def identity(self) -> str:
         return identify(self._tensors.values())
 
     @property
-    def label(self) -> str:
+    def weight_format(self) -> str:
         return self._checkpoint.stored_as if self._format == "auto" else self._format
+
+    @property
+    def fingerprint(self) -> str:
+        fingerprint = f"fw-{self.identity}-{self.weight_format}-{self._options.kv_cache}"
+        if self._options.calibration:
+            fingerprint += "-" + hashlib.sha256(self.calibration_text.encode()).hexdigest()[:8]
+        return fingerprint
 
     @cached_property
     def _calibrated(self) -> set[Matrix]:
-        layouts, tensors = self._layouts, self._tensors
+        layouts, tensors = self.layouts, self._tensors
         return {m for m in layouts if packing.needs_importance(layouts[m], tensors[m].type)}
 
     @cached_property
@@ -104,15 +96,20 @@ class WeightLoader:
         vectors = packing.read_vectors(self._tensors)
 
         def fill(memory: Bytes) -> None:
-            self._pack(Weights(packing.lay_out(self._layouts, memory), vectors))
+            self._pack(Weights(lay_out(self.layouts, memory), vectors))
 
         memory = self._fetch(
-            f"{self.label} weights", bool(self._calibrated), self.packed_bytes, fill
+            f"{self.weight_format} weights",
+            bool(self._calibrated),
+            packed_bytes(self.layouts),
+            fill,
         )
-        return Weights(packing.lay_out(self._layouts, memory), vectors)
+        return Weights(lay_out(self.layouts, memory), vectors)
 
-    def head_statistics(self, weights: Weights) -> dict[Cache, HeadStatistics]:
-        shapes = {cache: (2, cache.kv_heads, cache.head_dim) for cache in self._trace.caches}
+    def head_statistics(self, weights: Weights) -> dict[KVCache, HeadStatistics]:
+        shapes = {
+            c: (2, c.kv_heads, c.head_dim) for c in self.graph.caches if isinstance(c, KVCache)
+        }
 
         def fill(memory: Bytes) -> None:
             calibration = self._calibration(weights, _KEY_WINDOW)
@@ -123,7 +120,9 @@ class WeightLoader:
             )
 
         size = 4 * sum(map(math.prod, shapes.values()))
-        rest = self._fetch(f"KV statistics for {self.label}", True, size, fill).view(np.float32)
+        rest = self._fetch(f"KV statistics for {self.weight_format}", True, size, fill).view(
+            np.float32
+        )
         statistics = {}
         for cache, shape in shapes.items():
             own, rest = np.split(rest, [math.prod(shape)])
@@ -139,16 +138,17 @@ class WeightLoader:
             [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)],
             self.identity,
             self._model,
-            list(self._layouts.values()),
+            list(self.layouts.items()),  # their order is that of the packed bytes
             calibrates and self.calibration_text,
         )
         label = self._checkpoint.name, kind + (", own calibration" if own_text else "")
         return self.store.fetch(label, (paths, kind, own_text), stamp, size, fill)
 
     def _pack(self, weights: Weights) -> None:
-        plain = [matrix for matrix in self._layouts if matrix not in self._calibrated]
-        with ThreadPoolExecutor(self.threads) as pool:
-            packer = packing.Packer(self._tensors, weights.matrices, self.isa, pool)
+        plain = [matrix for matrix in self.layouts if matrix not in self._calibrated]
+        cpu = resources().cpu(self._options)
+        with ThreadPoolExecutor(cpu.pool.threads) as pool:
+            packer = packing.Packer(self._tensors, weights.matrices, cpu, pool)
             with progress("Packing weights", len(plain)) as advance:
                 for matrix in plain:
                     packer.pack(matrix)
@@ -176,4 +176,4 @@ class WeightLoader:
         stride = len(tokens) // count
         rest = tokens[len(start) :]
         windows = [(start + rest[i * stride :][:stride])[:window] for i in range(count)]
-        return Calibration(self._model.forward, weights, windows, self.isa, self.threads)
+        return Calibration(self.graph, weights, windows, resources().cpu(self._options))

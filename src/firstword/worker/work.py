@@ -4,21 +4,25 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from firstword.checkpoint.packing import packed_bytes
-from firstword.ops.interface import Matrix
-from firstword.ops.packed import FLOAT_LAYOUTS
-from firstword.ops.pages import block_bytes, by_reach, slot_bytes
-from firstword.ops.tracer import Trace
+from firstword.devices.device import Device
+from firstword.graph.graph import Graph
+from firstword.graph.layouts import FLOAT_LAYOUTS
+from firstword.graph.ops.attention import Attention
+from firstword.graph.ops.base import RowOp
+from firstword.graph.ops.delta_net import DeltaNet
+from firstword.graph.ops.products import ExpertLinear
+from firstword.graph.packed import packed_bytes
+from firstword.graph.weights import Matrix
 from firstword.step import BLOCK_TOKENS
 
 
 @dataclass(frozen=True)
 class StepWork:
-    """Products are multiply-adds."""
+    """The counts of a model's work. A product is one multiply-add."""
 
     dense_bytes: int = 0  # of matrices that every step reads
     expert_bytes: int = 0  # of all experts
-    expert_share: float = 0  # of them that one token chooses
+    expert_share: float = 0  # the share of the experts that one token chooses
     int8_products: int = 0  # for each row
     float_products: int = 0
     head_int8_products: int = 0  # for each row of logits
@@ -29,39 +33,43 @@ class StepWork:
     window_products: int = 0  # the same two in sliding-window layers
     window_kv_bytes: int = 0
     state_bytes: int = 0  # for each sequence
-    row_numbers: int = 0  # that norms, activations and the like write for each row
+    row_numbers: int = 0  # the floats that row operations write for each row
 
     @classmethod
-    def of(cls, traced: Trace, layouts: Mapping[Matrix, str]) -> "StepWork":
+    def of(cls, graph: Graph, layouts: Mapping[Matrix, str], device: Device) -> "StepWork":
         sums: Counter[str] = Counter()
-        share = 0.0
-        for call in traced.calls:
-            size = packed_bytes({m: layouts[m] for m in call.matrices})
-            sums["expert_bytes" if call.kind == "experts" else "dense_bytes"] += size
-            if call.kind == "row" and not call.output.in_head:
-                sums["row_numbers"] += call.output.width * call.output.fanout
-            if call.kind == "experts":
-                share = call.output.fanout / len(call.matrices)
-            for matrix in call.matrices[: call.output.fanout]:
-                kind = "float" if layouts[matrix] in FLOAT_LAYOUTS else "int8"
-                sums[f"{'head_' * call.output.in_head}{kind}_products"] += (
-                    matrix.rows * matrix.columns
-                )
-            if call.kind == "attention" and call.cache:
-                name = "window_products" if call.cache.window else "attention_products"
-                sums[name] += 2 * call.output.width
-            if layer := call.recurrence:  # the state is decayed, read, written and read again
-                sums["float_products"] += 4 * layer.value_heads * layer.key_dim * layer.value_dim
-        full, windowed = by_reach(traced.caches)
+        expert_share = 0.0
+        for call in graph.calls:
+            out, size = call.output, packed_bytes({m: layouts[m] for m in call.matrices})
+            sums["expert_bytes" if isinstance(call.op, ExpertLinear) else "dense_bytes"] += size
+            for matrix in call.matrices[: out.fanout]:
+                kind = "float_products" if layouts[matrix] in FLOAT_LAYOUTS else "int8_products"
+                sums[f"head_{kind}" if out.in_head else kind] += matrix.rows * matrix.columns
+            match call.op:
+                case RowOp() if not out.in_head:
+                    sums["row_numbers"] += out.width * out.fanout
+                case ExpertLinear():
+                    expert_share = out.fanout / len(call.matrices)
+                case Attention(cache=cache):
+                    sums["window_products" if cache.window else "attention_products"] += (
+                        2 * out.width
+                    )
+                case DeltaNet(recurrence=layer):  # the state is decayed, read, written and read
+                    sums["float_products"] += (
+                        4 * layer.value_heads * layer.key_dim * layer.value_dim
+                    )
+        block_bytes: Counter[str] = Counter()
+        for each in graph.caches:
+            block_bytes[each.kind] += device.cache_bytes(each)
         return cls(
             **sums,
-            expert_share=share,
-            kv_bytes=block_bytes(full) // BLOCK_TOKENS,
-            window=max((cache.window for cache in windowed), default=0),
-            window_kv_bytes=block_bytes(windowed) // BLOCK_TOKENS,
-            state_bytes=slot_bytes(traced.recurrences),
+            expert_share=expert_share,
+            kv_bytes=block_bytes["full"] // BLOCK_TOKENS,
+            window=max((each.window for each in graph.caches), default=0),
+            window_kv_bytes=block_bytes["window"] // BLOCK_TOKENS,
+            state_bytes=block_bytes["state"],
         )
 
     def matrix_bytes(self, rows: float = 1) -> float:
-        """That a step reads, if its tokens choose their experts independently."""
+        """The bytes of weights that a step reads, if its tokens choose experts independently."""
         return float(self.dense_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** rows))

@@ -1,36 +1,13 @@
-"""Owns the weights, the KV memory and the program. A StepPlan goes in and tokens come out."""
+"""Turns the logit rows of a step into tokens and log-probabilities."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
-from typing import Protocol
 
-from firstword.ops.interface import Floats, Forward, Weight
-from firstword.ops.isa import Isa
-from firstword.ops.packed import Weights
-from firstword.ops.reference import ReferenceMemory, ReferenceOps
+from firstword.arrays import Floats
+from firstword.devices.cpu.isa import Isa
 from firstword.request import Logprob
 from firstword.sampling.sampler import Sampler, score
-from firstword.step import StepPlan
-
-
-class Backend(Protocol):
-    def run(self, plan: StepPlan) -> Iterator[Floats]:
-        """Runs the step. Yields each logit row, valid only until the next is taken."""
-
-
-class ReferenceBackend:
-    def __init__(self, forward: Forward[Floats], weights: Weights) -> None:
-        self._forward = forward
-        self._floats: dict[Weight, Floats] = {}
-        self._floats.update(weights.vectors.items())
-        self._floats.update((m, packed.to_floats()) for m, packed in weights.matrices.items())
-        self._memory = ReferenceMemory()
-
-    def run(self, plan: StepPlan) -> Iterator[Floats]:
-        return iter(self._forward(ReferenceOps(self._floats, self._memory, plan)))
 
 
 @dataclass(slots=True)
@@ -54,23 +31,9 @@ class Outcome:
 StepResult = list[Outcome | None]  # None for a reading that is no longer wanted
 
 
-class Worker:
-    steps_in_flight = 1  # that it can work on at once
-
-    def __init__(self, backend: Backend, isa: Isa) -> None:
-        self.backend, self.isa = backend, isa
-
-    def begin(self, plan: StepPlan) -> Callable[[], Iterator[Floats]]:
-        """What it returns waits for the step's logits. Steps finish in order."""
-        return partial(self.backend.run, plan)
-
-    def step_seconds(self, began: float) -> float:
-        """What the step that has just been read would take by itself."""
-        return time.perf_counter() - began
-
-    def has_lost_memory(self) -> bool:
-        """Since it was last asked. It waits until it can work again."""
-        return False
+class LogitReader:
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
 
     def read(self, logits: Iterator[Floats], readings: Sequence[Reading]) -> StepResult:
         return [self._read(reading, logits) for reading in readings]

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from firstword.arrays import Bytes, Floats
 from firstword.errors import ModelError
-from firstword.ops.interface import Bytes, Floats
-from firstword.ops.layouts import Codes, Words
+from firstword.graph.layouts import Codes, Words
 
 _NIBBLES = 0x0F0F0F0F
 

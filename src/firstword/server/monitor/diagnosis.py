@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from firstword.config import EngineOptions
-from firstword.worker.loading import Setup
+from firstword.worker.building import Setup
 
 SLOW_START_S, SLOW_TOKEN_S = 1.0, 0.05
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 from firstword.request import Result
 from firstword.scheduling.blocks import BlockPool
-from firstword.scheduling.cost import Load
+from firstword.scheduling.cost import StepSize
 from firstword.server.json_text import Json
 from firstword.server.monitor.diagnosis import Pressure, Sample, diagnose
 from firstword.service.service import Service
@@ -65,7 +65,9 @@ class Live:
             "about": f"{setup.weight_format} weights, {service.options.kv_cache} KV",
             "sampling": service.defaults.sampling,
             "trouble": service.cluster and service.cluster.trouble(),
-            "maps": [_block_map(engine.scheduler.pool) for engine in service.router.engines],
+            "maps": [
+                _block_map(engine.scheduler.caches[0].pool) for engine in service.router.engines
+            ],
             "answers": [[sample.ttft_s, sample.tpot_s] for sample in samples],
             "findings": list(map(asdict, diagnose(samples, pressure, setup, service.options))),
         }
@@ -78,7 +80,7 @@ def _batch_slowdown(service: Service, samples: list[Sample]) -> float:
     """
     batch_size = round(statistics.median(sample.running for sample in samples)) if samples else 1
     cost = service.router.engine.scheduler.cost
-    return cost.ratio(Load(1, batch_size, batch_size), Load(1, 1, 1))
+    return cost.ratio(StepSize(1, batch_size, batch_size), StepSize(1, 1, 1))
 
 
 def _block_map(pool: BlockPool) -> Json:

@@ -22,12 +22,12 @@ async def tokenize(request: Request) -> Json:
 @router.post("/detokenize", openapi_extra=describe_body(DetokenizeBody, {"tokens": [1]}))
 async def detokenize(request: Request) -> Json:
     body, service = await read_body(request, DetokenizeBody), state_of(request).ready()
-    tokens = await asyncio.to_thread(service.encoder.checked_ids, body.tokens, "tokens")
+    tokens = await asyncio.to_thread(service.prompts.checked_ids, body.tokens, "tokens")
     return {"prompt": await asyncio.to_thread(service.tokenizer.decode, tokens)}
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Json:
-    encoder = state_of(request).ready().encoder
+    encoder = state_of(request).ready().prompts
     named = {"bos_token": None, "eos_token": None, **encoder.tokenizer.named}
     return named | {"chat_template": encoder.template and encoder.template.text}

@@ -1,0 +1,111 @@
+"""Writes calls into a native program, giving each description the memory that it stands for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from firstword.arrays import Bytes, Floats
+from firstword.devices.cpu import _native
+from firstword.graph.caches import KVCache, LayerCache, group_index
+from firstword.graph.graph import Call
+from firstword.graph.ops.attention import Attention, StoreKV
+from firstword.graph.ops.base import RowOp, Value
+from firstword.graph.ops.control import HostCall, Select
+from firstword.graph.ops.delta_net import DeltaNet
+from firstword.graph.ops.products import Combine, ExpertLinear, Linear, Scatter
+from firstword.graph.packed import PackedMatrix, Weights
+from firstword.graph.weights import Matrix, Vector
+from firstword.step import CacheGroup
+
+
+def native_matrix(packed: PackedMatrix) -> _native.Matrix:
+    return _native.Matrix(packed.layout, packed.rows, packed.columns, packed.panels)
+
+
+@dataclass(frozen=True)
+class Binder:
+    weights: Weights
+    groups: Sequence[CacheGroup]
+    buffer: Callable[[Value], Bytes]  # gives [row, byte]
+    blocks: Callable[[LayerCache], Bytes]  # gives [block, byte]
+
+    def floats(self, value: Value) -> Floats:
+        return self.buffer(value).view(np.float32)[:, : value.width]
+
+    def write(self, program: _native.Program, call: Call) -> None:
+        """Adds the call to the program's open stage."""
+        inputs, out = call.inputs, call.output
+        floats, vectors = self.floats, self.weights.vectors
+        match op := call.op:
+            case RowOp():
+                program.row_op(
+                    type(op).__name__,
+                    [floats(x) for x in inputs],
+                    lambda name: self._argument(getattr(op, name)),
+                    self._operand(out),
+                )
+            case Linear():
+                bias = vectors[op.bias] if op.bias else None
+                program.matmul(self._operand(inputs[0]), self._matrix(op.weight), bias, floats(out))
+            case ExpertLinear():
+                matrices = [self._matrix(matrix) for matrix in op.experts]
+                program.experts(self._operand(inputs[0]), matrices, floats(inputs[1]), floats(out))
+            case Scatter():
+                x, routes = inputs
+                program.scatter(self.buffer(x), floats(routes), op.num_experts, self.buffer(out))
+            case Combine():
+                program.combine(floats(inputs[0]), floats(inputs[1]), op.num_experts, floats(out))
+            case StoreKV():
+                program.store_kv(floats(inputs[0]), floats(inputs[1]), self._pages(op.cache))
+            case Attention():
+                program.attend(floats(inputs[0]), self._pages(op.cache), op.scale, floats(out))
+            case DeltaNet(recurrence=layer):
+                states = self.blocks(layer).view(np.float32)
+                program.delta_net(
+                    qkv=floats(inputs[0]),
+                    forgetting=floats(inputs[1]),
+                    writing=floats(inputs[2]),
+                    filter=np.ascontiguousarray(vectors[layer.filter].T),
+                    rates=vectors[layer.rates],
+                    biases=vectors[layer.biases],
+                    key_heads=layer.key_heads,
+                    tiled=layer.tiled,
+                    states=states.reshape(len(states), layer.value_heads, -1),
+                    cache_group=group_index(self.groups, layer),
+                    out=floats(out),
+                )
+            case Select():
+                program.select(floats(inputs[0]), floats(out))
+            case HostCall():
+                program.pause()
+            case _:
+                raise NotImplementedError(f"The CPU has no stage for {type(op).__name__}.")
+
+    def _argument(self, attribute: object) -> object:
+        """Turns an attribute of a row operation into what its kernel reads."""
+        match attribute:
+            case Matrix():
+                return self._matrix(attribute)
+            case Vector():
+                return self.weights.vectors[attribute]
+            case tuple() | np.ndarray():
+                return np.ascontiguousarray(attribute, np.float32)
+        return attribute
+
+    def _operand(self, value: Value) -> Floats | Bytes:
+        return self.buffer(value) if value.quantized else self.floats(value)
+
+    def _matrix(self, matrix: Matrix) -> _native.Matrix:
+        return native_matrix(self.weights.matrices[matrix])
+
+    def _pages(self, cache: KVCache) -> _native.Pages:
+        blocks = self.blocks(cache)
+        return _native.Pages(
+            blocks.reshape(len(blocks), cache.kv_heads, -1),
+            head_dim=cache.head_dim,
+            keys=cache.key_format,
+            values=cache.value_format,
+            window=cache.window,
+            cache_group=group_index(self.groups, cache),
+        )

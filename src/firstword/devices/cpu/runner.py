@@ -1,0 +1,119 @@
+"""Runs a graph as one native call for each step, without the GIL."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from firstword.arrays import Bytes, Floats
+from firstword.devices.cpu import _native
+from firstword.devices.cpu.binding import Binder
+from firstword.devices.cpu.isa import Isa
+from firstword.devices.cpu.memory import allocate_blocks, by_layer
+from firstword.devices.cpu.stages import (
+    HEAD_ROWS,
+    STEP_ROWS,
+    buffer_shape,
+    into_stages,
+    place_values,
+    stage_fanout,
+)
+from firstword.devices.device import Runner, StageProfile
+from firstword.graph.caches import LayerCache, members
+from firstword.graph.graph import Call, Graph
+from firstword.graph.ops.base import Value
+from firstword.graph.ops.control import HostCall
+from firstword.graph.packed import Weights
+from firstword.hardware import reserve
+from firstword.step import CacheGroup, StepPlan
+
+
+class _Pause:
+    """A place where the native program returns, so that a host call can run."""
+
+    def __init__(self, op: HostCall, call: Call, binder: Binder) -> None:
+        self.op, self.in_head, self.seconds = op, call.output.in_head, 0.0
+        self._fanout = call.output.fanout
+        self._inputs = [binder.floats(value) for value in call.inputs]
+        self._output = binder.floats(call.output)
+
+    def run(self, plan: StepPlan, tokens: int) -> None:
+        began, rows = time.perf_counter(), tokens * self._fanout
+        if rows:
+            self.op.function(plan, [x[:rows] for x in self._inputs], self._output[:rows])
+        self.seconds += time.perf_counter() - began
+
+
+class CpuRunner(Runner):
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Weights,
+        groups: Sequence[CacheGroup],
+        *,
+        isa: Isa,
+        pool: _native.ThreadPool,
+    ) -> None:
+        """`graph` must be lowered."""
+        super().__init__(groups, STEP_ROWS)
+        self._pools: list[Bytes] = []
+        layers: dict[LayerCache, Bytes] = {}
+        for group in groups:
+            caches = members(group, graph.caches)
+            self._pools.append(allocate_blocks(caches, group.num_blocks))
+            layers |= by_layer(caches, self._pools[-1])
+
+        stages = into_stages(graph)
+        offsets, scratch_bytes = place_values(stages, graph.output)
+        scratch = reserve(scratch_bytes)
+
+        def buffer(value: Value) -> Bytes:
+            rows, size = buffer_shape(value)
+            return scratch[offsets[value] :][: rows * size].reshape(rows, size)
+
+        binder = Binder(weights, groups, buffer, layers.__getitem__)
+        self._program = _native.Program(isa, pool, STEP_ROWS, HEAD_ROWS)
+        for stage in stages:
+            self._program.start_stage(stage_fanout(stage[0]))
+            for call in stage:
+                binder.write(self._program, call)
+        self._stages = [stage for stage in stages if not isinstance(stage[0].op, HostCall)]
+        self._pauses = [_Pause(op, call, binder) for op, call in graph.calls_of(HostCall)]
+        self._output_rows = list(binder.floats(graph.output)) if graph.output else []
+
+    def outputs(self, plan: StepPlan) -> Iterator[Floats]:
+        self._run_slice(plan, first=0)
+        return self._output_slices(plan)
+
+    def _output_slices(self, plan: StepPlan) -> Iterator[Floats]:
+        for first in range(0, len(plan.logit_rows), HEAD_ROWS):
+            if first:
+                self._run_slice(plan, first)
+            yield from self._output_rows[: len(plan.logit_rows) - first]
+
+    def _run_slice(self, plan: StepPlan, first: int) -> None:
+        """Runs the head on the logit rows from `first` on. The first slice also runs the body."""
+        logit_rows = plan.logit_rows[first : first + HEAD_ROWS]
+        if first == 0:
+            rows = plan.tokens, plan.positions, plan.row_offsets
+            self._program.run(*rows, plan.tables, logit_rows)
+        else:
+            self._program.run_head(logit_rows)
+        for pause in self._pauses:
+            if pause.in_head or first == 0:
+                pause.run(plan, len(logit_rows if pause.in_head else plan.tokens))
+                self._program.resume()
+
+    def read_blocks(self, group: int, blocks: Sequence[int]) -> Bytes:
+        return self._pools[group][list(blocks)]
+
+    def write_blocks(self, group: int, blocks: Sequence[int], data: Bytes) -> None:
+        self._pools[group][list(blocks)] = data
+
+    def profile(self) -> list[StageProfile]:
+        figures = self._program.stage_seconds(), self._program.stage_tiles()
+        native = [
+            StageProfile(
+                " + ".join(dict.fromkeys(c.label for c in stage)), stage[0].op, seconds, tiles
+            )
+            for stage, seconds, tiles in zip(self._stages, *figures, strict=True)
+        ]
+        return native + [StageProfile(p.op.label, p.op, p.seconds, tiles=1) for p in self._pauses]

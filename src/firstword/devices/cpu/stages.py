@@ -1,0 +1,88 @@
+"""Groups a lowered graph's calls into the stages that threads share, and places their buffers."""
+
+from collections import defaultdict
+
+from firstword.devices.cpu import _native
+from firstword.graph.graph import Call, Graph
+from firstword.graph.ops.base import RowOp, Value
+from firstword.graph.ops.control import Select
+from firstword.graph.ops.products import Combine, Product
+
+# This is enough rows to amortize reading the weights, and few enough to keep activations in cache.
+STEP_ROWS = 256
+# The head runs on slices of this many rows, since a row of logits can take a megabyte.
+HEAD_ROWS = 48
+_LINE_BYTES = 64
+
+Stage = list[Call]
+
+
+def stage_fanout(call: Call) -> int:
+    """How many rows each token has in the stage that runs this call."""
+    return call.output.fanout if isinstance(call.op, RowOp) else 1
+
+
+def into_stages(graph: Graph) -> list[Stage]:
+    stages: list[Stage] = []
+    for call in graph.calls:
+        if stages and _joins(stages[-1], call):
+            stages[-1].append(call)
+        else:
+            stages.append([call])
+    return stages
+
+
+def _joins(stage: Stage, call: Call) -> bool:
+    """Row operations form a chain. Products share a stage unless one needs another's output."""
+    last = stage[-1]
+    if isinstance(call.op, RowOp):
+        is_chain = isinstance(last.op, RowOp | Select | Combine)
+        return is_chain and stage_fanout(last) == stage_fanout(call)
+    if isinstance(call.op, Product) and type(call.op) is type(last.op):
+        return all(earlier.output not in call.inputs for earlier in stage)
+    return False
+
+
+def row_bytes(value: Value) -> int:
+    if value.quantized:
+        return -(-value.width // _native.GROUP) * _native.GROUP_BYTES
+    # An odd number of cache lines makes the rows of a tile fall into different cache sets.
+    return (-(-4 * value.width // _LINE_BYTES) | 1) * _LINE_BYTES
+
+
+def buffer_shape(value: Value) -> tuple[int, int]:
+    """The rows of a value's buffer, and the bytes of each."""
+    return HEAD_ROWS if value.in_head else STEP_ROWS * value.fanout, row_bytes(value)
+
+
+def place_values(stages: list[Stage], output: Value | None) -> tuple[dict[Value, int], int]:
+    """Gives each value's offset in the scratch memory, and that memory's size.
+
+    A value's place is reused from the stage after its last reader on.
+    """
+    last_use = {
+        value: index
+        for index, stage in enumerate(stages)
+        for call in stage
+        for value in (*call.inputs, call.output)
+    }
+    # The head's input is kept too, because the head may run again on other rows of it.
+    kept = {output, *(stage[0].inputs[0] for stage in stages if isinstance(stage[0].op, Select))}
+    dying = defaultdict(list)
+    for value in (value for value in last_use if value not in kept):
+        dying[last_use[value]].append(value)
+
+    offsets: dict[Value, int] = {}
+    free: dict[tuple[int, int], list[int]] = defaultdict(list)
+    size = 0
+    for index, stage in enumerate(stages):
+        for call in stage:
+            shape = buffer_shape(call.output)
+            if free[shape]:
+                offsets[call.output] = free[shape].pop()
+            else:
+                offsets[call.output] = size
+                size += -(-shape[0] * shape[1] // _LINE_BYTES) * _LINE_BYTES
+        for value in dying[index]:
+            free[buffer_shape(value)].append(offsets[value])
+    return offsets, size

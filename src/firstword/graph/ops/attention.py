@@ -1,0 +1,105 @@
+"""Paged attention: storing keys and values, and attending to them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from firstword.arrays import Floats
+from firstword.graph.caches import KVCache
+from firstword.graph.ops.base import CacheOp, ReferenceStep
+from firstword.graph.ops.split_rules import ByKVHead, SplitRule
+from firstword.step import BLOCK_TOKENS
+
+# The positive Lloyd-Max levels for a standard Gaussian.
+_LEVELS = {
+    "turbo4": [0.1284, 0.3880, 0.6568, 0.9423, 1.2562, 1.6180, 2.0690, 2.7326],
+    "turbo3": [0.2451, 0.7560, 1.3439, 2.1519],
+}
+
+
+@dataclass(frozen=True)
+class KVOp(CacheOp):
+    cache: KVCache
+
+    @property
+    def layer_cache(self) -> KVCache:
+        return self.cache
+
+    @property
+    def split_rule(self) -> SplitRule:
+        return ByKVHead()
+
+    def _block(self, step: ReferenceStep, number: int) -> Floats:
+        """A block of the reference is [keys or values, position, head, dimension]."""
+        return step.block(self.cache, number).reshape(2, BLOCK_TOKENS, self.cache.kv_heads, -1)
+
+
+@dataclass(frozen=True)
+class StoreKV(KVOp):
+    """Writes each row's keys and values to its position in the cache. The output is empty."""
+
+    def output_width(self, *widths: int) -> int:
+        return 0
+
+    @property
+    def label(self) -> str:
+        return "store_kv"
+
+    def reference(self, step: ReferenceStep, keys: Floats, values: Floats) -> Floats:
+        cache = self.cache
+        for rows, table in step.sequences(cache):
+            for row in rows:
+                index, offset = divmod(step.plan.positions[row], BLOCK_TOKENS)
+                self._block(step, table[index])[:, offset] = (
+                    _as_stored(keys[row].reshape(cache.kv_heads, -1), cache.key_format),
+                    _as_stored(values[row].reshape(cache.kv_heads, -1), cache.value_format),
+                )
+        return keys[:, :0]
+
+
+@dataclass(frozen=True)
+class Attention(KVOp):
+    """Each row's queries attend causally to the stored keys and values of its sequence."""
+
+    scale: float  # on the scores
+
+    def reference(self, step: ReferenceStep, queries: Floats) -> Floats:
+        cache, out = self.cache, np.empty_like(queries)
+        for rows, table in step.sequences(cache):
+            positions = np.array(step.plan.positions[rows.start : rows.stop])
+            window = cache.window or positions[-1] + 1
+            seen = np.arange(max(0, positions[0] + 1 - window), positions[-1] + 1)
+            blocks = table[seen[0] // BLOCK_TOKENS : seen[-1] // BLOCK_TOKENS + 1]
+            stored = np.concatenate([self._block(step, block) for block in blocks], axis=1)
+            stored = stored[:, seen[0] % BLOCK_TOKENS :][:, : len(seen)]
+            keys, values = stored.transpose(0, 2, 1, 3)[:, :, None]  # [KV head, 1, position, dim]
+            heads = queries[rows].reshape(len(rows), cache.kv_heads, -1, cache.head_dim)
+            scores = heads.transpose(1, 2, 0, 3) @ keys.swapaxes(2, 3) * self.scale
+            ages = positions[:, None] - seen
+            scores[..., (ages < 0) | (ages >= window)] = -np.inf
+            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            mixed = weights / weights.sum(axis=-1, keepdims=True) @ values
+            out[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1)
+        return out
+
+
+def _as_half(x: Floats) -> Floats:
+    return np.clip(x, -65504, 65504).astype(np.float16).astype(np.float32)
+
+
+def _as_stored(heads: Floats, kv_format: str) -> Floats:
+    """Rounds [head, dimension] to what attention would read back from a cache of this format."""
+    if kv_format == "f16":
+        return _as_half(heads)
+    if kv_format == "q8":
+        scale = _as_half(np.abs(heads).max(axis=1, keepdims=True) / 127)
+        codes = np.clip(np.rint(heads / np.maximum(scale, 1e-30)), -127, 127)
+    else:
+        levels = np.array(_LEVELS[kv_format], np.float32)
+        norms = np.linalg.norm(heads, axis=1, keepdims=True)
+        sizes = np.abs(heads) / np.maximum(norms, 1e-30) * math.sqrt(heads.shape[1])
+        codes = np.copysign(levels[np.abs(sizes[..., None] - levels).argmin(axis=2)], heads)
+        scale = _as_half(norms / np.linalg.norm(codes, axis=1, keepdims=True))
+    stored: Floats = codes * scale
+    return stored

@@ -1,0 +1,255 @@
+"""The operations that map one row to one row. csrc/kernels/row_ops.h has a struct for each."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import numpy as np
+
+from firstword.arrays import Floats
+from firstword.graph.ops.base import ReferenceStep, RowOp, Value
+from firstword.graph.ops.split_rules import ByColumn, ByHead, SplitRule
+from firstword.graph.weights import Matrix, Vector
+
+Activation = Literal["silu", "gelu_tanh", "gelu", "sigmoid", "relu"]
+
+
+def sigmoid(x: Floats) -> Floats:
+    gate: Floats = (1 + np.tanh(x / 2)) / 2
+    return gate
+
+
+@dataclass(frozen=True)
+class Embed(RowOp):
+    """Looks up the table's row for each token, or for each position."""
+
+    table: Matrix
+    by_position: bool = False
+
+    def output_width(self, *widths: int) -> int:
+        return self.table.columns
+
+    def reference(self, step: ReferenceStep) -> Floats:
+        indices = step.plan.positions if self.by_position else step.plan.tokens
+        return step.weights[self.table][list(indices)]
+
+
+@dataclass(frozen=True)
+class Add(RowOp):
+    def reference(self, step: ReferenceStep, a: Floats, b: Floats) -> Floats:
+        return a + b
+
+
+@dataclass(frozen=True)
+class Scale(RowOp):
+    gain: float | Vector  # a vector here holds one number
+
+    def reference(self, step: ReferenceStep, x: Floats) -> Floats:
+        if isinstance(self.gain, Vector):
+            return x * step.weights[self.gain]
+        return x * np.float32(self.gain)
+
+
+@dataclass(frozen=True)
+class SoftCap(RowOp):
+    limit: float
+
+    def reference(self, step: ReferenceStep, x: Floats) -> Floats:
+        capped: Floats = np.tanh(x / self.limit) * self.limit
+        return capped
+
+
+@dataclass(frozen=True)
+class Columns(RowOp):
+    """Of every `period` columns, keeps `count` from `first` on."""
+
+    first: int
+    count: int
+    period: int
+
+    def output_width(self, *widths: int) -> int:
+        return widths[0] // self.period * self.count
+
+    @property
+    def split_rule(self) -> SplitRule:
+        return ByHead(self.period, self.count)
+
+    def reference(self, step: ReferenceStep, x: Floats) -> Floats:
+        runs = x.reshape(-1, self.period)[:, self.first : self.first + self.count]
+        return runs.reshape(len(x), self.output_width(x.shape[1]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(RowOp):
+    """Normalizes each run of `head_dim` columns by itself: RMSNorm, or LayerNorm with `centre`."""
+
+    head_dim: int
+    epsilon: float
+    weight: Vector | None = None
+    bias: Vector | None = None
+    centre: bool = False
+
+    @property
+    def split_rule(self) -> SplitRule:
+        return ByHead(self.head_dim, self.head_dim)
+
+    def reference(self, step: ReferenceStep, x: Floats) -> Floats:
+        heads = x.reshape(-1, self.head_dim)
+        if self.centre:
+            heads = heads - heads.mean(axis=1, keepdims=True)
+        heads = heads / np.sqrt(np.mean(heads * heads, axis=1, keepdims=True) + self.epsilon)
+        if self.weight:
+            heads = heads * step.weights[self.weight]
+        if self.bias:
+            heads = heads + step.weights[self.bias]
+        return np.reshape(heads, x.shape)
+
+
+@dataclass(frozen=True)
+class Activate(RowOp):
+    """Computes function(x), times a second input if given. An x of one column gates a whole row."""
+
+    function: Activation
+
+    def output_width(self, *widths: int) -> int:
+        return widths[-1]
+
+    @property
+    def split_rule(self) -> SplitRule:
+        return ByColumn(inputs=2)
+
+    @property
+    def label(self) -> str:
+        return self.function
+
+    def reference(self, step: ReferenceStep, x: Floats, factor: Floats | None = None) -> Floats:
+        match self.function:
+            case "silu" | "sigmoid":
+                gate = sigmoid(x)
+            case "gelu_tanh":
+                gate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+            case "gelu":
+                gate = (1 + np.vectorize(math.erf, otypes=[np.float32])(x / math.sqrt(2))) / 2
+            case "relu":
+                gate = (x > 0).astype(np.float32)
+        y = gate if self.function == "sigmoid" else x * gate
+        return y if factor is None else y * factor
+
+
+@dataclass(frozen=True)
+class Angles(RowOp):
+    """Gives RoPE's cosines and then its sines for each row's position, times `gain`."""
+
+    frequencies: tuple[float, ...]
+    gain: float
+
+    @property
+    def pairs(self) -> int:
+        return len(self.frequencies)
+
+    def output_width(self, *widths: int) -> int:
+        return 2 * self.pairs
+
+    @property
+    def label(self) -> str:
+        return "rope"
+
+    def reference(self, step: ReferenceStep) -> Floats:
+        positions = np.array(step.plan.positions, np.float32)
+        angles = positions[:, None] * np.array(self.frequencies, np.float32)
+        turns: Floats = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(self.gain)
+        return turns
+
+
+@dataclass(frozen=True)
+class Rotate(RowOp):
+    """Applies RoPE: turns the coordinates i and i + pairs of each head by the given angles."""
+
+    pairs: int
+    head_dim: int
+
+    @property
+    def split_rule(self) -> SplitRule:
+        return ByHead(self.head_dim, self.head_dim)
+
+    @property
+    def label(self) -> str:
+        return "rope"
+
+    def reference(self, step: ReferenceStep, x: Floats, angles: Floats) -> Floats:
+        cos, sin = np.split(angles[:, None], 2, axis=2)
+        heads = x.reshape(len(x), -1, self.head_dim)
+        first, second, rest = np.split(heads, [self.pairs, 2 * self.pairs], axis=2)
+        turned = [first * cos - second * sin, second * cos + first * sin]
+        return np.concatenate([*turned, rest], axis=2).reshape(x.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class MixHeads(RowOp):
+    """Computes ((head - centre) * gain) @ matrix for each head of a row."""
+
+    centres: Floats  # one for each column of the input
+    gains: Floats
+    matrix: Floats
+
+    @property
+    def from_dim(self) -> int:
+        return len(self.matrix)
+
+    @property
+    def to_dim(self) -> int:
+        return len(self.matrix.T)
+
+    def output_width(self, *widths: int) -> int:
+        return widths[0] // self.from_dim * self.to_dim
+
+    @property
+    def split_rule(self) -> SplitRule:
+        return ByHead(self.from_dim, self.to_dim)
+
+    def for_columns(self, columns: range) -> Self:
+        own = slice(columns.start, columns.stop)
+        return replace(self, centres=self.centres[own], gains=self.gains[own])
+
+    @property
+    def label(self) -> str:
+        return "rotate"
+
+    def reference(self, step: ReferenceStep, x: Floats) -> Floats:
+        heads = ((x - self.centres) * self.gains).reshape(len(x), -1, self.from_dim)
+        return (heads @ self.matrix).reshape(len(x), -1)
+
+
+@dataclass(frozen=True)
+class Quantize(RowOp):
+    """Rounds activations to int8 for quantized matrices. The reference leaves them exact."""
+
+    def output(self, *inputs: Value) -> Value:
+        return replace(inputs[0], quantized=True)
+
+    def reference(self, step: ReferenceStep, x: Floats) -> Floats:
+        return x
+
+
+@dataclass(frozen=True)
+class Route(RowOp):
+    """Chooses the experts that are likeliest under a softmax, which also gives their weights.
+
+    The output has the experts' numbers, likeliest first, and then their weights.
+    """
+
+    choices: int
+    normalize: bool = True  # so that the chosen weights sum to 1
+    gains: Vector | None = None  # on each expert's weight
+
+    def output_width(self, *widths: int) -> int:
+        return 2 * self.choices
+
+    def reference(self, step: ReferenceStep, logits: Floats) -> Floats:
+        shares = np.exp(logits - logits.max(axis=1, keepdims=True))
+        chosen = np.argsort(-logits, axis=1, kind="stable")[:, : self.choices]
+        weights = np.take_along_axis(shares, chosen, axis=1)
+        weights /= (weights if self.normalize else shares).sum(axis=1, keepdims=True)
+        if self.gains:
+            weights *= step.weights[self.gains][chosen]
+        return np.concatenate([chosen, weights], axis=1, dtype=np.float32)

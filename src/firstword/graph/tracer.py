@@ -1,0 +1,109 @@
+"""Runs a model's forward pass once without data, to record its graph."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from firstword.graph.caches import KVCache, Recurrence
+from firstword.graph.graph import Graph, GraphBuilder
+from firstword.graph.ops import rows
+from firstword.graph.ops.attention import Attention, StoreKV
+from firstword.graph.ops.base import Value
+from firstword.graph.ops.control import Select
+from firstword.graph.ops.delta_net import DeltaNet
+from firstword.graph.ops.products import Combine, ExpertLinear, Linear
+from firstword.graph.weights import Matrix, Vector
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rope:
+    """RoPE has radians a position for each pair of coordinates, and a gain on the result."""
+
+    frequencies: tuple[float, ...]
+    gain: float = 1.0
+    unrotated: int = 0  # the coordinates at the end of each head that RoPE leaves alone
+
+    @property
+    def head_dim(self) -> int:
+        return 2 * len(self.frequencies) + self.unrotated
+
+
+class Ops(GraphBuilder):
+    """What a model's `forward` is given. `apply` takes any operation; the rest is shorthand."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._num_experts: dict[Value, int] = {}  # for each output of `route`
+
+    def layers(self, blocks: Iterable[T]) -> Iterator[T]:
+        """Yields each transformer layer, and gives the calls made meanwhile that layer's number."""
+        for number, block in enumerate(blocks):
+            self.layer = number
+            yield block
+        self.layer = None
+
+    def embed(self, table: Matrix, by_position: bool = False) -> Value:
+        return self.apply(rows.Embed(table, by_position))
+
+    def linear(self, x: Value, weight: Matrix, bias: Vector | None = None) -> Value:
+        return self.apply(Linear(weight, bias), x)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self.apply(rows.Add(), a, b)
+
+    def scale(self, x: Value, gain: float | Vector) -> Value:
+        return self.apply(rows.Scale(gain), x)
+
+    def columns(self, x: Value, first: int, count: int, period: int) -> Value:
+        return self.apply(rows.Columns(first, count, period), x)
+
+    def rms_norm(self, x: Value, weight: Vector | int, epsilon: float) -> Value:
+        """Each head is as wide as `weight`, which is just a width if the norm has no weights."""
+        if isinstance(weight, int):
+            return self.apply(rows.Norm(head_dim=weight, epsilon=epsilon), x)
+        return self.apply(rows.Norm(head_dim=weight.rows, epsilon=epsilon, weight=weight), x)
+
+    def layer_norm(self, x: Value, weight: Vector, bias: Vector, epsilon: float) -> Value:
+        norm = rows.Norm(head_dim=x.width, epsilon=epsilon, weight=weight, bias=bias, centre=True)
+        return self.apply(norm, x)
+
+    def activate(self, function: rows.Activation, x: Value, factor: Value | None = None) -> Value:
+        return self.apply(rows.Activate(function), *([x, factor] if factor else [x]))
+
+    def rope(self, x: Value, rope: Rope) -> Value:
+        # All layers share one step's angles. A table for every position could take 100 MB.
+        angles = self.apply_once(rows.Angles(rope.frequencies, rope.gain))
+        return self.apply(rows.Rotate(len(rope.frequencies), rope.head_dim), x, angles)
+
+    def store_kv(self, keys: Value, values: Value, cache: KVCache) -> None:
+        self.apply(StoreKV(cache), keys, values)
+
+    def attend(self, queries: Value, cache: KVCache, scale: float) -> Value:
+        return self.apply(Attention(cache, scale), queries)
+
+    def route(self, logits: Value, routing: rows.Route) -> Value:
+        routes = self.apply(routing, logits)
+        self._num_experts[routes] = logits.width
+        return routes
+
+    def expert_linear(self, x: Value, weights: Sequence[Matrix], routes: Value) -> Value:
+        return self.apply(ExpertLinear(tuple(weights)), x, routes)
+
+    def combine(self, x: Value, routes: Value) -> Value:
+        return self.apply(Combine(self._num_experts[routes]), x, routes)
+
+    def delta_net(
+        self, qkv: Value, forgetting: Value, writing: Value, recurrence: Recurrence
+    ) -> Value:
+        return self.apply(DeltaNet(recurrence), qkv, forgetting, writing)
+
+    def logit_rows(self, x: Value) -> Value:
+        return self.apply(Select(), x)
+
+
+def trace(forward: Callable[[Ops], Value]) -> Graph:
+    ops = Ops()
+    output = forward(ops)
+    return Graph(ops.calls, output)

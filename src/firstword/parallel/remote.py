@@ -1,0 +1,96 @@
+"""A replica's ranks, as the one runner that an engine sees."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from firstword.arrays import Bytes, Floats
+from firstword.devices.device import Runner
+from firstword.parallel.cluster import Cluster
+from firstword.parallel.wire import pack_plan
+from firstword.step import StepPlan
+
+
+class _Lease:
+    """Closes the cluster once no runner is left to use it."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        weakref.finalize(self, cluster.close)
+
+
+class RemoteRunner(Runner):
+    """It keeps to one MPI job until `wait_until_ready`. Once that job has ended, calls fail."""
+
+    def __init__(self, cluster: Cluster, replica: int, lease: _Lease) -> None:
+        super().__init__(cluster.setup.groups, cluster.setup.step_rows)
+        self._cluster, self._replica, self._lease = cluster, replica, lease
+        self._job = cluster.job
+        self.steps_in_flight = cluster.layout.stages
+        self._last_stage_s = 0.0
+
+    def outputs(self, plan: StepPlan) -> Iterator[Floats]:
+        return self.start(plan)()
+
+    def start(self, plan: StepPlan) -> Callable[[], Iterator[Floats]]:
+        def wait() -> Iterator[Floats]:
+            message = job.finish_step(self._replica)
+            self._last_stage_s = message["seconds"]
+            return (np.frombuffer(part, np.float32) for part in message["parts"])
+
+        job = self._job
+        job.tell(self._replica, "step", [pack_plan(plan)])
+        return wait
+
+    def step_seconds(self, elapsed_s: float) -> float:
+        """In a pipeline, the elapsed time includes that of the steps ahead."""
+        stages = self.steps_in_flight
+        return stages * self._last_stage_s if stages > 1 else elapsed_s
+
+    def read_blocks(self, group: int, blocks: Sequence[int]) -> Bytes:
+        """A block's bytes are those of each rank in turn."""
+        parts = self._job.read_blocks(self._replica, group, blocks)
+        sizes = self._block_bytes(group).values()
+        return np.hstack(
+            [
+                np.frombuffer(part, np.uint8).reshape(len(blocks), size)
+                for part, size in zip(parts, sizes, strict=True)
+            ]
+        )
+
+    def write_blocks(self, group: int, blocks: Sequence[int], data: Bytes) -> None:
+        sizes = self._block_bytes(group)
+        if data.shape != (len(blocks), sum(sizes.values())):
+            raise ValueError("The data does not have the shape of these blocks.")
+        for rank, size in sizes.items():
+            own, data = data[:, :size], data[:, size:]
+            self._job.tell_rank(rank, "write", [own.tobytes()], group=group, blocks=list(blocks))
+
+    def _block_bytes(self, group: int) -> dict[int, int]:
+        ranks = self._cluster.layout.ranks_of(self._replica)
+        return {rank: self._job.reports[rank]["block_bytes"][group] for rank in ranks}
+
+    def copy_blocks(
+        self,
+        source: Runner,
+        source_blocks: Sequence[Sequence[int]],
+        own_blocks: Sequence[Sequence[int]],
+        done: Callable[[int | None], None],
+    ) -> None:
+        """The blocks go straight from rank to rank, while both replicas go on with their steps."""
+        assert isinstance(source, RemoteRunner)
+        self._job.move_blocks(
+            giver=source._replica,
+            taker=self._replica,
+            given=source_blocks,
+            taken=own_blocks,
+            done=done,
+        )
+
+    def wait_until_ready(self) -> None:
+        self._job, self.restarts = self._cluster.running_job()
+
+
+def remote_runners(cluster: Cluster) -> list[Runner]:
+    lease = _Lease(cluster)
+    return [RemoteRunner(cluster, replica, lease) for replica in range(cluster.layout.replicas)]

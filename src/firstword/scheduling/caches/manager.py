@@ -1,0 +1,85 @@
+"""What the scheduler asks of each cache group, and the prefix lookup over all of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from firstword.scheduling.blocks import BlockPool
+from firstword.scheduling.sequence import Sequence
+from firstword.step import BlockTable
+
+
+class Hit(NamedTuple):
+    """A sequence may skip its first `length` blocks if it takes `blocks` from the pool."""
+
+    length: int
+    blocks: list[int]
+
+
+class CacheManager(ABC):
+    """Keeps one cache group's pool, and the blocks that each running sequence holds in it."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self.pool = pool
+
+    @abstractmethod
+    def find(self, sequence: Sequence, limit: int) -> Hit:
+        """Gives the longest hit of at most `limit` blocks. It changes nothing."""
+
+    @abstractmethod
+    def fits(self, sequence: Sequence, hit: Hit) -> bool:
+        """Whether there is room to admit the sequence with this hit."""
+
+    @abstractmethod
+    def attach(self, sequence: Sequence, hit: Hit) -> None:
+        """Takes the hit's blocks for a sequence that is being admitted."""
+
+    def plan_snapshots(  # noqa: B027 (most kinds of cache need none)
+        self, sequence: Sequence, matched: int, waiting: Iterable[Sequence]
+    ) -> None:
+        """Learns that an admitted sequence shares `matched` blocks with an earlier one."""
+
+    @abstractmethod
+    def grow(self, sequence: Sequence, tokens: int) -> int:
+        """Makes room for a step towards that many tokens. Returns for how many there is room."""
+
+    def chunk_limit(self, sequence: Sequence) -> int:
+        """The position at which the sequence's next chunk must end at the latest."""
+        return len(sequence.tokens)
+
+    def cut_chunk(self, start: int, end: int) -> int:
+        """Gives the best end, up to `end`, for a chunk that the step has no more room for."""
+        return end
+
+    @abstractmethod
+    def table(self, sequence: Sequence, start: int) -> BlockTable:
+        """The block table for a chunk from `start` on. Later changes must not alter it."""
+
+    @abstractmethod
+    def advance(self, sequence: Sequence, start: int) -> None:
+        """Publishes what the tokens from `start` up to `num_computed_tokens` have filled."""
+
+    @abstractmethod
+    def trim(self, sequence: Sequence) -> None:
+        """Gives back the room that was made for draft tokens which turned out wrong."""
+
+    @abstractmethod
+    def release(self, sequence: Sequence) -> None:
+        """Gives back all the blocks of a running sequence."""
+
+    @abstractmethod
+    def blocks_of(self, sequence: Sequence) -> list[int]:
+        """The blocks that a running sequence holds."""
+
+
+def common_hit(caches: list[CacheManager], sequence: Sequence, limit: int) -> tuple[int, list[Hit]]:
+    """Finds the most blocks, up to `limit`, that every cache lets the sequence skip.
+
+    A window or a snapshot that one cache has for some length says nothing of shorter lengths. So
+    whenever a cache lowers the length, all are asked again.
+    """
+    while True:
+        hits = [cache.find(sequence, limit) for cache in caches]
+        if all(hit.length == limit for hit in hits):
+            return limit, hits
+        limit = min(hit.length for hit in hits)

@@ -1,0 +1,166 @@
+"""Builds a runner from a model and its weights. Every caller gets its runner here."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from firstword import hardware
+from firstword.config import EngineOptions
+from firstword.devices.device import Runner
+from firstword.graph.caches import KVCache, cache_groups, members
+from firstword.graph.graph import Graph
+from firstword.graph.packed import Weights, layouts_in, packed_bytes
+from firstword.graph.rewrites.kv_compression import HeadStatistics, needs_statistics, with_kv_format
+from firstword.graph.weights import Matrix
+from firstword.step import BLOCK_TOKENS, CacheGroup
+from firstword.worker.memory import blocks_for_one_sequence, require_room, size_groups
+from firstword.worker.resources import Claim, resources
+from firstword.worker.work import StepWork
+
+
+class WeightSource(Protocol):
+    """A model's graph and its weights. Nothing is downloaded or read until it is asked for."""
+
+    name: str
+    graph: Graph
+    max_context: int
+
+    @property
+    def weight_format(self) -> str: ...
+
+    @property
+    def smallest_layouts(self) -> Mapping[Matrix, str]:
+        """The smallest layouts that the weights could turn out to have, from the config alone."""
+
+    @property
+    def layouts(self) -> Mapping[Matrix, str]: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def load(self) -> Weights: ...
+
+    def head_statistics(self, weights: Weights) -> Mapping[KVCache, HeadStatistics]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What was decided while loading. It describes the whole model, even on a rank."""
+
+    device: str
+    threads: int
+    step_rows: int
+    weight_format: str
+    weight_bytes: int
+    parameters: int
+    step: StepWork
+    kv_bytes_per_token: int
+    groups: list[CacheGroup]
+    max_context: int
+    fingerprint: str
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Setup":
+        """Undoes `dataclasses.asdict`."""
+        groups = [CacheGroup(**group) for group in fields["groups"]]
+        nested: dict[str, Any] = {"step": StepWork(**fields["step"]), "groups": groups}
+        return cls(**fields | nested)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankContext:
+    """What a rank must agree on with the others, since they share one numbering of blocks."""
+
+    ranks_on_host: int
+    greatest: Callable[[Iterable[int]], list[int]]  # gives each value's maximum over all ranks
+    earlier: Setup | None  # after a restart, the pools must stay as the scheduler knows them
+
+
+@dataclass(frozen=True)
+class BuiltRunner:
+    runner: Runner
+    setup: Setup
+    own_weight_bytes: int  # on a rank, only those of its share
+    # A scheduler asks this before it touches more blocks. It is None if all are claimed already.
+    grant: Callable[[int, int], int] | None
+
+
+def build_runner(
+    source: WeightSource,
+    options: EngineOptions,
+    rewrite: Callable[[Graph], Graph] | None = None,
+    rank: RankContext | None = None,
+) -> BuiltRunner:
+    """Checks that the model fits, sizes its caches, loads its weights and compiles its graph.
+
+    `rewrite` is applied to the graph last. A rank uses it to cut out its own share.
+    """
+    owner, rewrite = resources(), rewrite or (lambda graph: graph)
+    device = owner.device(options)
+    device.limits.check(source.graph, source.name)
+    whole = with_kv_format(source.graph, options.kv_cache, {})
+    graph, step_rows = rewrite(whole), device.limits.step_rows
+
+    scratch_bytes = device.scratch_bytes(graph)
+    left = owner.unclaimed_bytes(device) // (rank.ranks_on_host if rank else 1) - scratch_bytes
+    who = f"Each rank of {source.name}" if rank else source.name
+    # The first check comes before the download, which asking for the real layouts starts.
+    require_room(
+        who, packed_bytes(layouts_in(graph, source.smallest_layouts)), left, options.weights
+    )
+    weight_bytes = packed_bytes(layouts_in(graph, source.layouts))
+    require_room(who, weight_bytes, left, options.weights)
+    left -= weight_bytes
+
+    groups = cache_groups(whole.caches)
+    sizes = [device.block_bytes(members(group, graph.caches)) for group in groups]
+    if rank:  # the rank with the largest blocks and the one with the least memory decide for all
+        *sizes, shortfall = rank.greatest([*sizes, -left])
+        left = -shortfall
+    if rank and rank.earlier:
+        groups, max_context = rank.earlier.groups, rank.earlier.max_context
+    else:
+        groups, max_context = size_groups(
+            [replace(group, block_bytes=size) for group, size in zip(groups, sizes, strict=True)],
+            options,
+            model=source.name,
+            model_context=source.max_context,
+            step_rows=step_rows,
+            left=left,
+        )
+
+    fixed_bytes = weight_bytes + scratch_bytes
+    if options.kv_memory:  # a size that was asked for is claimed at once
+        fixed_bytes += sum(group.nbytes for group in groups)
+    assured = [blocks_for_one_sequence(group, max_context, step_rows) for group in groups]
+    claim = Claim(owner, device, fixed_bytes, groups, assured)
+    owner.hold(claim)
+    try:
+        weights = source.load()
+        if needs_statistics(options.kv_cache):
+            statistics = source.head_statistics(weights)
+            graph = rewrite(with_kv_format(source.graph, options.kv_cache, statistics))
+        runner = device.compile(graph, weights.copy_for(graph) if rank else weights, groups)
+    except BaseException:
+        owner.release(claim)
+        raise
+    weakref.finalize(runner, owner.release, claim)
+
+    kv_bytes = sum(device.cache_bytes(cache) for cache in whole.caches if cache.kind != "state")
+    setup = Setup(
+        device=device.name,
+        threads=options.threads or hardware.usable_cores(),
+        step_rows=step_rows,
+        weight_format=source.weight_format,
+        weight_bytes=weights.nbytes,
+        parameters=whole.parameters,
+        step=StepWork.of(whole, source.layouts, device),
+        kv_bytes_per_token=kv_bytes // BLOCK_TOKENS,
+        groups=groups,
+        max_context=max_context,
+        fingerprint=source.fingerprint,
+    )
+    return BuiltRunner(
+        runner, setup, weight_bytes, grant=None if options.kv_memory else claim.grant
+    )

@@ -1,0 +1,116 @@
+"""Streams stored tensors into the kernels' layouts, never holding a second copy of them."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Context, Decimal
+from functools import partial
+
+import numpy as np
+
+from firstword.arrays import Bytes, Floats
+from firstword.checkpoint.gguf.blocks import KEPT, dequantize
+from firstword.checkpoint.tensors import StoredTensor
+from firstword.devices.cpu.device import CpuDevice
+from firstword.errors import ModelError
+from firstword.graph.graph import Graph
+from firstword.graph.layouts import FLOAT_LAYOUTS, PANEL_ROWS
+from firstword.graph.packed import PackedMatrix, widen
+from firstword.graph.weights import Matrix, Vector, Weight
+
+_READ_BYTES = 512 << 10  # stays in L2 between the read and the packing
+_FOUR_BIT_TYPES = ("q4_0", "q4_1", "q4_k")
+
+
+def choose_layout(matrix: Matrix, stored_type: str, weight_format: str, in_layer: bool) -> str:
+    """Under q4 the embeddings and the output layer keep 8 bits: their errors cost the most."""
+    shrinks = in_layer and not matrix.keep_floats and stored_type not in _FOUR_BIT_TYPES
+    if weight_format == "q4" and shrinks:
+        return "q4_offset"
+    if stored_type in KEPT:
+        return KEPT[stored_type][0]
+    if stored_type not in FLOAT_LAYOUTS:
+        return "f32" if weight_format == "full" else "q8"
+    return "q8" if weight_format in ("q8", "q4") and not matrix.keep_floats else stored_type
+
+
+def needs_importance(layout: str, stored_type: str) -> bool:
+    return layout == "q4_offset" and stored_type != "q4_1"
+
+
+def choose_layouts(
+    graph: Graph, stored_type: Callable[[Matrix], str], weight_format: str
+) -> dict[Matrix, str]:
+    in_layers = {m for call in graph.calls if not call.output.in_head for m in call.matrices}
+    return {
+        matrix: choose_layout(matrix, stored_type(matrix), weight_format, matrix in in_layers)
+        for matrix in graph.matrices
+    }
+
+
+def read_vectors(tensors: Mapping[Weight, StoredTensor]) -> dict[Vector, Floats]:
+    vectors = {}
+    for vector, tensor in tensors.items():
+        if isinstance(vector, Vector):
+            data, float_type = _as_floats(tensor.read(), tensor)
+            values = widen(data, float_type).reshape(tensor.shape)[vector.first_row :][
+                : vector.rows
+            ]
+            if not np.isfinite(values).all():
+                raise _not_finite(tensor)
+            vectors[vector] = values if tensor.converted else _adjusted(vector, values)
+    return vectors
+
+
+def _adjusted(vector: Vector, values: Floats) -> Floats:
+    if vector.adjust == "negative_exp":  # not by libm, whose results depend on the machine
+        return np.array(
+            [-float(Decimal(x).exp(Context(prec=24))) for x in values.clip(-80, 80).tolist()],
+            np.float32,
+        )
+    return values + np.float32(1) if vector.adjust == "plus_one" else values
+
+
+class Packer:
+    def __init__(
+        self,
+        tensors: Mapping[Weight, StoredTensor],
+        matrices: Mapping[Matrix, PackedMatrix],
+        cpu: CpuDevice,
+        pool: ThreadPoolExecutor,
+    ) -> None:
+        self._tensors, self._matrices, self._cpu, self._pool = tensors, matrices, cpu, pool
+
+    def pack(self, matrix: Matrix, importance: Floats | None = None) -> None:
+        tensor = self._tensors[matrix]
+        step = max(1, _READ_BYTES // (2 * matrix.columns) // PANEL_ROWS) * PANEL_ROWS
+        if matrix.transposed and not tensor.converted:
+            step = matrix.rows
+        chunks = [range(matrix.rows)[first:][:step] for first in range(0, matrix.rows, step)]
+        if not all(self._pool.map(partial(self._pack_rows, matrix, importance), chunks)):
+            raise _not_finite(tensor)
+
+    def _pack_rows(self, matrix: Matrix, importance: Floats | None, rows: range) -> bool:
+        tensor, packed = self._tensors[matrix], self._matrices[matrix]
+        if matrix.transposed and not tensor.converted:
+            data, float_type = _as_floats(tensor.read(), tensor)
+            items = data.view(np.uint32 if float_type == "f32" else np.uint16)
+            data = np.ascontiguousarray(items.T[matrix.first_row :][: matrix.rows]).view(np.uint8)
+        else:
+            data = tensor.read(matrix.first_row + rows.start, len(rows))
+            if tensor.type in KEPT and importance is None:
+                return packed.fill_codes(rows.start, KEPT[tensor.type][1](data))
+            data, float_type = _as_floats(data, tensor)
+        return self._cpu.pack(data, float_type, packed.part(rows.start, len(rows)), importance)
+
+
+def _as_floats(data: Bytes, tensor: StoredTensor) -> tuple[Bytes, str]:
+    if tensor.type in FLOAT_LAYOUTS:
+        return data, tensor.type
+    return dequantize(data, tensor.type, tensor.where).view(np.uint8), "f32"
+
+
+def _not_finite(tensor: StoredTensor) -> ModelError:
+    return ModelError(
+        f"{tensor.where} holds NaN, infinite or enormous values. "
+        "The file is damaged: download it again."
+    )

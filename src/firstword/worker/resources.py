@@ -1,0 +1,128 @@
+"""The one owner of the process's memory budget and threads, which all loaded models share."""
+
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+
+from firstword import hardware
+from firstword.config import EngineOptions
+from firstword.devices.cpu.device import CpuDevice, ThreadPool
+from firstword.devices.cpu.isa import choose_isa
+from firstword.devices.device import Device
+from firstword.devices.reference import ReferenceDevice
+from firstword.step import CacheGroup
+from firstword.worker.memory import room_for_pools
+
+
+class Claim:
+    """One model's part of the budget: its weights and scratch, and the blocks that it may touch.
+
+    A pool's memory costs nothing until a block is first used. So a pool of the default size claims
+    its blocks as it needs them, and the pools of several models together stay within the budget.
+    Each is sure of `assured` blocks, enough for one whole context, so none can stall for good.
+    """
+
+    def __init__(
+        self,
+        owner: "Resources",
+        device: Device,
+        fixed_bytes: int,
+        groups: Sequence[CacheGroup],
+        assured: Sequence[int],
+    ) -> None:
+        self.memory_kind, self.fixed_bytes = device.memory_kind, fixed_bytes
+        self._owner, self._groups, self._assured = owner, groups, assured
+        self._granted = [0] * len(groups)
+
+    @property
+    def pool_bytes(self) -> int:
+        return sum(n * g.block_bytes for n, g in zip(self._granted, self._groups, strict=True))
+
+    def grant(self, group: int, wanted: int) -> int:
+        """Asks for `wanted` blocks of a cache group in all, and returns how many it may have."""
+        with self._owner.lock:
+            spare = (
+                self._owner.spare_pool_bytes(self.memory_kind) // self._groups[group].block_bytes
+            )
+            allowed = max(self._assured[group], self._granted[group] + max(0, spare))
+            self._granted[group] = max(self._granted[group], min(wanted, allowed))
+            return self._granted[group]
+
+
+class Resources:
+    def __init__(self) -> None:
+        # It is reentrant because collecting a runner releases its claim, wherever that happens.
+        self.lock = threading.RLock()
+        self._claims: set[Claim] = set()
+        self._total_bytes: Counter[str] = Counter()  # by kind of memory
+        self._pools = weakref.WeakSet[ThreadPool]()
+
+    def cpu(self, options: EngineOptions) -> CpuDevice:
+        return CpuDevice(choose_isa(), self._thread_pool(options.threads))
+
+    def device(self, options: EngineOptions) -> Device:
+        """The device that the options ask for."""
+        cpu = self.cpu(options)
+        return ReferenceDevice(cpu.isa, cpu.pool) if options.backend == "reference" else cpu
+
+    def _thread_pool(self, threads: int | None) -> ThreadPool:
+        """Models share one pool, on which they take turns by the step, and never fight for cores.
+
+        A model gets a pool of its own only if it asks for another number of threads, or for so
+        few that there are cores to spare.
+        """
+        cores = hardware.usable_cores()
+        threads = threads or cores
+        with self.lock:
+            pools = list(self._pools)
+            if sum(pool.threads for pool in pools) + threads > cores:
+                for pool in pools:
+                    if pool.threads == threads:
+                        return pool
+            self._pools.add(pool := ThreadPool(threads))
+            return pool
+
+    def unclaimed_bytes(self, device: Device) -> int:
+        """The memory that is left for one more model."""
+        with self.lock:
+            free, claims = device.free_bytes(), self._claims_on(device.memory_kind)
+            # The system counts claimed memory as free until it is touched, and mapped weights
+            # for ever. So the total is measured while nothing is claimed, and later only raised.
+            total = max(free, self._total_bytes[device.memory_kind]) if claims else free
+            self._total_bytes[device.memory_kind] = total
+            return min(free, total - sum(claim.fixed_bytes + claim.pool_bytes for claim in claims))
+
+    def spare_pool_bytes(self, memory_kind: str) -> int:
+        """How much further the pools of all models may grow together."""
+        claims = self._claims_on(memory_kind)
+        left = self._total_bytes[memory_kind] - sum(claim.fixed_bytes for claim in claims)
+        return room_for_pools(left) - sum(claim.pool_bytes for claim in claims)
+
+    def hold(self, claim: Claim) -> None:
+        with self.lock:
+            self._claims.add(claim)
+
+    def release(self, claim: Claim) -> None:
+        with self.lock:
+            self._claims.discard(claim)
+
+    def _claims_on(self, memory_kind: str) -> list[Claim]:
+        return [claim for claim in list(self._claims) if claim.memory_kind == memory_kind]
+
+
+_resources = Resources()
+
+
+def resources() -> Resources:
+    return _resources
+
+
+def _start_afresh() -> None:
+    """A forked child has none of its parent's threads, and a lock may have been left held."""
+    global _resources
+    _resources = Resources()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
