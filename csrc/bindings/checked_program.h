@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "bindings/arrays.h"
+#include "bindings/draws.h"
 #include "runtime/program.h"
 
 namespace firstword {
@@ -105,6 +106,14 @@ class CheckedProgram {
     program_.add_row_op(&Kernels::select, {from, rows(out, from.width)});
   }
 
+  void sample(Buffer logits) {
+    require(program_.in_head() && program_.fanout() == 1 && !logit_width_,
+            "sampling comes once, in the head");
+    const Rows from = rows(logits);
+    logit_width_ = from.width;
+    program_.add_sampling(from);
+  }
+
   void start_stage(int fanout) {
     require(!sealed_, "the program has already run");
     require(fanout > 0 && fanout <= kMaxExperts, "the fanout is out of range");
@@ -117,21 +126,34 @@ class CheckedProgram {
   }
 
   void run(Ints tokens, Ints positions, Ints row_offsets, std::vector<std::vector<Ints>> tables,
-           Ints logit_rows) {
+           Ints logit_rows, std::vector<PythonDraw> draws) {
+    auto checked = checked_draws(draws, logit_rows.size());
     StepArrays step{std::move(tokens), std::move(positions), std::move(row_offsets),
                     std::move(logit_rows), std::move(tables)};
     check(step);
     sealed_ = true;
     const nb::gil_scoped_release unlocked;
     const std::lock_guard lock(running_);
-    program_.run(std::move(step));
+    draws_.swap(draws);
+    program_.run(std::move(step), std::move(checked));
   }
 
-  void run_head(Ints logit_rows) {
+  void run_head(Ints logit_rows, std::vector<PythonDraw> draws) {
+    auto checked = checked_draws(draws, logit_rows.size());
     const nb::gil_scoped_release unlocked;
     const std::lock_guard lock(running_);
     check_logit_rows(logit_rows, program_.rows_of_last_step());
-    program_.run_head(std::move(logit_rows));
+    draws_.swap(draws);
+    program_.run_head(std::move(logit_rows), std::move(checked));
+  }
+
+  // It keeps the GIL, which another thread would take its time to give back.
+  std::vector<PythonSample> take_samples() {
+    const std::lock_guard lock(running_);
+    require(!program_.is_paused(), "the program is paused");
+    std::vector<PythonSample> samples;
+    for (Sample& each : program_.take_samples()) samples.push_back(to_python(std::move(each)));
+    return samples;
   }
 
   void resume() {
@@ -245,6 +267,14 @@ class CheckedProgram {
     group.blocks = std::min(group.blocks, blocks);
   }
 
+  std::vector<Draw> checked_draws(const std::vector<PythonDraw>& draws, size_t logit_rows) const {
+    require(draws.empty() || (logit_width_ && draws.size() == logit_rows),
+            "each logit row needs a draw, and the program a sampling stage");
+    std::vector<Draw> checked;
+    for (const PythonDraw& draw : draws) checked.push_back(checked_draw(draw, logit_width_));
+    return checked;
+  }
+
   void check_logit_rows(const Ints& logit_rows, size_t rows) const {
     require(logit_rows.size() <= max_logit_rows_, "too many rows need logits");
     require(all_below(logit_rows, rows), "a logit row is out of range");
@@ -292,6 +322,8 @@ class CheckedProgram {
   const size_t max_rows_, max_logit_rows_;
   size_t token_limit_ = kMaxDimension, position_limit_ = kMaxDimension;
   std::map<size_t, CacheGroup> cache_groups_;  // only those that this program's layers use
+  int logit_width_ = 0;                        // 0 without a sampling stage
+  std::vector<PythonDraw> draws_;              // their arrays must outlive any pause
   bool sealed_ = false;
   std::vector<nb::ndarray<nb::ro>> arrays_;
   std::deque<std::vector<float>> padded_copies_;

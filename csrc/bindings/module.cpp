@@ -9,7 +9,6 @@
 #include "bindings/checked_program.h"
 #include "bindings/python_arguments.h"
 #include "runtime/probe.h"
-#include "runtime/sampler.h"
 #include "runtime/self_check.h"
 
 using namespace nanobind::literals;
@@ -46,34 +45,10 @@ bool pack(const Isa& isa, Dense<const uint8_t, 2> rows, const std::string& type_
   return true;
 }
 
-std::span<const float> logits_of(const Vector& logits) {
-  return {logits.data(), static_cast<size_t>(dimension(logits.shape(0)))};
-}
-
-int32_t sample_token(const Isa& isa, Vector logits, float temperature, int top_k, double top_p,
-                     float min_p, uint64_t key) {
-  require(temperature >= 0 && temperature <= 1e30f && top_k >= 0 && top_p >= 0 && top_p <= 1 &&
-              min_p >= 0 && min_p <= 1,
-          "a sampling setting is out of range");
+PythonSample sample_row(const Isa& isa, Vector logits, const PythonDraw& draw) {
+  const Draw checked = checked_draw(draw, dimension(logits.size()));
   const IeeeMode mode;
-  return sample(*isa.kernels, logits_of(logits), {temperature, top_k, top_p, min_p}, key);
-}
-
-using Logprobs = std::pair<float, std::vector<std::pair<int32_t, float>>>;
-
-Logprobs logprobs(const Isa& isa, Vector array, int token, int count) {
-  const auto logits = logits_of(array);
-  require(token >= 0 && static_cast<size_t>(token) < logits.size(), "the token is out of range");
-  require(count >= 0, "the count is negative");
-  const IeeeMode mode;
-  const double total = log_total(*isa.kernels, logits);
-  auto ranked = first_ranked(*isa.kernels, logits, count);
-  std::sort(ranked.begin(), ranked.end(), ranks_before);
-  Logprobs out{static_cast<float>(logits[token] - total), {}};
-  for (const Ranked& entry : ranked) {
-    out.second.emplace_back(entry.id, static_cast<float>(entry.logit - total));
-  }
-  return out;
+  return to_python(sample(*isa.kernels, span_of(logits).data(), checked));
 }
 
 double timed_read(const Isa& isa, Dense<const uint8_t, 1> data, int streams, int threads) {
@@ -123,9 +98,7 @@ NB_MODULE(_native, m) {
       .def("multiply_adds_per_second", multiply_add_rate, "bits"_a, "threads"_a)
       .def("pack", pack, exact("rows"), "type"_a, "layout"_a, exact("importance").none(),
            exact("panels"))
-      .def("sample", sample_token, exact("logits"), "temperature"_a, "top_k"_a, "top_p"_a,
-           "min_p"_a, "key"_a)
-      .def("logprobs", logprobs, exact("logits"), "token"_a, "count"_a);
+      .def("sample", sample_row, exact("logits"), "draw"_a);
 
   nb::class_<PackedMatrix>(m, "Matrix")
       .def(nb::init<const std::string&, size_t, size_t, Dense<const uint8_t, 2>>(), "layout"_a,
@@ -159,6 +132,8 @@ NB_MODULE(_native, m) {
       .def("delta_net", &P::delta_net, exact("qkv"), exact("forgetting"), exact("writing"),
            exact("filter"), exact("rates"), exact("biases"), "key_heads"_a, "tiled"_a,
            exact("states"), "cache_group"_a, exact("out"))
+      .def("sample", &P::sample, exact("logits"))
+      .def("take_samples", &P::take_samples)
       .def("start_stage", &P::start_stage)
       .def("run", &P::run)
       .def("pause", &P::pause)

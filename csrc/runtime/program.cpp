@@ -1,6 +1,7 @@
 #include "runtime/program.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace firstword {
 
@@ -46,6 +47,12 @@ void Program::add_delta_net(const DeltaNet& op, int cache_group) {
   append(std::make_unique<DeltaNetStage>(kernels_, current_, op, cache_group));
 }
 
+void Program::add_sampling(Rows logits) {
+  auto stage = std::make_unique<SamplingStage>(kernels_, current_, logits);
+  sampling_ = stage.get();
+  append(std::move(stage));
+}
+
 const int32_t* Program::start_routed_stage(Routing routing) {
   start_stage();
   auto& kept = open<RowStage>().routing = std::make_unique<Routing>(std::move(routing));
@@ -58,7 +65,8 @@ void Program::start_head() {
   body_pauses_ = pauses_.size();
 }
 
-void Program::run(StepArrays step) {
+void Program::run(StepArrays step, std::vector<Draw> draws) {
+  current_.draws = std::move(draws);
   arrays_ = std::move(step);
   row_tables_.assign(arrays_.tables.size(), {});
   group_tables_.clear();
@@ -76,7 +84,8 @@ void Program::run(StepArrays step) {
   run_from(0);
 }
 
-void Program::run_head(std::vector<int32_t> logit_rows) {
+void Program::run_head(std::vector<int32_t> logit_rows, std::vector<Draw> draws) {
+  current_.draws = std::move(draws);
   arrays_.logit_rows = std::move(logit_rows);
   next_pause_ = in_head_ ? body_pauses_ : pauses_.size();
   run_from(body_stages_);
@@ -94,6 +103,12 @@ void Program::run_from(size_t first_stage) {
     planned.push_back(stages_[index].get());
   }
   pool_.run(planned);
+}
+
+std::vector<Sample> Program::take_samples() {
+  if (!sampling_) return {};
+  if (sampling_->out_of_memory) throw std::bad_alloc();
+  return std::exchange(sampling_->samples, {});
 }
 
 std::vector<int> Program::stage_tiles() const {

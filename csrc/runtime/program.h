@@ -35,6 +35,7 @@ class Program {
   void add_attention(const Attention& op);
   void add_experts(std::vector<Matmul> products, Routing routing);
   void add_delta_net(const DeltaNet& op, int cache_group);
+  void add_sampling(Rows logits);
   // Closes the open stage. The next one's row operations get `fanout` rows for each token.
   void start_stage(int fanout = 1) { open_ = nullptr, fanout_ = fanout; }
   // Opens a stage of row operations that first sorts the step's rows by expert. It returns where
@@ -46,9 +47,11 @@ class Program {
   void start_head();
   bool in_head() const { return in_head_; }
 
-  void run(StepArrays step);
+  void run(StepArrays step, std::vector<Draw> draws);
   // Runs the head again, on other rows of the step that ran last.
-  void run_head(std::vector<int32_t> logit_rows);
+  void run_head(std::vector<int32_t> logit_rows, std::vector<Draw> draws);
+  // Gives what the latest run's draws came to, once it has ended.
+  std::vector<Sample> take_samples();
 
   void resume() { run_from(pauses_[next_pause_++]); }
   bool is_paused() const { return paused_; }
@@ -71,6 +74,7 @@ class Program {
   std::vector<std::unique_ptr<ProgramStage>> stages_;
   std::vector<std::unique_ptr<AttentionPlan>> attention_plans_;
   ProgramStage* open_ = nullptr;
+  SamplingStage* sampling_ = nullptr;
   int fanout_ = 1;
   size_t body_stages_ = 0, body_pauses_ = 0, next_pause_ = 0;
   std::vector<size_t> pauses_;  // the stage that each comes before

@@ -1,6 +1,7 @@
 // From a row of logits to a token, and to log-probabilities.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -15,16 +16,34 @@ struct Filters {
   float min_p;
 };
 
-// The noise depends on `key` and the token's id alone. -1 if the logits hold NaN or their
-// largest is not finite.
-int32_t sample(const Kernels& kernels, std::span<const float> logits, Filters filters,
-               uint64_t key);
+// The changes that are made to a copy of the logits before a token is drawn, in this order. An id
+// outside the row is passed over. firstword/step.py describes each field.
+struct LogitEdits {
+  std::span<const int32_t> bias_ids;
+  std::span<const float> biases;
+  std::span<const int32_t> seen_ids;
+  std::span<const float> seen_counts;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  std::span<const uint8_t> mask;  // empty, or a bit for each logit
+  std::span<const int32_t> banned_ids, early_end_ids;
+};
 
-// The first `count` tokens in rank, in no order. Tokens at -infinity are left out.
-std::vector<Ranked> first_ranked(const Kernels& kernels, std::span<const float> logits, int count);
-bool ranks_before(Ranked a, Ranked b);
+// What is wanted of one row of logits.
+struct Draw {
+  Filters filters;
+  uint64_t key;  // the noise depends on it and on a token's id alone
+  std::optional<int> top_logprobs;
+  std::optional<int32_t> given_token;  // nothing is drawn, and this one is reported
+  int vocab_size;                      // later logits are ignored
+  std::optional<LogitEdits> edits;
+};
 
-// log(sum(exp(logits))); NaN where `sample` gives -1.
-double log_total(const Kernels& kernels, std::span<const float> logits);
+struct Sample {
+  int32_t token;  // -1 if the logits hold NaN or their largest is not finite
+  float logprob;  // under the unedited logits, if `top_logprobs` asked for it
+  std::vector<std::pair<int32_t, float>> top;
+};
+
+Sample sample(const Kernels& kernels, const float* logits, const Draw& draw);
 
 }  // namespace firstword

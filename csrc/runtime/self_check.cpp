@@ -209,10 +209,14 @@ class Exercise {
     }
   }
 
-  void sampling(size_t size, int draws) {
-    const std::span<const float> logits(random(static_cast<int>(size), 1).data, size);
-    for (int key = 0; key < draws; ++key) absorb(sample(kernels_, logits, {2, 50, 0.8, 0}, key));
-    absorb(__builtin_bit_cast(uint64_t, log_total(kernels_, logits)));
+  void sampling(int size, int draws) {
+    const float* logits = random(size, 1).data;
+    for (int key = 0; key < draws; ++key) {
+      const Sample drawn =
+          sample(kernels_, logits, {{2, 50, 0.8, 0}, uint64_t(key), 0, {}, size, {}});
+      absorb(drawn.token);
+      absorb(__builtin_bit_cast(uint32_t, drawn.logprob));
+    }
   }
 
   uint64_t digest = 0;

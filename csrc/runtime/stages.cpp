@@ -122,6 +122,22 @@ void DeltaNetStage::run(Range claimed) {
   }
 }
 
+void SamplingStage::plan(int) {
+  tiles = static_cast<int>(current_.draws.size());
+  samples.assign(tiles, {});
+  out_of_memory = false;
+}
+
+void SamplingStage::run(Range rows) {
+  try {
+    for (int row = rows.begin; row < rows.end; ++row) {
+      samples[row] = sample(kernels_, logits_.data + row * logits_.stride, current_.draws[row]);
+    }
+  } catch (const std::bad_alloc&) {
+    out_of_memory = true;
+  }
+}
+
 void AttentionPlan::update(const StepContext& current) {
   const int sharing = shape.heads / shape.kv_heads;
   items.clear();

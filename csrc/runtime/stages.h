@@ -8,6 +8,7 @@
 
 #include "kernels/api.h"
 #include "runtime/pool.h"
+#include "runtime/sampler.h"
 
 namespace firstword {
 
@@ -15,6 +16,7 @@ namespace firstword {
 struct StepContext {
   Step step;
   std::vector<int32_t> row_offsets;  // sequence i has rows [row_offsets[i], row_offsets[i + 1])
+  std::vector<Draw> draws;           // one for each logit row, or none
   int threads;
 };
 
@@ -123,6 +125,23 @@ class DeltaNetStage final : public ProgramStage {
  private:
   const DeltaNet op_;
   const int cache_group_;
+};
+
+// Turns rows of logits into tokens and log-probabilities. A tile is a row.
+class SamplingStage final : public ProgramStage {
+ public:
+  SamplingStage(const Kernels& kernels, const StepContext& current, Rows logits)
+      : ProgramStage(kernels, current), logits_(logits) {
+    uneven = true;
+  }
+  void plan(int) override;
+  void run(Range rows) override;
+
+  std::vector<Sample> samples;
+  std::atomic<bool> out_of_memory = false;  // a stage must not throw
+
+ private:
+  const Rows logits_;
 };
 
 // A step's attention tasks. Layers of one shape share them.

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from firstword.arrays import Bytes, Floats, Ints
 
 BLOCK_TOKENS = 16
 # Sliding windows keep this many older tokens, since the next turn of a chat may part from the
@@ -46,6 +48,44 @@ class CacheGroup:
         return self.num_blocks * self.block_bytes
 
 
+class LogitEdits(NamedTuple):
+    """What is changed in a row of logits before a token is drawn from it, in this order."""
+
+    bias_ids: Ints
+    biases: Floats
+    # The tokens that the penalties apply to, and how often the answer has used each.
+    seen_ids: Ints
+    seen_counts: Floats
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    mask: Bytes  # bit i % 8 of byte i // 8 allows token i; it is empty if there is no grammar
+    banned_ids: Ints
+    early_end_ids: Ints  # these are banned too, unless nothing else is left
+
+
+class Draw(NamedTuple):
+    """What a step is to make of one row of logits. By default it takes the likeliest token."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    key: int = 0  # the noise depends on these 64 bits and on a token's id alone
+    top_logprobs: int | None = None  # it wants log-probabilities, with this many alternatives
+    given_token: int | None = None  # nothing is drawn, and this token is reported
+    vocab_size: int | None = None  # a draft model's logits past its target's are ignored
+    edits: LogitEdits | None = None
+
+
+class Sample(NamedTuple):
+    """The outcome of a draw. Log-probabilities are those of the unedited logits."""
+
+    token: int  # it is -1 if the logits were not finite
+    logprob: float
+    top: Sequence[tuple[int, float]]
+
+
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     """One forward pass, with a row for each token to compute.
@@ -60,6 +100,7 @@ class StepPlan:
     row_offsets: Sequence[int]
     tables: Sequence[Sequence[BlockTable]]
     logit_rows: Sequence[int]
+    draws: Sequence[Draw] = ()  # one for each logit row, unless the raw outputs are wanted
 
     @classmethod
     def side_by_side(

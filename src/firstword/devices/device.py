@@ -13,7 +13,7 @@ from firstword.graph.caches import KVCache, LayerCache
 from firstword.graph.graph import Graph
 from firstword.graph.ops.base import Op
 from firstword.graph.packed import Weights
-from firstword.step import CacheGroup, StepPlan
+from firstword.step import CacheGroup, Sample, StepPlan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,15 +60,22 @@ class Runner(ABC):
         self.groups, self.step_rows = groups, step_rows
 
     @abstractmethod
-    def outputs(self, plan: StepPlan) -> Iterator[Floats]:
-        """Runs a step now. Yields the output of each logit row, valid until the next is taken."""
+    def run(self, plan: StepPlan) -> list[Sample]:
+        """Runs a step, whose last stage carries out the plan's draws. No logits come back."""
 
-    def start(self, plan: StepPlan) -> Callable[[], Iterator[Floats]]:
-        """Begins a step, and returns a function that waits for it. Steps finish in order."""
-        return partial(self.outputs, plan)
+    def start(self, plan: StepPlan) -> Callable[[], list[Sample]]:
+        """Begins `run`, and returns a function that waits for it. Steps finish in order."""
+        return partial(self.run, plan)
+
+    @abstractmethod
+    def outputs(self, plan: StepPlan) -> Iterator[Floats]:
+        """Runs a step that has no draws, and yields the graph's output for each logit row.
+
+        A row is valid only until the next is taken.
+        """
 
     def step_seconds(self, elapsed_s: float) -> float:
-        """What the step that has just finished would take by itself."""
+        """Given the time since its start, says how long the latest step would take by itself."""
         return elapsed_s
 
     @abstractmethod

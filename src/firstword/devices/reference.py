@@ -12,22 +12,45 @@ from firstword.graph.graph import Graph
 from firstword.graph.ops.base import ReferenceStep, Value
 from firstword.graph.packed import Weights
 from firstword.graph.weights import Weight
-from firstword.step import CacheGroup, StepPlan
+from firstword.step import CacheGroup, LogitEdits, Sample, StepPlan
+
+
+def edited_logits(raw: Floats, edits: LogitEdits | None) -> Floats:
+    """Specifies what a device's sampling stage makes of a row before it draws a token."""
+    logits = raw.copy()
+    if edits is None:
+        return logits
+    logits[edits.bias_ids] += edits.biases
+    seen, penalty = logits[edits.seen_ids], edits.repetition_penalty
+    seen = np.where(seen > 0, seen / penalty, seen * penalty)
+    seen -= edits.seen_counts * edits.frequency_penalty
+    logits[edits.seen_ids] = seen - np.sign(edits.seen_counts) * edits.presence_penalty
+    if edits.mask.size:
+        logits[np.unpackbits(edits.mask, count=len(logits), bitorder="little") == 0] = -np.inf
+    logits[edits.banned_ids] = -np.inf
+    without_ends = logits.copy()
+    without_ends[edits.early_end_ids] = -np.inf
+    return logits if without_ends.max() == -np.inf else without_ends
 
 
 class ReferenceRunner(Runner):
     """Its weights are the floats that the packed ones stand for, and its blocks hold floats."""
 
     def __init__(
-        self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup], step_rows: int
+        self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup], cpu: CpuDevice
     ) -> None:
-        super().__init__(groups, step_rows)
-        self._graph = graph
+        super().__init__(groups, cpu.limits.step_rows)
+        self._graph, self._isa = graph, cpu.isa
         self._last_reader = {value: call for call in graph.calls for value in call.inputs}
         self._weights: dict[Weight, Floats] = {}
         self._weights.update(weights.vectors.items())
         self._weights.update((m, packed.to_floats()) for m, packed in weights.matrices.items())
         self._blocks: dict[tuple[LayerCache, int], Floats] = {}
+
+    def run(self, plan: StepPlan) -> list[Sample]:
+        """Tokens are drawn by the CPU's sampler, so that a seed means the same on both."""
+        rows = zip(self.outputs(plan), plan.draws, strict=True)
+        return [Sample(*self._isa.sample(np.ascontiguousarray(row), draw)) for row, draw in rows]
 
     def outputs(self, plan: StepPlan) -> Iterator[Floats]:
         step = ReferenceStep(plan, self._weights, self.groups, self._blocks)
@@ -71,4 +94,4 @@ class ReferenceDevice(CpuDevice):
         return super().scratch_bytes(graph) + 4 * graph.parameters
 
     def compile(self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup]) -> Runner:
-        return ReferenceRunner(graph, weights, groups, self.limits.step_rows)
+        return ReferenceRunner(graph, weights, groups, self)

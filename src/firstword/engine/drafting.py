@@ -1,23 +1,23 @@
-"""Adds draft tokens to a step, as far as they pay."""
+"""Asks a drafter for draft tokens, as far as they pay for their rows in the step."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from contextlib import suppress
 
 from firstword.engine.job import Job
+from firstword.engine.tasks import Generate
 from firstword.scheduling.batch import Batch
 from firstword.scheduling.scheduler import Scheduler
 from firstword.speculation.drafter import MAX_DRAFT_TOKENS, Draft, DraftBudget, Drafter
 
-T = TypeVar("T")
 
-
-def with_drafts(batch: Batch, jobs: Sequence[Job], scheduler: Scheduler, drafter: Drafter) -> Batch:
+def propose_drafts(
+    batch: Batch, jobs: list[Job], scheduler: Scheduler, drafter: Drafter
+) -> dict[Job, list[int]]:
     size, cost = batch.size, scheduler.cost
     # A step that prefills is bound by compute and has used up its time.
     decodes = size.rows == len(batch.chunks) and all(chunk.reaches_end for chunk in batch.chunks)
     if not decodes or not cost.most_rows_seen:
-        return batch
+        return {}
     seconds = cost.predict_s(size)
     one_more = size.plus(size.context // size.rows, 1, 1)._replace(context=size.context)
     budget = DraftBudget(
@@ -27,37 +27,25 @@ def with_drafts(batch: Batch, jobs: Sequence[Job], scheduler: Scheduler, drafter
         rows_left=scheduler.step_rows - size.rows,
         limit_s=scheduler.tpot_target_s or math.inf,
     )
-    drafts = [
-        Draft(job.sequence, job.sampler, min(MAX_DRAFT_TOKENS, job.max_length - chunk.end - 1))
-        for job, chunk in zip(jobs, batch.chunks, strict=True)
-    ]
-    drafter.propose([draft for draft in drafts if not _take_forced(draft, budget)], budget)
-    for draft in drafts:
-        if guide := draft.sampler.guide:
-            del draft.tokens[_ask(guide.count_possible, 0, draft.tokens) :]
-    if not any(draft.tokens for draft in drafts):
-        return batch
-    longer = Batch()
-    for chunk, draft in zip(batch.chunks, drafts, strict=True):
-        chunk.draft_tokens = draft.tokens[: scheduler.make_room(chunk.sequence, len(draft.tokens))]
-        longer.add(chunk)
-    return longer
+    drafts = {}
+    for job in jobs:
+        if isinstance(job.task, Generate):
+            room = job.task.max_length - len(job.sequence.tokens) - 1
+            drafts[job] = Draft(job.sequence, job.task.sampler, min(MAX_DRAFT_TOKENS, room))
+    drafter.propose([draft for draft in drafts.values() if not _take_forced(draft, budget)], budget)
+    return {job: draft.tokens for job, draft in drafts.items() if draft.tokens}
 
 
 def _take_forced(draft: Draft, budget: DraftBudget) -> bool:
     """Tokens that a grammar forces are the surest drafts, but are checked like any other."""
-    guide = draft.sampler.guide
-    for token in _ask(guide.forced, list[int]())[: draft.room] if guide else ():
+    forced: list[int] = []
+    if draft.sampler.guide:
+        # A broken grammar fails its own request when its mask is made, and must not fail the step.
+        with suppress(Exception):
+            forced = draft.sampler.guide.forced()
+    for token in forced[: draft.room]:
         if not budget.is_worth(1):
             break
         budget.take(1)
         draft.tokens.append(token)
     return bool(draft.tokens)
-
-
-def _ask(question: Callable[..., T], otherwise: T, *arguments: object) -> T:
-    """A broken grammar fails its own request when it is sampled, and must not fail the step."""
-    try:
-        return question(*arguments)
-    except Exception:
-        return otherwise

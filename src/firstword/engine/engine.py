@@ -2,22 +2,20 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from firstword.arrays import Floats
-from firstword.devices.cpu.isa import choose_isa
 from firstword.devices.device import Runner
-from firstword.engine.drafting import with_drafts
+from firstword.engine.drafting import propose_drafts
 from firstword.engine.job import Job
 from firstword.errors import RanksLostError
-from firstword.request import FinishReason
+from firstword.sampling.sampler import as_logprob
 from firstword.scheduling.batch import Batch
 from firstword.scheduling.scheduler import Scheduler
 from firstword.scheduling.sequence import Chunk, Sequence
 from firstword.speculation.drafter import Drafter
-from firstword.worker.worker import LogitReader, Outcome, Reading
+from firstword.step import Sample
 
 
 @dataclass
@@ -27,149 +25,143 @@ class Counters:
     cached_tokens: int = 0  # of those, the ones found in the prefix cache
     computed_tokens: int = 0  # rows that went through the model, recomputed ones too
     generated_tokens: int = 0
-    drafted_tokens: int = 0  # guesses that were checked
+    drafted_tokens: int = 0  # draft tokens that were checked
     accepted_tokens: int = 0  # of those, the ones that joined an answer
     aborted: int = 0
 
 
 @dataclass(slots=True)
-class _Flight:
-    """A step that has begun."""
-
+class _StepInFlight:
     batch: Batch
-    jobs: list[Job]
-    readings: list[Reading]
+    sample_counts: list[int]  # for each chunk
     began: float
-    wait: Callable[[], Iterator[Floats]]
+    wait: Callable[[], list[Sample]]
 
 
 class Engine:
-    """Not thread-safe: an EngineLoop owns it."""
+    """It is not thread-safe: an EngineLoop owns it."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner, drafter: Drafter | None) -> None:
         self.scheduler, self.runner, self.drafter = scheduler, runner, drafter
-        self._reader, self._restarts = LogitReader(choose_isa()), runner.restarts
         self.counters = Counters()
         self.jobs: dict[Sequence, Job] = {}
-        self._flights: deque[_Flight] = deque()
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._restarts = runner.restarts
 
     def add(self, job: Job) -> None:
         self.jobs[job.sequence] = job
         self.scheduler.add(job.sequence)
 
     def abort(self, job: Job) -> None:
-        self.counters.aborted += job.sequence in self.jobs
-        self._remove(job)
+        if job.sequence in self.jobs:
+            self.counters.aborted += 1
+            self._remove(job)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.jobs or self._flights)
+        return bool(self.jobs or self._in_flight)
 
     def step(self) -> None:
-        """Starts as many steps as the worker takes, and finishes the oldest."""
+        """Starts as many steps as the runner takes, and finishes the oldest."""
         self.recover()
-        while len(self._flights) < self.runner.steps_in_flight and self._launch():
+        while len(self._in_flight) < self.runner.steps_in_flight and self._start_step():
             pass
-        if self._flights:
+        if self._in_flight:
             with suppress(RanksLostError):  # the next step recovers
-                self._land(self._flights.popleft())
+                self._finish_step(self._in_flight.popleft())
         else:  # the pool is held by a transfer between replicas
             time.sleep(0.001)
 
     def recover(self) -> None:
-        """A worker that has restarted has no KV, so every sequence is computed again."""
+        """A runner that has restarted has no KV, so every sequence is computed again."""
         self.runner.wait_until_ready()
         if self._restarts != self.runner.restarts:
             self._restarts = self.runner.restarts
-            self._flights.clear()
+            self._in_flight.clear()
             self.scheduler.start_over()
 
-    def _launch(self) -> bool:
+    def _start_step(self) -> bool:
+        """Returns whether there was anything to run."""
         batch = self.scheduler.schedule()
-        jobs = [self.jobs[chunk.sequence] for chunk in batch.chunks]
         if self.drafter:
             for sequence in self.scheduler.just_preempted:
                 self.drafter.forget(sequence)
-        if not jobs:
+        if batch.chunks:
+            batch = self._with_draws(batch)
+        if not batch.chunks:
             return False
-        if self.drafter:
-            batch = with_drafts(batch, jobs, self.scheduler, self.drafter)
         began = time.perf_counter()
-        readings = [self._begin(*pair, began) for pair in zip(jobs, batch.chunks, strict=True)]
-        self._flights.append(
-            _Flight(
-                batch, jobs, readings, began, self.runner.start(batch.plan(self.scheduler.caches))
-            )
-        )
+        for chunk in batch.chunks:
+            self._count_start(self.jobs[chunk.sequence], chunk, began)
+        counts = [len(chunk.prompt_logprob_positions) + len(chunk.draws) for chunk in batch.chunks]
+        wait = self.runner.start(batch.plan(self.scheduler.caches))
+        self._in_flight.append(_StepInFlight(batch, counts, began, wait))
         return True
 
-    def _land(self, flight: _Flight) -> None:
-        batch, logits = flight.batch, flight.wait()
-        for reading, chunk in zip(flight.readings, batch.chunks, strict=True):
-            reading.wanted = chunk in chunk.sequence.in_flight  # unless aborted or preempted since
-        outcomes = self._reader.read(logits, flight.readings)
-        self.scheduler.cost.observe(
-            batch.size, self.runner.step_seconds(time.perf_counter() - flight.began)
-        )
-        self.counters.steps += 1
-        self.counters.computed_tokens += batch.size.rows
-        for job, chunk, outcome in zip(flight.jobs, batch.chunks, outcomes, strict=True):
+    def _with_draws(self, batch: Batch) -> Batch:
+        """Adds draws, and any draft tokens, to each chunk that reaches its sequence's end."""
+        jobs = [self.jobs[chunk.sequence] for chunk in batch.chunks]
+        drafts = propose_drafts(batch, jobs, self.scheduler, self.drafter) if self.drafter else {}
+        kept = []
+        for job, chunk in zip(jobs, batch.chunks, strict=True):
             try:
-                if outcome:
-                    self._record(job, chunk, outcome)
-            except Exception as error:  # it costs this request alone
-                self._remove(job)
-                job.listener.fail(error)
+                if chunk.reaches_end:
+                    chunk.draws = job.task.draws(drafts.get(job, []))
+            except Exception as error:
+                self._fail(job, error)
+                continue
+            if len(chunk.draws) > 1:
+                count = self.scheduler.make_room(chunk.sequence, len(chunk.draws) - 1)
+                chunk.draft_tokens, chunk.draws = drafts[job][:count], chunk.draws[: count + 1]
+            kept.append(chunk)
+        return Batch.of(kept) if drafts or len(kept) < len(jobs) else batch
 
-    def _begin(self, job: Job, chunk: Chunk, now: float) -> Reading:
-        sequence, scored = job.sequence, chunk.prompt_logprob_positions
+    def _count_start(self, job: Job, chunk: Chunk, now: float) -> None:
         if job.started_at is None:
             job.started_at = now
-            self.counters.prompt_tokens += sequence.prompt_length
-            self.counters.cached_tokens += sequence.num_cached_tokens or 0
-        targets = sequence.tokens[scored.start + 1 : scored.stop + 1] if scored else ()
+            self.counters.prompt_tokens += job.sequence.prompt_length
+            self.counters.cached_tokens += job.sequence.num_cached_tokens or 0
         job.drafted_tokens += len(chunk.draft_tokens)
         self.counters.drafted_tokens += len(chunk.draft_tokens)
-        sampler = job.sampler if chunk.reaches_end else None
-        return Reading(targets, sequence.prompt_top or 0, sampler, chunk.draft_tokens)
 
-    def _record(self, job: Job, chunk: Chunk, outcome: Outcome) -> None:
-        if outcome.error:
-            raise outcome.error
-        self.scheduler.record(chunk, outcome.scores)
-        if not outcome.tokens:
+    def _finish_step(self, step: _StepInFlight) -> None:
+        samples, size = step.wait(), step.batch.size
+        self.scheduler.cost.observe(
+            size, self.runner.step_seconds(time.perf_counter() - step.began)
+        )
+        self.counters.steps += 1
+        self.counters.computed_tokens += size.rows
+        end = 0
+        for chunk, count in zip(step.batch.chunks, step.sample_counts, strict=True):
+            start, end = end, end + count
+            if chunk not in chunk.sequence.in_flight:  # it was aborted or preempted meanwhile
+                continue
+            job = self.jobs[chunk.sequence]
+            try:
+                self._record(job, chunk, samples[start:end])
+            except Exception as error:
+                self._fail(job, error)
+
+    def _record(self, job: Job, chunk: Chunk, samples: list[Sample]) -> None:
+        num_given = len(samples) - len(chunk.draws)
+        self.scheduler.record(chunk, list(map(as_logprob, samples[:num_given])))
+        if not chunk.reaches_end:
             return
         job.first_token_at = job.first_token_at or time.perf_counter()
-        reason = self._extend(job, chunk, outcome)
+        accepted_before = job.accepted_tokens
+        reason = job.task.advance(job, samples[num_given:], chunk.draft_tokens)
+        self.counters.generated_tokens += len(job.sequence.tokens) - chunk.end
+        self.counters.accepted_tokens += job.accepted_tokens - accepted_before
         if chunk.draft_tokens:
             self.scheduler.settle_drafts(job.sequence)
         if reason:
             self._remove(job)
             job.listener.finish(job, reason)
 
-    def _extend(self, job: Job, chunk: Chunk, outcome: Outcome) -> FinishReason | None:
-        """A token at a time, so that an answer is cut and streamed as it is without guesses."""
-        tokens = job.sequence.tokens
-        if len(tokens) == job.max_length:  # only the prompt's scores were wanted
-            return "length"
-        complete_at = len(tokens) + len(outcome.tokens) if job.sampler.finished else None
-        for (token, logprob), guess in zip(
-            outcome.tokens, (*chunk.draft_tokens, None), strict=False
-        ):
-            tokens.append(token)
-            job.accepted_tokens += token == guess
-            self.counters.accepted_tokens += token == guess
-            self.counters.generated_tokens += 1
-            if (
-                job.listener.take(token, logprob)
-                or token in job.eos_ids
-                or len(tokens) == complete_at
-            ):
-                return "stop"
-            if len(tokens) == job.max_length:
-                return "length"
-            job.listener.flush(job)
-        return None
+    def _fail(self, job: Job, error: Exception) -> None:
+        """An error in one job's own work costs that job alone."""
+        self._remove(job)
+        job.listener.fail(error)
 
     def _remove(self, job: Job) -> None:
         if self.jobs.pop(job.sequence, None):

@@ -1,20 +1,37 @@
-"""One answer, as the engine sees it: tokens, limits, times and somebody to tell."""
+"""One answer, as the engine sees it: its tokens, its task, its times and somebody to tell."""
 
 import time
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from firstword.request import FinishReason, Logprob, Timings
-from firstword.sampling.sampler import Sampler
 from firstword.scheduling.sequence import Sequence
+from firstword.step import Draw, Sample
+
+
+class Task(Protocol):
+    """What a job does whenever all of its known tokens have been computed. See tasks.py."""
+
+    def for_choice(self, choice: int) -> "Task":
+        """Returns the task of one of the request's `n` answers, with a state of its own."""
+
+    def draws(self, draft_tokens: list[int]) -> list[Draw]:
+        """Says what the step is to make of the last token's logits, and of each draft token's.
+
+        If it gives too few for the draft tokens, the last of those are left out of the step.
+        """
+
+    def advance(
+        self, job: "Job", samples: list[Sample], draft_tokens: list[int]
+    ) -> FinishReason | None:
+        """Takes the outcome of those draws. It returns None if the job goes on."""
 
 
 class Listener(Protocol):
-    """Called on the engine's thread, so it must not block."""
+    """It is called on the engine's thread, so it must not block."""
 
     def take(self, token: int, logprob: Logprob | None) -> bool:
-        """True ends the answer at this token."""
+        """Returns True to end the answer at this token."""
 
     def flush(self, job: "Job") -> None:
         """More tokens will follow the one just taken."""
@@ -27,9 +44,7 @@ class Listener(Protocol):
 @dataclass(eq=False)
 class Job:
     sequence: Sequence
-    sampler: Sampler
-    max_length: int  # of prompt and answer together
-    eos_ids: Collection[int]
+    task: Task
     listener: Listener
     arrived_at: float = field(default_factory=time.perf_counter)
     started_at: float | None = None

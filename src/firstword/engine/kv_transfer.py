@@ -17,6 +17,7 @@ from functools import partial
 from firstword.devices.device import Runner
 from firstword.engine.job import Job
 from firstword.engine.loop import EngineLoop
+from firstword.engine.tasks import Score
 from firstword.request import FinishReason, Logprob
 from firstword.scheduling.blocks import BlockPool
 from firstword.scheduling.sequence import Sequence
@@ -59,13 +60,7 @@ class KVTransfer:
         self._copies: list[_GroupCopy] = []
         first = jobs[0].sequence
         sequence = Sequence(list(first.tokens), first.salt, first.prompt_top)
-        self._stand_in = replace(
-            jobs[0],
-            sequence=sequence,
-            sampler=jobs[0].sampler.fork(),
-            max_length=len(first.tokens),
-            listener=self,
-        )
+        self._stand_in = replace(jobs[0], sequence=sequence, task=Score(), listener=self)
 
     def start(self) -> None:
         self._open_transfers.add(self)

@@ -173,7 +173,7 @@ def _heat_maps(layers: list[AttentionLayer]) -> list[Json]:
 def _why(run: Recorder) -> str:
     result, last = run.result, run.result.token_ids[-1]
     if result.finish_reason == "length":
-        full = run.request.max_length == run.service.setup.max_context
+        full = len(result.prompt_token_ids + result.token_ids) == run.service.setup.max_context
         return "It reached the context limit." if full else "It reached --max-tokens."
     if last in run.service.defaults.eos_ids:
         return f"The model chose token {last}, which ends an answer."
@@ -200,7 +200,7 @@ def _times(run: Recorder, limits: Limits) -> Json:
     ):
         if sizes[name].rows:
             least_s, bound = limits.least_seconds(run.service.setup.step, sizes[name])
-            rest = {"scheduling, sampling and text": max(0, seconds - sum(spent[name].values()))}
+            rest = {"scheduling and text": max(0, seconds - sum(spent[name].values()))}
             phases.append(
                 {
                     "name": name,

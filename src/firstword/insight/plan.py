@@ -141,5 +141,5 @@ def _communication_seconds(
     gathered = [call for call in calls if isinstance(call.op, CacheOp | Activate | Add)]
     floats = sum(c.output.width * c.output.fanout for c in gathered) * (1 - 1 / layout.tensor)
     floats = size.rows * (floats + width * (layout.stages - 1))
-    floats += size.logit_rows * shape.model.vocab_size * (2 - 1 / layout.tensor)
+    floats += size.logit_rows * shape.model.vocab_size * (1 - 1 / layout.tensor)
     return seconds + 4 * floats / _NETWORK_BYTES_PER_S

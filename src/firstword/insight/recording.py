@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 from firstword.arrays import Floats
 from firstword.config import EngineOptions
+from firstword.devices.reference import edited_logits
 from firstword.errors import OptionError
 from firstword.graph.caches import KVCache
 from firstword.graph.graph import Call, Graph, GraphBuilder, rewritten
 from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import Value
-from firstword.graph.ops.control import HostCall
+from firstword.graph.ops.control import HostCall, HostFunction
 from firstword.request import Result, SamplingParams
 from firstword.service.answer import Event
 from firstword.service.service import Service
@@ -74,7 +75,6 @@ class Recorder:
         self.tokenizing_s = time.perf_counter() - began
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         [self._job] = self.service.make_jobs([self.request], events.put, streamed=False)
-        self._job.sampler.watcher = self._watch
         self.service.router.submit([self._job])
         if isinstance(event := events.get(), Exception):
             raise event
@@ -82,13 +82,15 @@ class Recorder:
         self.result: Result = event.result
         self.seconds_by_operation = self.service.router.engine.runner.seconds_by_operation()
 
-    def _watch(self, raw: Floats, adjusted: Floats) -> None:
-        engine = self.service.router.engine
+    def _take_logits(self, plan: StepPlan, inputs: Sequence[Floats], _: Floats) -> None:
         if not self.draws:
-            self.prefill_seconds_by_operation = engine.runner.seconds_by_operation()
+            self.prefill_seconds_by_operation = (
+                self.service.router.engine.runner.seconds_by_operation()
+            )
         if len(self.draws) < MAX_DRAWS:
-            blocks = list(engine.scheduler.caches[0].blocks_of(self._job.sequence))
-            self.draws.append(RecordedDraw(raw.copy(), adjusted.copy(), blocks))
+            [raw], [draw] = inputs[0], plan.draws
+            blocks = list(plan.tables[0][0])
+            self.draws.append(RecordedDraw(raw.copy(), edited_logits(raw, draw.edits), blocks))
 
     def _tapped(self, graph: Graph) -> Graph:
         self.layers = []
@@ -96,7 +98,9 @@ class Recorder:
 
         def emit(builder: GraphBuilder, call: Call, inputs: list[Value]) -> Value:
             output = builder.apply(call.op, *inputs)
-            taps = [(self.embeddings, output)] if call is graph.calls[0] else []
+            taps: list[tuple[HostFunction, Value]] = []
+            if call is graph.calls[0]:
+                taps.append((self.embeddings, output))
             match call.op:
                 case StoreKV(cache=cache):
                     stored[cache] = Tap(), Tap()
@@ -105,6 +109,8 @@ class Recorder:
                     layer = AttentionLayer(call.layer or 0, cache, scale, *stored[cache])
                     taps += [(layer.queries, inputs[0]), (layer.outputs, output)]
                     self.layers.append(layer)
+            if call.output is graph.output:
+                taps.append((self._take_logits, output))
             for tap, value in taps:
                 builder.apply(HostCall(COPYING, tap), value)
             return output

@@ -68,9 +68,9 @@ class MpiJob:
         if self.error:
             raise self.error
 
-    def tell(self, to_replica: int, kind: str, parts: Sequence[Any] = (), **fields: object) -> None:
+    def _tell(self, to_replica: int, kind: str, **fields: object) -> None:
         for rank in self._layout.ranks_of(to_replica):
-            self.tell_rank(rank, kind, parts, **fields)
+            self.tell_rank(rank, kind, (), **fields)
 
     def tell_rank(self, rank: int, kind: str, parts: Sequence[Any] = (), **fields: object) -> None:
         with contextlib.suppress(OSError):  # the channel's reader sees that too, and ends the job
@@ -85,7 +85,7 @@ class MpiJob:
     def read_blocks(self, replica: int, group: int, blocks: Sequence[int]) -> list[bytes]:
         """Gives each of the replica's ranks' bytes of these blocks."""
         with self._reading:
-            self.tell(replica, "read", group=group, blocks=list(blocks))
+            self._tell(replica, "read", group=group, blocks=list(blocks))
             ranks = self._layout.ranks_of(replica)
             return [self._await(self._blocks_read[rank])["parts"][0] for rank in ranks]
 
@@ -112,8 +112,8 @@ class MpiJob:
         with self._changed:
             tag = next(self._tags)
             self._moves[tag] = _Move(done)
-        self.tell(giver, "give", blocks=given, replica=taker, tag=tag)
-        self.tell(taker, "take", blocks=taken, replica=giver, tag=tag)
+        self._tell(giver, "give", blocks=given, replica=taker, tag=tag)
+        self._tell(taker, "take", blocks=taken, replica=giver, tag=tag)
         if self.error:
             self._drop_moves()
 

@@ -21,7 +21,7 @@ from firstword.parallel.channel import HEARTBEAT_S, KEY_VARIABLE, Channel, Messa
 from firstword.parallel.layout import RankLayout
 from firstword.parallel.mpi import Peers
 from firstword.parallel.share import share_of
-from firstword.parallel.wire import read_plan
+from firstword.parallel.wire import read_draws, read_plan
 from firstword.worker.building import RankContext, Setup, build_runner
 from firstword.worker.model_files import read_model
 
@@ -83,13 +83,17 @@ class _Rank:
         )
 
     def _step(self, message: Message) -> None:
-        plan, began = read_plan(message["parts"][0]), time.perf_counter()
+        packed, *buffers = message["parts"]
+        plan, began = read_plan(packed, read_draws(message["draws"], buffers)), time.perf_counter()
         answers = self._layout.sends_results(self._peers.rank)
-        # The other ranks of the last stage must take part in every slice of the head too.
-        rows = [row.tobytes() for row in self._runner.outputs(plan) if answers]
+        samples, rows = [], []
+        if plan.draws:
+            samples = self._runner.run(plan)
+        else:  # the last stage's other ranks must take part in every slice of the head too
+            rows = [row.tobytes() for row in self._runner.outputs(plan) if answers]
         if answers:
             seconds = time.perf_counter() - max(began, self._peers.received_at)
-            self._channel.send("result", rows, seconds=seconds)
+            self._channel.send("result", rows, samples=samples, seconds=seconds)
 
     def _blocks_in(self, message: Message) -> list[tuple[int, int]]:
         """Lists the (cache group, block) pairs of a move, for the groups that this rank has."""

@@ -7,9 +7,10 @@ import numpy as np
 
 from firstword.arrays import Bytes, Floats
 from firstword.devices.device import Runner
+from firstword.parallel.channel import Message
 from firstword.parallel.cluster import Cluster
-from firstword.parallel.wire import pack_plan
-from firstword.step import StepPlan
+from firstword.parallel.wire import pack_draws, pack_plan, read_samples
+from firstword.step import Sample, StepPlan
 
 
 class _Lease:
@@ -29,17 +30,31 @@ class RemoteRunner(Runner):
         self.steps_in_flight = cluster.layout.stages
         self._last_stage_s = 0.0
 
-    def outputs(self, plan: StepPlan) -> Iterator[Floats]:
+    def run(self, plan: StepPlan) -> list[Sample]:
         return self.start(plan)()
 
-    def start(self, plan: StepPlan) -> Callable[[], Iterator[Floats]]:
-        def wait() -> Iterator[Floats]:
+    def start(self, plan: StepPlan) -> Callable[[], list[Sample]]:
+        wait = self._send(plan)
+        return lambda: read_samples(wait()["samples"])
+
+    def outputs(self, plan: StepPlan) -> Iterator[Floats]:
+        return (np.frombuffer(part, np.float32) for part in self._send(plan)()["parts"])
+
+    def _send(self, plan: StepPlan) -> Callable[[], Message]:
+        """Only the rank that samples is sent the draws.
+
+        They say all that it needs to know, so a rank's death costs no sampler its state.
+        """
+        job, layout, packed = self._job, self._cluster.layout, pack_plan(plan)
+        for rank in layout.ranks_of(self._replica):
+            draws, buffers = pack_draws(plan.draws if layout.sends_results(rank) else ())
+            job.tell_rank(rank, "step", [packed, *buffers], draws=draws)
+
+        def wait() -> Message:
             message = job.finish_step(self._replica)
             self._last_stage_s = message["seconds"]
-            return (np.frombuffer(part, np.float32) for part in message["parts"])
+            return message
 
-        job = self._job
-        job.tell(self._replica, "step", [pack_plan(plan)])
         return wait
 
     def step_seconds(self, elapsed_s: float) -> float:

@@ -1,18 +1,22 @@
-"""A step's plan as bytes, for the channel to a rank."""
+"""A step's plan and its results as they cross the channel: JSON and plain buffers, no pickles."""
 
 from array import array
+from collections.abc import Sequence
 from itertools import accumulate, chain, pairwise
+from typing import Any
 
-from firstword.step import StepPlan
+import numpy as np
+
+from firstword.step import Draw, LogitEdits, Sample, StepPlan
 
 
 def pack_plan(plan: StepPlan) -> bytes:
-    """The bytes are int32: how many lists there are, their lengths, and then their values."""
+    """Packs all but the draws as int32: the number of lists, their lengths, and their values."""
     lists = [plan.tokens, plan.positions, plan.row_offsets, plan.logit_rows, *chain(*plan.tables)]
     return array("i", chain([len(lists)], map(len, lists), *lists)).tobytes()
 
 
-def read_plan(data: bytes) -> StepPlan:
+def read_plan(data: bytes, draws: Sequence[Draw]) -> StepPlan:
     count, *numbers = array("i", data)
     edges = accumulate(numbers[:count], initial=count)
     tokens, positions, row_offsets, logit_rows, *tables = (numbers[a:b] for a, b in pairwise(edges))
@@ -23,4 +27,38 @@ def read_plan(data: bytes) -> StepPlan:
         row_offsets=row_offsets,
         tables=[tables[first : first + sequences] for first in range(0, len(tables), sequences)],
         logit_rows=logit_rows,
+        draws=draws,
     )
+
+
+def pack_draws(draws: Sequence[Draw]) -> tuple[list[Any], list[bytes]]:
+    """Gives the draws as JSON, in which each array is replaced by its type and its buffer's index.
+
+    An array that several draws share, such as a request's biases, is sent once.
+    """
+    buffers: list[bytes] = []
+    indexes: dict[int, int] = {}
+
+    def packed(field: object) -> object:
+        if not isinstance(field, np.ndarray):
+            return field
+        if id(field) not in indexes:
+            indexes[id(field)] = len(buffers)
+            buffers.append(field.tobytes())
+        return field.dtype.str, indexes[id(field)]
+
+    return [[*draw[:-1], draw.edits and list(map(packed, draw.edits))] for draw in draws], buffers
+
+
+def read_draws(fields: list[Any], buffers: Sequence[bytes]) -> list[Draw]:
+    def unpacked(field: Any) -> Any:
+        return np.frombuffer(buffers[field[1]], field[0]) if isinstance(field, list) else field
+
+    return [
+        Draw(*settings)._replace(edits=edits and LogitEdits(*map(unpacked, edits)))
+        for *settings, edits in fields
+    ]
+
+
+def read_samples(fields: list[Any]) -> list[Sample]:
+    return [Sample(token, logprob, list(map(tuple, top))) for token, logprob, top in fields]

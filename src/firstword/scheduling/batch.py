@@ -5,13 +5,20 @@ from dataclasses import dataclass, field
 from firstword.scheduling.caches.manager import CacheManager
 from firstword.scheduling.cost import StepSize
 from firstword.scheduling.sequence import Chunk
-from firstword.step import StepPlan
+from firstword.step import Draw, StepPlan
 
 
 @dataclass(slots=True)
 class Batch:
     chunks: list[Chunk] = field(default_factory=list)
     size: StepSize = field(default_factory=StepSize)
+
+    @classmethod
+    def of(cls, chunks: list[Chunk]) -> "Batch":
+        batch = cls()
+        for chunk in chunks:
+            batch.add(chunk)
+        return batch
 
     def size_with(self, chunk: Chunk) -> StepSize:
         drafts = len(chunk.draft_tokens)
@@ -23,17 +30,24 @@ class Batch:
         self.chunks.append(chunk)
 
     def plan(self, caches: list[CacheManager]) -> StepPlan:
+        """A chunk's logit rows are those of its prompt log-probabilities, and then its draws."""
         tokens: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []
+        draws: list[Draw] = []
         row_offsets = [0]
         for chunk in self.chunks:
-            row_of_position_0 = len(tokens) - chunk.start
-            stop = chunk.end + len(chunk.draft_tokens)
-            predicting = range(chunk.end - 1 if chunk.reaches_end else chunk.end, stop)
-            for position in (*chunk.prompt_logprob_positions, *predicting):
+            sequence, row_of_position_0 = chunk.sequence, len(tokens) - chunk.start
+            for position in chunk.prompt_logprob_positions:
                 logit_rows.append(row_of_position_0 + position)
-            tokens += chunk.sequence.tokens[chunk.start : chunk.end]
+                token = sequence.tokens[position + 1]
+                draws.append(Draw(top_logprobs=sequence.prompt_top, given_token=token))
+            stop = chunk.end + len(chunk.draft_tokens)
+            logit_rows += range(
+                row_of_position_0 + stop - len(chunk.draws), row_of_position_0 + stop
+            )
+            draws += chunk.draws
+            tokens += sequence.tokens[chunk.start : chunk.end]
             tokens += chunk.draft_tokens
             positions += range(chunk.start, stop)
             row_offsets.append(len(tokens))
@@ -43,4 +57,5 @@ class Batch:
             row_offsets=row_offsets,
             tables=[[cache.table(c.sequence, c.start) for c in self.chunks] for cache in caches],
             logit_rows=logit_rows,
+            draws=draws,
         )

@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from firstword.request import Logprob
-from firstword.step import BLOCK_TOKENS
+from firstword.step import BLOCK_TOKENS, Draw
 
 
 @dataclass(eq=False, slots=True)
@@ -69,6 +69,8 @@ class Chunk:
     start: int
     end: int
     draft_tokens: list[int] = field(default_factory=list)
+    # They choose the next token, and one more after each draft token. A prompt's middle has none.
+    draws: list[Draw] = field(default_factory=list)
 
     @property
     def reaches_end(self) -> bool:

@@ -9,10 +9,10 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from firstword.config import EngineOptions
-from firstword.devices.cpu.isa import choose_isa
 from firstword.engine.engine import Engine
-from firstword.engine.job import Job
+from firstword.engine.job import Job, Task
 from firstword.engine.router import Router
+from firstword.engine.tasks import Generate, Score
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
 from firstword.sampling.sampler import Sampler
@@ -22,7 +22,6 @@ from firstword.scheduling.scheduler import DEFAULT_SLOWDOWN, Scheduler
 from firstword.service.answer import Answer, Sink
 from firstword.service.drafting import open_with_drafters
 from firstword.service.model import Rewrite
-from firstword.structured.guide import Guide
 from firstword.text.parser import AnswerFormat
 from firstword.text.prompts import Chat, as_chat, as_list
 
@@ -42,9 +41,8 @@ class Request:
 
     tokens: list[int]
     params: SamplingParams
-    max_length: int
+    task: Task
     answer_format: AnswerFormat
-    guide: Guide | None  # at the answer's start
 
     @property
     def weight(self) -> int:
@@ -78,7 +76,7 @@ class Service:
         self.name, self.options = model, EngineOptions.resolve(given_options)
         opened, drafters = open_with_drafters(model, self.options, rewrite=rewrite)
         self.prompts, self.defaults, self.setup = opened.prompts, opened.defaults, opened.setup
-        self.tokenizer, self._isa = opened.prompts.tokenizer, choose_isa()
+        self.tokenizer = opened.prompts.tokenizer
         self._guidance: Guidance | None = None
         self._making_guidance = threading.Lock()
         self.cluster = cluster = opened.cluster
@@ -133,21 +131,30 @@ class Service:
             raise self.prompts.too_long(str(len(tokens)), "messages" if is_chat else "prompt")
         guided = answer_format.constrained or answer_format.tools
         guide = self.guidance().guide(params, answer_format) if guided else None
-        return Request(tokens, params, min(len(tokens) + wanted, context), answer_format, guide)
+        task: Task = Score()
+        if wanted:
+            eos_ids = self._eos_ids(params)
+            task = Generate(
+                sampler=Sampler(params, tokens, eos_ids, guide),
+                max_length=min(len(tokens) + wanted, context),
+                eos_ids=eos_ids,
+                wants_logprobs=params.logprobs is not None,
+            )
+        return Request(tokens, params, task, answer_format)
+
+    def _eos_ids(self, params: SamplingParams) -> frozenset[int]:
+        return frozenset() if params.ignore_eos else self.defaults.eos_ids
 
     def make_jobs(self, requests: Sequence[Request], sink: Sink, streamed: bool) -> list[Job]:
         """One for each choice. Choices are numbered through all the requests."""
         jobs: list[Job] = []
         for request in requests:
             params, salt = request.params, self._salt(request.params)
-            eos_ids = frozenset() if params.ignore_eos else self.defaults.eos_ids
+            eos_ids, answer_format = self._eos_ids(params), request.answer_format
             for index in range(params.n):
-                guide, answer_format = request.guide and request.guide.fork(), request.answer_format
                 job = Job(
                     sequence.Sequence(list(request.tokens), salt, params.prompt_logprobs),
-                    Sampler(self._isa, params, request.tokens, index, eos_ids, guide),
-                    request.max_length,
-                    eos_ids,
+                    request.task.for_choice(index),
                     Answer(
                         len(jobs), params, answer_format, self.tokenizer, eos_ids, sink, streamed
                     ),

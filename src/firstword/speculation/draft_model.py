@@ -3,16 +3,11 @@
 import bisect
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from firstword.arrays import Floats
-from firstword.devices.cpu.isa import choose_isa
 from firstword.devices.device import Runner
 from firstword.errors import FirstwordError
-from firstword.sampling.sampler import Sampler, score
+from firstword.sampling.sampler import Sampler, require_finite
 from firstword.scheduling.batch import Batch
 from firstword.scheduling.blocks import BlockPool
 from firstword.scheduling.caches.full import FullCache
@@ -59,8 +54,8 @@ class ModelDrafter:
         """`vocab_sizes` are the draft's and the target's, which may differ by padding."""
         # Sliding-window layers keep every block here, so all cache groups can share one table.
         self.cache = FullCache(BlockPool(min(group.num_blocks for group in runner.groups)))
-        self._isa = choose_isa()
-        self._runner, self._max_context, self._vocab_sizes = runner, max_context, vocab_sizes
+        self._runner, self._max_context = runner, max_context
+        self._vocab_size, self._target_vocab_size = vocab_sizes
         self._cost = CostModel()
         self._shadows: dict[Sequence, _Shadow] = {}
         self._idle_steps = 0
@@ -81,17 +76,15 @@ class ModelDrafter:
             run.sampler = run.sampler.fork()
         runs = self._first_round(runs, budget)
         while runs := self._promising(runs, budget):
-            batch = Batch()
-            runs = [
-                run
-                for run in runs
-                if self._make_room(run.shadow.sequence, run.shadow.fed_until + 1)
-            ]
+            batch, ready = Batch(), []
             for run in runs:
-                at = run.shadow.fed_until
-                batch.add(Chunk(run.shadow.sequence, at, at, run.draft.tokens[-1:]))
-                run.shadow.fed_until += 1
-            runs = self._draft(runs, batch, budget)
+                sequence, at = run.shadow.sequence, run.shadow.fed_until
+                chunk = Chunk(sequence, at, at, run.draft.tokens[-1:])
+                if self._make_room(sequence, at + 1) and self._ask_for_token(run, chunk):
+                    batch.add(chunk)
+                    ready.append(run)
+                    run.shadow.fed_until += 1
+            runs = self._draft(ready, batch, budget)
 
     def forget(self, sequence: Sequence) -> None:
         shadow = self._shadows.pop(sequence, None)
@@ -155,9 +148,9 @@ class ModelDrafter:
             ):
                 rows //= 2
             if rows and self._make_room(sequence, start + rows):
-                batch.add(Chunk(sequence, start, start + rows))
+                batch.add(chunk := Chunk(sequence, start, start + rows))
                 run.shadow.fed_until = start + rows
-                if start + rows == len(sequence.tokens):
+                if chunk.reaches_end and self._ask_for_token(run, chunk):
                     ready.append(run)
         ready = self._draft(ready, batch, budget)
         for chunk in batch.chunks:
@@ -174,17 +167,18 @@ class ModelDrafter:
         self.cache.advance(sequence, start)
 
     def _draft(self, runs: list[_Run], batch: Batch, budget: DraftBudget) -> list[_Run]:
-        """Runs the batch, which has a logit row for each run. Returns the runs that go on."""
+        """Runs the batch, which has a draw for each run. Returns the runs that go on."""
         if not batch.chunks:
             return []
         began, going = time.perf_counter(), []
-        for run, logits in zip(runs, self._logits(batch), strict=True):
+        for run, sample in zip(runs, self._runner.run(self._plan(batch)), strict=True):
             try:
-                token = run.sampler.choose(logits)
-                level = bisect.bisect(_EDGES, score(self._isa, logits, token, 0).logprob)
+                require_finite(sample)
+                run.sampler.accept(token := sample.token)
             except FirstwordError:  # a broken draft model costs only its drafts
                 run.shadow.acceptance.observe(_NOT_YET_DRAFTED, False)
                 continue
+            level = bisect.bisect(_EDGES, sample.logprob)
             run.shadow.drafted.append((run.shadow.fed_until, token, level))
             run.chance *= run.shadow.acceptance.chances[level]
             if budget.is_worth(run.chance):
@@ -198,10 +192,16 @@ class ModelDrafter:
         budget.seconds += spent_s
         return going
 
-    def _logits(self, batch: Batch) -> Iterator[Floats]:
-        plan, (own, target) = batch.plan([self.cache] * len(self._runner.groups)), self._vocab_sizes
-        if own >= target:
-            return (row[:target] for row in self._runner.outputs(plan))
-        plan = replace(plan, tokens=tuple(min(token, own - 1) for token in plan.tokens))
-        rows = self._runner.outputs(plan)
-        return (np.pad(row, (0, target - own), constant_values=-np.inf) for row in rows)
+    def _ask_for_token(self, run: _Run, chunk: Chunk) -> bool:
+        """Gives the chunk the run's next draw. A grammar that fails is the target's to report."""
+        try:
+            draw = run.sampler.next_draw()
+        except FirstwordError:
+            return False
+        chunk.draws = [draw._replace(top_logprobs=0, vocab_size=self._target_vocab_size)]
+        return True
+
+    def _plan(self, batch: Batch) -> StepPlan:
+        """The target may choose a padding token that the draft model has no embedding for."""
+        plan = batch.plan([self.cache] * len(self._runner.groups))
+        return replace(plan, tokens=[min(token, self._vocab_size - 1) for token in plan.tokens])

@@ -9,9 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
 from firstword.errors import RequestError
 from firstword.structured.vocabulary import GrammarVocabulary
 
@@ -59,23 +56,27 @@ class Guide:
         twin._matcher = self._matcher and self._matcher.deep_copy()
         return twin
 
-    def restrict(self, logits: NDArray[np.float32]) -> None:
-        """Sets the logit of every token that may not come next to minus infinity, in place."""
+    def mask(self) -> bytes:
+        """Gives a bit for each token that the grammar allows next. It is empty in free text."""
+        if not self._matcher:
+            return b""
+        if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            raise RequestError(f"A grammar may force {MAX_FORCED_BYTES} bytes in a row at most.")
+        mask = self._matcher.compute_bitmask()
+        self._check(self._matcher)
+        return mask
+
+    def banned(self) -> list[int]:
+        """Lists the few tokens that may not come next in free text."""
         if self._matcher:
-            if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
-                raise RequestError(
-                    f"A grammar may force {MAX_FORCED_BYTES} bytes in a row at most."
-                )
-            allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
-            self._check(self._matcher)
-            np.copyto(logits, -np.inf, where=allowed == 0)
-            return
-        logits[self._phase.banned] = -np.inf
+            return []
+        banned = list(self._phase.banned)
         # A marker must end where a token ends, or the rest of that token would escape the grammar.
         for transition in self._phase.transitions:
             for start, tokens in self._vocabulary.overshooting(transition.marker).items():
                 if self._tail.endswith(start):
-                    logits[tokens] = -np.inf
+                    banned += tokens
+        return banned
 
     def advance(self, token: int) -> None:
         """Moves past a sampled token, and into the next phase if the token completes a marker."""
@@ -95,10 +96,6 @@ class Guide:
     def forced(self) -> list[int]:
         """Returns the next tokens, for as long as the grammar leaves no choice."""
         return self._matcher.compute_ff_tokens() if self._matcher else []
-
-    def count_possible(self, tokens: list[int]) -> int:
-        """Returns how many of these draft tokens, from the first on, the grammar allows."""
-        return self._matcher.validate_tokens(tokens) if self._matcher and tokens else len(tokens)
 
     @staticmethod
     def _check(matcher: "LLMatcher") -> None:

@@ -77,7 +77,7 @@ class Calibration:
             program = _native.Program(self._cpu.isa, self._cpu.pool, len(self._tokens), 1)
             program.start_stage(stage_fanout(call))
             self._binder.write(program, call)
-            program.run(self._tokens, positions, row_offsets, tables, [])
+            program.run(self._tokens, positions, row_offsets, tables, [], [])
             for used in _uses(call):
                 if last_user[used] is call:
                     self._live.pop(used, None)

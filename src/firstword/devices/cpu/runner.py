@@ -19,11 +19,11 @@ from firstword.devices.cpu.stages import (
 from firstword.devices.device import Runner, StageProfile
 from firstword.graph.caches import LayerCache, members
 from firstword.graph.graph import Call, Graph
-from firstword.graph.ops.base import Value
+from firstword.graph.ops.base import Op, Value
 from firstword.graph.ops.control import HostCall
 from firstword.graph.packed import Weights
 from firstword.hardware import reserve
-from firstword.step import CacheGroup, StepPlan
+from firstword.step import CacheGroup, Sample, StepPlan
 
 
 class _Pause:
@@ -75,9 +75,25 @@ class CpuRunner(Runner):
             self._program.start_stage(stage_fanout(stage[0]))
             for call in stage:
                 binder.write(self._program, call)
-        self._stages = [stage for stage in stages if not isinstance(stage[0].op, HostCall)]
+        self._stages: list[tuple[str, Op | None]] = [
+            (" + ".join(dict.fromkeys(call.label for call in stage)), stage[0].op)
+            for stage in stages
+            if not isinstance(stage[0].op, HostCall)
+        ]
         self._pauses = [_Pause(op, call, binder) for op, call in graph.calls_of(HostCall)]
-        self._output_rows = list(binder.floats(graph.output)) if graph.output else []
+        self._output_rows: list[Floats] = []
+        if graph.output:
+            self._program.start_stage(1)
+            self._program.sample(binder.floats(graph.output))
+            self._stages.append(("sampling", None))
+            self._output_rows = list(binder.floats(graph.output))
+
+    def run(self, plan: StepPlan) -> list[Sample]:
+        samples: list[Sample] = []
+        for first in range(0, max(1, len(plan.logit_rows)), HEAD_ROWS):
+            self._run_slice(plan, first)
+            samples += map(Sample._make, self._program.take_samples())
+        return samples
 
     def outputs(self, plan: StepPlan) -> Iterator[Floats]:
         self._run_slice(plan, first=0)
@@ -92,11 +108,12 @@ class CpuRunner(Runner):
     def _run_slice(self, plan: StepPlan, first: int) -> None:
         """Runs the head on the logit rows from `first` on. The first slice also runs the body."""
         logit_rows = plan.logit_rows[first : first + HEAD_ROWS]
+        draws = plan.draws[first : first + HEAD_ROWS]
         if first == 0:
             rows = plan.tokens, plan.positions, plan.row_offsets
-            self._program.run(*rows, plan.tables, logit_rows)
+            self._program.run(*rows, plan.tables, logit_rows, draws)
         else:
-            self._program.run_head(logit_rows)
+            self._program.run_head(logit_rows, draws)
         for pause in self._pauses:
             if pause.in_head or first == 0:
                 pause.run(plan, len(logit_rows if pause.in_head else plan.tokens))
@@ -111,9 +128,7 @@ class CpuRunner(Runner):
     def profile(self) -> list[StageProfile]:
         figures = self._program.stage_seconds(), self._program.stage_tiles()
         native = [
-            StageProfile(
-                " + ".join(dict.fromkeys(c.label for c in stage)), stage[0].op, seconds, tiles
-            )
+            StageProfile(*stage, seconds, tiles)
             for stage, seconds, tiles in zip(self._stages, *figures, strict=True)
         ]
         return native + [StageProfile(p.op.label, p.op, p.seconds, tiles=1) for p in self._pauses]
