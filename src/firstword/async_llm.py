@@ -3,13 +3,11 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
 from typing import Self
 
 from firstword.request import Piece, Result, SamplingParams
-from firstword.service.answer import in_order
-from firstword.service.asynchronous import AsyncService
-from firstword.service.service import Params, one_chat
+from firstword.service.preparation import Params, one_chat
+from firstword.service.service import Service
 from firstword.text.messages import Message
 from firstword.text.prompts import Prompt
 
@@ -21,7 +19,7 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: object) -> None:
-        self._service = AsyncService(os.fspath(model), options)
+        self._service = Service(os.fspath(model), options)
 
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None
@@ -36,7 +34,7 @@ class AsyncLLM:
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Piece, None]:
-        async with aclosing(await self._service.start(prompt, params, streamed=True)) as pieces:
+        with await self._service.submit_async(prompt, params, streamed=True) as pieces:
             async for piece in pieces:
                 yield piece
 
@@ -56,5 +54,5 @@ class AsyncLLM:
         self.close()
 
     async def _results(self, prompts: object, params: Params) -> list[Result]:
-        async with aclosing(await self._service.start(prompts, params, streamed=False)) as pieces:
-            return in_order([piece async for piece in pieces])
+        submission = await self._service.submit_async(prompts, params)
+        return await submission.results_async()

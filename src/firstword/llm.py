@@ -1,13 +1,12 @@
 """The library interface."""
 
 import os
-import queue
 from collections.abc import Generator, Sequence
 from typing import Self
 
 from firstword.request import Piece, Result, SamplingParams
-from firstword.service.answer import Event, in_order
-from firstword.service.service import Params, Request, Service, one_chat
+from firstword.service.preparation import Params, Request, one_chat
+from firstword.service.service import Service
 from firstword.text.messages import Message
 from firstword.text.prompts import Prompt
 
@@ -23,18 +22,18 @@ class LLM:
         self._service = Service(os.fspath(model), options)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
-        """`n` results for each prompt, in order. `params` is one for all, or one for each."""
-        return in_order(list(self._run(self._service.prepare(prompts, params), streamed=False)))
+        """Gives `n` results for each prompt, in order. `params` is one for all, or one for each."""
+        return self._service.submit(self._service.prepare(prompts, params)).results()
 
     def chat(self, messages: Sequence[Message], params: SamplingParams | None = None) -> Result:
         requests = self._service.prepare(one_chat(messages, params), params)
-        return in_order(list(self._run(requests, streamed=False)))[0]
+        return self._service.submit(requests).results()[0]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> Generator[Piece, None, None]:
         """Yields text as it is made. Closing or dropping the generator stops the work."""
-        return self._run(self._service.prepare(prompt, params), streamed=True)
+        return self._stream(self._service.prepare(prompt, params))
 
     def close(self) -> None:
         """Fails unfinished requests and frees the model's memory and threads."""
@@ -46,18 +45,10 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, requests: list[Request], streamed: bool) -> Generator[Piece, None, None]:
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        jobs = self._service.make_jobs(requests, events.put, streamed)
-        unfinished = len(jobs)
-        try:
-            self._service.router.submit(jobs)
-            while unfinished:
-                event = events.get()
-                if isinstance(event, Exception):
-                    raise event
-                unfinished -= event.result is not None
-                yield event
-        finally:
-            if unfinished:
-                self._service.router.abort(jobs)
+    def _stream(self, requests: list[Request]) -> Generator[Piece, None, None]:
+        with self._service.submit(requests, streamed=True) as submission:
+            yield from submission
+
+    @property
+    def _has_chat_template(self) -> bool:
+        return self._service.prompts.template is not None

@@ -5,22 +5,26 @@ import functools
 import inspect
 import textwrap
 from collections import defaultdict
+from dataclasses import replace
 from itertools import accumulate
 from unittest import mock
 
 import numpy as np
 
 from firstword import LLM
+from firstword.devices.cpu.isa import choose_isa
+from firstword.devices.cpu.runner import CpuRunner
 from firstword.devices.cpu.stages import STEP_ROWS
-from firstword.sampling.sampler import Sampler
-from firstword.step import BLOCK_TOKENS, StepPlan
+from firstword.engine.tasks import Generate
+from firstword.parallel.remote import RemoteRunner
+from firstword.step import BLOCK_TOKENS, Sample, StepPlan
 
 # Prose and code that come with Python.
 FOREIGN_TEXT = inspect.getsource(textwrap)
 
 
 def engine_of(llm):
-    return llm._service.router.engine
+    return llm._service._router.engine
 
 
 def plan_for(groups, spans, states=()):
@@ -93,12 +97,51 @@ def assert_same_bits(a, b):
 
 @contextlib.contextmanager
 def drawn_logits():
-    """Records the raw logits behind every token drawn, by seed and choice."""
-    seen, draw = defaultdict(list), Sampler.draw
+    """Records the raw logits behind every token that joins an answer, by seed and choice.
 
-    def recording(self, logits):
-        seen[self._stream].append(logits.tobytes())
-        return draw(self, logits)
+    A local runner samples as usual, and its logits are copied out of the step. Ranks are asked for
+    their logits instead of tokens, and those are sampled here.
+    """
+    seen, logits_of, rows, isa = defaultdict(list), {}, defaultdict(list), choose_isa()
+    run, run_slice, advance = CpuRunner.run, CpuRunner._run_slice, Generate.advance
 
-    with mock.patch.object(Sampler, "draw", recording):
+    def remember(plan, samples, logits):
+        for draw, sample, row in zip(plan.draws, samples, logits, strict=True):
+            if draw.given_token is None:
+                logits_of[id(sample)] = sample, row  # holding the sample keeps its id unique
+        return samples
+
+    def copying_slice(self, plan, first):
+        run_slice(self, plan, first)
+        rows[self] += [row.tobytes() for row in self._output_rows[: len(plan.draws[first:])]]
+
+    def local_run(self, plan):
+        return remember(plan, run(self, plan), rows.pop(self, []))
+
+    def remote_start(self, plan):
+        wait = self._send(replace(plan, draws=()))
+
+        def finish():
+            logits = wait()["parts"]
+            pairs = zip(logits, plan.draws, strict=True)
+            samples = [Sample(*isa.sample(np.frombuffer(x, np.float32), d)) for x, d in pairs]
+            return remember(plan, samples, logits)
+
+        return finish
+
+    def recording_advance(self, job, samples, draft_tokens):
+        before = len(job.sequence.tokens)
+        reason = advance(self, job, samples, draft_tokens)
+        logits = [logits_of.pop(id(sample))[1] for sample in samples]
+        seen[self.sampler._seed, self.sampler._choice] += logits[
+            : len(job.sequence.tokens) - before
+        ]
+        return reason
+
+    with (
+        mock.patch.object(CpuRunner, "_run_slice", copying_slice),
+        mock.patch.object(CpuRunner, "run", local_run),
+        mock.patch.object(RemoteRunner, "start", remote_start),
+        mock.patch.object(Generate, "advance", recording_advance),
+    ):
         yield seen

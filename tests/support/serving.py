@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from firstword.server.launch import Server
 from firstword.server.state import ServerOptions
-from firstword.service.asynchronous import AsyncService
+from firstword.service.service import Service
 from support.commands import FIRSTWORD
 from support.waiting import wait_until
 
@@ -56,7 +56,7 @@ class Endpoint:
 def serving(model, settings=None, may_load=None, **options):
     def load():
         assert may_load is None or may_load.wait(60)
-        return AsyncService(str(model), options)
+        return Service(str(model), options)
 
     server = Server(ServerOptions(port=0, drain_timeout_s=0, **settings or {}), load)
     thread = threading.Thread(target=server.serve_until_stopped)
@@ -66,7 +66,7 @@ def serving(model, settings=None, may_load=None, **options):
         if may_load is None:
             wait_until(lambda: server.state.service or server.should_exit)
             endpoint.service = server.state.service
-            endpoint.engine = endpoint.service.router.engine
+            endpoint.engine = endpoint.service._router.engine
         yield endpoint
     finally:
         server.should_exit = True

@@ -10,20 +10,21 @@ from pathlib import Path
 from firstword.batch.results import ResultsFile
 from firstword.batch.rows import Row, digest
 from firstword.errors import RequestError, UnavailableError
-from firstword.request import Result, SamplingParams
-from firstword.service.answer import Event
-from firstword.service.service import Request, Service
+from firstword.request import SamplingParams
+from firstword.service.preparation import Request
+from firstword.service.service import Service
+from firstword.service.submission import Submission
 
-# Enough to keep every step full, few enough that answers finish as we go.
+# This is enough to keep every step full, and few enough that answers finish as the run goes.
 _OPEN_ROWS = 64
 
 
-class Batch:
+class BatchRun:
     def __init__(
         self, service: Service, output: Path, params: SamplingParams, system: str | None
     ) -> None:
         self._service, self._params, self._system = service, params, system
-        # Only what differs from the default, so that a field added later changes nothing.
+        # Only settings that differ from the default count, so that a new field changes nothing.
         given = {f.name: getattr(params, f.name) for f in fields(params)}
         changed = {k: v for k, v in given.items() if v != getattr(SamplingParams(), k)}
         template = service.prompts.template
@@ -60,30 +61,24 @@ class Batch:
         return self._service.prepare([row.prompt(self._system)], row.params(self._params))[0]
 
     def _answer(self, stack: list[Row], advance: Callable[[], None]) -> None:
-        events: queue.SimpleQueue[tuple[Row, Event]] = queue.SimpleQueue()
-        open_rows: dict[int, list[Result | None]] = {}
-
-        def post(row: Row, event: Event) -> None:
-            events.put((row, event))
-
+        """Keeps a few rows open at a time, taking them from the end of `stack`."""
+        done: queue.SimpleQueue[Row] = queue.SimpleQueue()
+        open_rows: dict[int, Submission] = {}
         while stack or open_rows:
             while stack and len(open_rows) < _OPEN_ROWS:
                 row = stack.pop()
-                jobs = self._service.make_jobs([self._prepare(row)], partial(post, row), False)
-                open_rows[row.line] = [None] * len(jobs)
-                self._service.router.submit(jobs)
-            row, event = events.get()
-            if isinstance(event, UnavailableError):
-                raise event
-            if row.line not in open_rows:  # another of its choices failed
+                open_rows[row.line] = self._service.submit(
+                    [self._prepare(row)], on_done=partial(done.put, row)
+                )
+            row = done.get()
+            if not (submission := open_rows.pop(row.line, None)):  # more than one choice failed
                 continue
-            if isinstance(event, Exception):
-                self.results.add_error(row, str(event))
+            try:
+                results = submission.results()
+            except UnavailableError:
+                raise
+            except Exception as error:
+                self.results.add_error(row, str(error))
             else:
-                choices = open_rows[row.line]
-                choices[event.choice] = event.result
-                if None in choices:
-                    continue
-                self.results.add_answer(row, list(filter(None, choices)))
-            del open_rows[row.line]
+                self.results.add_answer(row, results)
             advance()

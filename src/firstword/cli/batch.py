@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from firstword.batch.rows import read_rows
-from firstword.batch.runner import Batch
+from firstword.batch.runner import BatchRun
 from firstword.cli.terminal import notice
 from firstword.errors import FirstwordError
 from firstword.files import read_text
@@ -27,7 +27,7 @@ def run_batch(
         raise FirstwordError(f"--output must be a regular file, which {output} is not.")
     service = Service(model, options)
     try:
-        batch = Batch(service, output, params, system)
+        batch = BatchRun(service, output, params, system)
         done = sum(not row.problem and batch.results.has(row) for row in rows)
         with progress("Answering", len(rows)) as advance:
             batch.run(rows, advance)

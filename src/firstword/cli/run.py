@@ -76,7 +76,7 @@ def run(
     from firstword.llm import LLM
 
     with LLM(model, **options) as llm:
-        if not raw and system is None and llm._service.prompts.template is None:
+        if not raw and system is None and not llm._has_chat_template:
             notice("This model has no chat template, so it continues the prompt as it is.")
             raw = True
         if given and has_piped_input():

@@ -4,26 +4,31 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from firstword.engine.engine import Engine
 from firstword.engine.job import Job
 from firstword.errors import UnavailableError
 
 log = logging.getLogger("firstword")
-Errand = tuple[Callable[[], None], Callable[[Exception], None]]
+
+
+class _Callback(NamedTuple):
+    run: Callable[[], None]
+    otherwise: Callable[[Exception], None]
 
 
 class EngineLoop:
-    """`after_step` runs once listeners have been told, so that they can wake a reader just once."""
+    """It calls `wake_readers` after each step, so that a reader is woken once for all its news."""
 
-    def __init__(self, engine: Engine, after_step: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, wake_readers: Callable[[], None]) -> None:
         self.engine = engine
-        self._after_step = after_step
-        # Reentrant, because collecting an abandoned stream aborts it from wherever that happens.
+        self._wake_readers = wake_readers
+        # It is reentrant because collecting an abandoned stream aborts it, wherever that happens.
         self._changed = threading.Condition(threading.RLock())
         self._arriving: list[Job] = []
         self._leaving: list[Job] = []
-        self._errands: list[Errand] = []
+        self._callbacks: list[_Callback] = []
         self._stopped: str | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="firstword-engine", daemon=True)
@@ -55,11 +60,11 @@ class EngineLoop:
             self._leaving += jobs
             self._changed.notify()
 
-    def post(self, errand: Callable[[], None], otherwise: Callable[[Exception], None]) -> None:
-        """Runs the errand on the engine's thread, between steps, unless the engine stops first."""
+    def post(self, callback: Callable[[], None], otherwise: Callable[[Exception], None]) -> None:
+        """Runs the callback on the engine's thread between steps, unless the engine stops first."""
         with self._changed:
             if not self._stopped:
-                self._errands.append((errand, otherwise))
+                self._callbacks.append(_Callback(callback, otherwise))
                 return self._changed.notify()
         otherwise(UnavailableError(self._stopped))
 
@@ -72,33 +77,34 @@ class EngineLoop:
 
     def _run(self) -> None:
         try:
-            while self._take_mail():
-                while self._errands:
-                    self._errands[0][0]()
-                    del self._errands[0]
+            while self._wait_for_work():
+                while self._callbacks:
+                    self._callbacks[0].run()  # it stays listed, so that it is told if it fails
+                    del self._callbacks[0]
                 if self.engine.is_busy:
                     self.engine.step()
-                    self._after_step()
+                    self._wake_readers()
         except UnavailableError as error:
             self.close(str(error))
         except Exception as error:
             log.exception("The engine stopped")
             self.close(f"The engine stopped: {error!r}")
-        for _, otherwise in self._errands:
+        for _, otherwise in self._callbacks:
             otherwise(UnavailableError(self._stopped))
         for job in self.open_jobs():
             job.listener.fail(UnavailableError(self._stopped))
-        self._after_step()
+        self._wake_readers()
         # This gives back the weights, the KV memory and the threads.
         del self.engine.runner, self.engine.drafter
 
-    def _take_mail(self) -> bool:
+    def _wait_for_work(self) -> bool:
+        """Takes in arrivals and aborts. Returns False once the loop is to stop."""
         with self._changed:
             while not (
                 self.engine.is_busy
                 or self._arriving
                 or self._leaving
-                or self._errands
+                or self._callbacks
                 or self._stopped
             ):
                 self._changed.wait()

@@ -1,6 +1,5 @@
 """Runs one request on the real engine, and keeps what passes through it."""
 
-import queue
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +13,7 @@ from firstword.graph.graph import Call, Graph, GraphBuilder, rewritten
 from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import Value
 from firstword.graph.ops.control import HostCall, HostFunction
-from firstword.request import Result, SamplingParams
-from firstword.service.answer import Event
+from firstword.request import SamplingParams
 from firstword.service.service import Service
 from firstword.step import StepPlan
 
@@ -73,20 +71,12 @@ class Recorder:
         began = time.perf_counter()
         [self.request] = self.service.prepare([prompt], params)
         self.tokenizing_s = time.perf_counter() - began
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        [self._job] = self.service.make_jobs([self.request], events.put, streamed=False)
-        self.service.router.submit([self._job])
-        if isinstance(event := events.get(), Exception):
-            raise event
-        assert event.result
-        self.result: Result = event.result
-        self.seconds_by_operation = self.service.router.engine.runner.seconds_by_operation()
+        [self.result] = self.service.submit([self.request]).results()
+        self.seconds_by_operation = self.service.stats().seconds_by_operation()
 
     def _take_logits(self, plan: StepPlan, inputs: Sequence[Floats], _: Floats) -> None:
         if not self.draws:
-            self.prefill_seconds_by_operation = (
-                self.service.router.engine.runner.seconds_by_operation()
-            )
+            self.prefill_seconds_by_operation = self.service.stats().seconds_by_operation()
         if len(self.draws) < MAX_DRAWS:
             [raw], [draw] = inputs[0], plan.draws
             blocks = list(plan.tables[0][0])

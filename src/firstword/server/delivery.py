@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import aclosing
 from typing import Literal
 
 from starlette.responses import Response
@@ -12,7 +11,7 @@ from firstword.server.api import Api
 from firstword.server.failures import classify
 from firstword.server.json_text import Json, to_json
 from firstword.server.reply import Reply
-from firstword.service.asynchronous import Pieces
+from firstword.service.submission import Submission
 
 KEEP_ALIVE_S = 5.0
 Ending = Literal["completed", "failed", "client left"]
@@ -26,7 +25,7 @@ class Delivery(Response):
 
     def __init__(
         self,
-        pieces: Pieces,
+        pieces: Submission,
         reply: Reply,
         *,
         api: Api,
@@ -45,7 +44,7 @@ class Delivery(Response):
             work.cancel()
 
         try:
-            async with aclosing(self._pieces), asyncio.TaskGroup() as tasks:
+            async with asyncio.TaskGroup() as tasks:
                 sending = (
                     self._stream(send) if self._streamed else self._whole(scope, receive, send)
                 )
@@ -55,6 +54,7 @@ class Delivery(Response):
                 )
                 work.add_done_callback(lambda _: watcher.cancel())
         finally:
+            self._pieces.close()
             self._on_end(self._ending)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:

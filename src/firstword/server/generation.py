@@ -30,7 +30,9 @@ async def generate(
         state.live.observe(reply.results, service)
         add_to_log_line(request, _summary(reply) if ending == "completed" else ending)
 
-    pieces = await service.start(prompts, params, streamed, state.options.max_queue, MAX_WEIGHT)
+    pieces = await service.submit_async(
+        prompts, params, streamed=streamed, max_queue=state.options.max_queue, max_weight=MAX_WEIGHT
+    )
     return Delivery(pieces, reply, api=api_of(request), streamed=streamed, on_end=on_end)
 
 

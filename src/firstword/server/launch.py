@@ -14,7 +14,7 @@ import uvicorn
 from firstword.errors import OptionError
 from firstword.server.app import create_app
 from firstword.server.state import ServerOptions, State
-from firstword.service.asynchronous import AsyncService
+from firstword.service.service import Service
 
 log = logging.getLogger("firstword")
 
@@ -39,7 +39,7 @@ def _bind(options: ServerOptions) -> socket.socket:
 class Server(uvicorn.Server):
     """Listens at once and calls `load` in the background, so that /live answers meanwhile."""
 
-    def __init__(self, options: ServerOptions, load: Callable[[], AsyncService]) -> None:
+    def __init__(self, options: ServerOptions, load: Callable[[], Service]) -> None:
         self.state, self._load = State(options), load
         self._listener = _bind(options)
         self._failure: Exception | None = None
@@ -67,9 +67,7 @@ class Server(uvicorn.Server):
     def _load_service(self) -> None:
         try:
             service = self._load()
-            if service.defaults.eos_ids:
-                # Building this for the first request with a grammar would stall other streams.
-                service.guidance()
+            service.warm_up_grammars()
         except Exception as error:
             self._failure, self.should_exit = error, True
             return

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from firstword.errors import UnavailableError
 from firstword.server.monitor.live import Live
 from firstword.server.monitor.metrics import Metrics
-from firstword.service.asynchronous import AsyncService
+from firstword.service.service import Service
 
 
 @dataclass(frozen=True)
@@ -23,19 +23,19 @@ class ServerOptions:
 @dataclass
 class State:
     options: ServerOptions
-    service: AsyncService | None = None  # None while the model loads
+    service: Service | None = None  # None while the model loads
     draining: bool = False  # the server finishes its open requests, and takes no new ones
     open_requests: int = 0
     metrics: Metrics = field(default_factory=Metrics)
     live: Live = field(default_factory=Live)
 
-    def ready(self) -> AsyncService:
+    def ready(self) -> Service:
         """Returns the service, or raises if it cannot take requests."""
         if self.service is None:
             raise UnavailableError("The model is still loading.")
         if self.draining:
             raise UnavailableError("The server is shutting down.")
-        self.service.router.require_room(None)
+        self.service.require_running()
         return self.service
 
 

@@ -1,35 +1,29 @@
 """Turns one job's tokens into pieces of text and a result."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 
 from firstword.engine.job import Job
-from firstword.request import FinishReason, Logprob, Piece, Result, SamplingParams
+from firstword.request import FinishReason, Logprob, Piece, Result
+from firstword.service.preparation import Request
 from firstword.text.detokenizer import Detokenizer, StopMatcher
-from firstword.text.parser import AnswerFormat, Parser, whole_calls
+from firstword.text.parser import Parser, whole_calls
 from firstword.text.tokenizer import Tokenizer
-
-Event = Piece | Exception
-Sink = Callable[[Event], None]
-
-
-def in_order(pieces: Iterable[Piece]) -> list[Result]:
-    return sorted((piece.result for piece in pieces if piece.result), key=lambda r: r.choice)
 
 
 class Answer:
-    """A job's Listener. Unless `streamed`, the only piece is the last."""
+    """A job's listener. Unless it is `streamed`, it sends only one piece, at the end."""
 
     def __init__(
         self,
-        choice: int,
-        params: SamplingParams,
-        answer_format: AnswerFormat,
+        request: Request,
         tokenizer: Tokenizer,
-        eos_ids: Collection[int],
-        sink: Sink,
+        *,
+        choice: int,
+        sink: Callable[[Piece | Exception], None],
         streamed: bool,
     ) -> None:
-        self._choice, self._params, self._eos_ids = choice, params, eos_ids
+        params, answer_format = request.params, request.answer_format
+        self._choice, self._params, self._eos_ids = choice, params, request.eos_ids
         self._sink, self._streamed = sink, streamed
         self._detokenizer = Detokenizer(tokenizer)
         self._control, self._markers = tokenizer.control, answer_format.markers
@@ -38,7 +32,7 @@ class Answer:
         self._texts: list[str] = []
         self._logprobs: list[Logprob] = []
         self._reasoning_tokens = 0
-        self._sent = 0, 0, 0, 0  # of the tokens, texts, reasoning and calls
+        self._sent = 0, 0, 0, 0  # how many tokens, texts, pieces of reasoning and calls
 
     def take(self, token: int, logprob: Logprob | None) -> bool:
         self._tokens.append(token)

@@ -14,7 +14,6 @@ from prometheus_client.registry import Collector
 
 from firstword.request import Result
 from firstword.service.service import Service
-from firstword.service.status import read_status
 
 _BUCKETS_S = [0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2, 5, 10]
 _BUCKETS_S += [20, 40, 80, 160, 320, 640]
@@ -24,8 +23,8 @@ _COUNTERS = [
     ("prefix_hit_tokens", "cached_tokens", "Prompt tokens found in the cache."),
     ("computed_tokens", "computed_tokens", "Tokens run through the model."),
     ("generated_tokens", "generated_tokens", "Tokens added to answers."),
-    ("drafted_tokens", "drafted_tokens", "Guesses that were checked."),
-    ("accepted_tokens", "accepted_tokens", "Guesses that were right."),
+    ("drafted_tokens", "drafted_tokens", "Draft tokens that were checked."),
+    ("accepted_tokens", "accepted_tokens", "Draft tokens that were accepted."),
     ("steps", "steps", "Forward passes."),
     ("preemptions", "preemptions", "Sequences that had to give up their blocks."),
     ("aborts", "aborted", "Answers dropped because nobody was waiting."),
@@ -82,7 +81,7 @@ class _EngineCollector(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        status = read_status(self._service)
+        status = self._service.stats().totals
         for family, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
             for name, key, about in table:
                 yield family(f"firstword_{name}", about, status[key])

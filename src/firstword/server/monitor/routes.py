@@ -36,9 +36,8 @@ async def live() -> Json:
 
 @router.get("/health")
 async def health(request: Request) -> Json:
-    cluster = monitored(request).ready().cluster
     # While a cluster restarts, requests are still accepted, and wait for it.
-    if cluster and (trouble := cluster.trouble()):
+    if trouble := monitored(request).ready().stats().trouble:
         raise UnavailableError(trouble)
     return {"status": "ready"}
 

@@ -1,0 +1,115 @@
+"""Carries the pieces of submitted answers from the engines' threads to whoever waits for them."""
+
+import asyncio
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Self
+
+from firstword.request import Piece, Result
+
+
+class LoopWaker:
+    """Wakes each event loop once for a step, however many of its submissions have news."""
+
+    def __init__(self) -> None:
+        self._due: dict[asyncio.AbstractEventLoop, set[asyncio.Event]] = defaultdict(set)
+        self._lock = threading.Lock()  # the engines of all replicas share it
+
+    def add(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+        with self._lock:
+            self._due[loop].add(event)
+
+    def wake(self) -> None:
+        with self._lock:
+            while self._due:
+                loop, events = self._due.popitem()
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(_set_all, events)
+
+
+def _set_all(events: Iterable[asyncio.Event]) -> None:
+    for event in events:
+        event.set()
+
+
+class Submission:
+    """The answers to some requests. Iterate over it with `for` or `async for` to get their pieces.
+
+    Iteration raises the first error of any answer. Closing it, as `with` does, stops whatever is
+    unfinished. Pieces wait in a queue of its own, so a slow reader delays nobody else.
+    """
+
+    def __init__(
+        self, answers: int, waker: LoopWaker, on_done: Callable[[], None] | None = None
+    ) -> None:
+        self.abort: Callable[[], None] | None = None  # the service sets it once there are jobs
+        self._answers, self._unread = answers, answers
+        self._waker, self._on_done = waker, on_done
+        self._events: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()
+        self._results: list[Result] = []
+        self._async_reader: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
+
+    def put(self, event: Piece | Exception) -> None:
+        """Engines call this on their own threads."""
+        failed = isinstance(event, Exception)
+        if not isinstance(event, Exception) and event.result:
+            self._results.append(event.result)
+        self._events.put(event)
+        if self._async_reader:
+            self._waker.add(*self._async_reader)
+        if self._on_done and (failed or len(self._results) == self._answers):
+            self._on_done()
+
+    def results(self) -> list[Result]:
+        """Waits for all the answers, and gives them in the order of their requests and choices."""
+        with self:
+            for _ in self:
+                pass
+        return sorted(self._results, key=lambda result: result.choice)
+
+    async def results_async(self) -> list[Result]:
+        with self:
+            async for _ in self:
+                pass
+        return self.results()
+
+    def close(self) -> None:
+        abort, self.abort = self.abort, None
+        if abort and self._unread:
+            abort()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Piece:
+        if not self._unread:
+            raise StopIteration
+        event = self._events.get()
+        if isinstance(event, Exception):
+            raise event
+        if event.result:
+            self._unread -= 1
+        return event
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Piece:
+        if not self._unread:
+            raise StopAsyncIteration
+        # The reader is known before the queue is looked at, so no piece can slip in between.
+        self._async_reader = self._async_reader or (asyncio.get_running_loop(), asyncio.Event())
+        _, has_news = self._async_reader
+        while self._events.empty():
+            has_news.clear()
+            await has_news.wait()
+        return next(self)
