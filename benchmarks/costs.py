@@ -13,12 +13,13 @@ import numpy as np
 
 from firstword import LLM, SamplingParams
 from firstword.config import EngineOptions
+from firstword.devices.cpu.isa import choose_isa
+from firstword.devices.cpu.stages import STEP_ROWS
 from firstword.insight.speed import Stopwatch, Work
-from firstword.ops.isa import choose_isa
 from firstword.scheduling.scheduler import Scheduler
 from firstword.scheduling.sequence import Sequence
 from firstword.service.model import open_model
-from firstword.step import Pools
+from firstword.step import CacheGroup, Draw
 from harness import FIRSTWORD, Setting, hub_id, output_of, print_header, print_row, read_arguments
 
 MEMORY_SCRIPT = """
@@ -52,34 +53,72 @@ def seconds(run: Callable[[], object]) -> float:
 def python_share(setting: Setting) -> None:
     params = SamplingParams(max_tokens=256, ignore_eos=True, top_p=0.9, seed=1)
     with LLM(hub_id("360M"), draft="off") as llm:
-        program = llm._service.router.engine.worker.backend
+        runner = llm._service._router.engine.runner
 
         def share() -> float:
-            before = sum(stage.seconds for stage in program.profile())
+            before = sum(stage.seconds for stage in runner.profile())
             total = seconds(lambda: list(llm.stream("Once", params)))
-            return 1 - (sum(stage.seconds for stage in program.profile()) - before) / total
+            return 1 - (sum(stage.seconds for stage in runner.profile()) - before) / total
 
         [outside] = setting.medians(share)
     print_row(
-        "Time outside the forward pass, 360M `q8` streamed with top-p", f"{outside:.1%}", "5%"
+        "Time outside the step's stages, 360M `q8` streamed with top-p", f"{outside:.1%}", "5%"
     )
 
 
 def serial_share(setting: Setting) -> None:
     with LLM(hub_id("1.7B"), draft="off") as llm:
-        program = llm._service.router.engine.worker.backend
+        runner = llm._service._router.engine.runner
         params = SamplingParams(max_tokens=64, ignore_eos=True)
         llm.generate("Once", params)
-        before = program.profile()
+        before = runner.profile()
         total = seconds(lambda: llm.generate("Once", params))
-        after = program.profile()
+        after = runner.profile()
     shared = sum(b.seconds - a.seconds for a, b in zip(before, after, strict=True) if b.tiles > 1)
     print_row("Serial work in a 1.7B `q8` decode step", f"{1 - shared / total:.1%}", "2%")
-    products = min(stage.tiles for stage in after if "proj" in stage.name)
-    attention = min(stage.tiles for stage in after if stage.name == "attention")
+    products = min(stage.tiles for stage in after if "proj" in stage.label)
+    attention = min(stage.tiles for stage in after if stage.label == "attention")
     print_row(
         "Fewest tiles in that step's matmuls, and in its attention", f"{products}, {attention}", ""
     )
+
+
+def crowd_share(setting: Setting) -> None:
+    """Everything that one thread does alone counts as serial: Python, and stages of one tile."""
+    from families import save_random  # it imports torch
+
+    folder = setting.ggufs / "Qwen3-0.6B"
+    if not folder.exists():
+        save_random(folder.name, folder)
+    with LLM(folder, max_context=4096) as llm:
+        service, runner = llm._service, llm._service._router.engine.runner
+        params = SamplingParams(max_tokens=32, ignore_eos=True, temperature=1, top_p=0.9)
+
+        def run() -> tuple[float, float, float]:
+            requests = service.prepare([[1000 + user] for user in range(32)], params)
+            before, steps = runner.profile(), service.stats().totals["steps"]
+            total = seconds(lambda: list(service.submit(requests, streamed=True)))
+            spent = [
+                (b, b.seconds - a.seconds) for a, b in zip(before, runner.profile(), strict=True)
+            ]
+            threaded = sum(each for stage, each in spent if stage.tiles > 1)
+            sampling = sum(each for stage, each in spent if stage.label == "sampling")
+            return (
+                1 - threaded / total,
+                sampling / total,
+                total / (service.stats().totals["steps"] - steps),
+            )
+
+        run()
+        rounds = [run() for _ in range(setting.rounds)]
+    serial, sampling, step_s = map(statistics.median, zip(*rounds, strict=True))
+    name = "a step of 32 streams with top-p, Qwen3-0.6B's shape"
+    print_row(
+        f"Work outside the threaded stages of {name}",
+        f"{serial:.1%} of {step_s * 1000:.0f} ms",
+        "3%",
+    )
+    print_row("The sampling stage of that step", f"{sampling:.1%}", "")
 
 
 def memory(setting: Setting) -> None:
@@ -118,14 +157,14 @@ def first_word(setting: Setting) -> None:
 
 def scheduling(setting: Setting) -> None:
     def microseconds_each(count: int) -> float:
-        scheduler = Scheduler(Pools(100_000))
+        scheduler = Scheduler([CacheGroup("full", num_blocks=100_000)], step_rows=STEP_ROWS)
         for index in range(count):
             scheduler.add(Sequence([index] * 128))
 
         def step() -> None:
             batch = scheduler.schedule()
-            batch.plan()
-            scheduler.cost.observe(batch.load, 0.01 + batch.load.rows * 1e-4)
+            batch.plan(scheduler.caches)
+            scheduler.cost.observe(batch.size, 0.01 + batch.size.rows * 1e-4)
             for chunk in batch.chunks:
                 scheduler.record(chunk)
                 if chunk.reaches_end:
@@ -144,7 +183,10 @@ def sampling(setting: Setting) -> None:
     isa, times = choose_isa(), []
     for spread in (3, 0.1):
         logits = np.random.default_rng(0).normal(0, spread, 250_000).astype(np.float32)
-        draws = (partial(isa.sample, logits, 1, 0, 0.9, 0, key) for key in range(1000))
+        draws = (
+            partial(isa.sample, logits, Draw(temperature=1, top_p=0.9, key=key))
+            for key in range(1000)
+        )
         times.append(f"{statistics.mean(map(seconds, draws)) * 1000:.2f}")
     print_row("Top-p from 250,000 logits, peaked and flat", ", ".join(times) + " ms", "1 ms")
 
@@ -166,6 +208,7 @@ def main() -> None:
     for part in (
         python_share,
         serial_share,
+        crowd_share,
         memory,
         first_word,
         scheduling,

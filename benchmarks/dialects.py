@@ -63,7 +63,7 @@ def as_the_template_writes(template: str, calls: list[tuple[str, object]], opene
 def check(actor: Path, path: Path, expected: str | None) -> bool:
     tools = [PLAIN, TOOLS[1]] if path.name.startswith("Nous") else TOOLS
     with LLM(actor, chat_template=path) as llm:
-        conversation = llm._service.encoder._conversation
+        conversation = llm._service.prompts._conversation
         own, dialect = conversation._native_dialect, conversation.dialect
         calls = [("trip", ARGUMENTS), ("now", {})][: 1 + dialect.parallel]
         objects = (json.dumps({"name": n, "arguments": a}, ensure_ascii=False) for n, a in calls)

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from converting import add_padded_tokenizer, convert, divergence
+from firstword.devices.cpu.isa import choose_isa
 from firstword.insight.limits import Probe
-from firstword.ops.isa import choose_isa
 from harness import THREADS, Setting, output_of, print_header, print_row, read_arguments
 from speed import DECODE, PREFILL, Row, measure, print_speed_header
 
@@ -40,7 +40,7 @@ SHAPES = {
 }
 
 
-def make(setting: Setting, name: str) -> None:
+def save_random(name: str, folder: Path) -> None:
     family, sizes, more = SHAPES[name]
     settings = dict(zip(_KEYS, sizes, strict=True)) | more
     config = transformers.AutoConfig.for_model(family, tie_word_embeddings=True, **settings)
@@ -49,9 +49,13 @@ def make(setting: Setting, name: str) -> None:
     with torch.no_grad():
         for weight in (weight for weight in model.parameters() if weight.ndim == 1):
             weight += 0.1 * torch.randn_like(weight)
-    folder, full = setting.ggufs / name, Path(setting.gguf(name, "bf16"))
     model.save_pretrained(folder)
     add_padded_tokenizer(folder, config.vocab_size)
+
+
+def make(setting: Setting, name: str) -> None:
+    folder, full = setting.ggufs / name, Path(setting.gguf(name, "bf16"))
+    save_random(name, folder)
     convert(Path(os.environ["LLAMA_CPP_SOURCE"]), folder, full, "bf16")
     output_of([setting.llama_cpp / "llama-quantize", full, setting.gguf(name, "Q4_0"), "Q4_0"])
 

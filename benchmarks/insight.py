@@ -7,11 +7,12 @@ import urllib.request
 from functools import partial
 
 from firstword.config import EngineOptions
+from firstword.devices.cpu.isa import choose_isa
+from firstword.devices.cpu.stages import STEP_ROWS
+from firstword.insight.estimate import SpeedEstimator
 from firstword.insight.limits import Probe
-from firstword.insight.rehearsal import Rehearsal
 from firstword.insight.shapes import read_shape
 from firstword.insight.speed import Stopwatch, Work
-from firstword.ops.isa import choose_isa
 from firstword.service.model import open_model
 from harness import THREADS, Setting, hub_id, print_header, print_row, read_arguments, server
 from serving import OURS, crowd_seconds
@@ -38,14 +39,14 @@ def estimates(setting: Setting) -> None:
         if not setting.wants(f"estimates for {label}"):
             continue
         shape = read_shape(name, options, "auto")
-        rehearsal = Rehearsal(shape, probe.limits(shape.work), isa, THREADS)
+        estimator = SpeedEstimator(shape, probe.limits(shape.work), options)
         stopwatch = Stopwatch(open_model(name, options))
-        runs = (partial(_ratio, rehearsal, stopwatch, work) for work in WORKS)
+        runs = (partial(_ratio, estimator, stopwatch, work) for work in WORKS)
         print_row(label, *(f"{ratio:.2f}" for ratio in setting.medians(*runs)))
 
 
-def _ratio(rehearsal: Rehearsal, stopwatch: Stopwatch, work: Work) -> float:
-    return rehearsal.seconds(work) / stopwatch.time(work, 1).seconds
+def _ratio(estimator: SpeedEstimator, stopwatch: Stopwatch, work: Work) -> float:
+    return estimator.seconds(work, STEP_ROWS) / stopwatch.time(work, 1).seconds
 
 
 def live_view(setting: Setting) -> None:

@@ -24,15 +24,15 @@ from support.hosts import ADDRESSES, two_hosts
 GATHER_SCRIPT = """
 import time, numpy as np
 from firstword import hardware
-from firstword.parallel.layout import Layout
+from firstword.parallel.layout import RankLayout
 from firstword.parallel.mpi import Peers
-peers = Peers(Layout(2, 1, 1))
+peers = Peers(RankLayout(2, 1, 1))
 hardware.take_share_of_cores(peers.rank, 2)
 out, times = np.zeros((1, 1024), np.float32), []
 gather, own = peers.all_gather((range(512), range(512, 1024))), [out[:, :512].copy()]
 for _ in range(5000):
     began = time.perf_counter()
-    gather(own, out)
+    gather(None, own, out)
     times.append(time.perf_counter() - began)
 if peers.rank == 0:
     print(np.median(times) * 1e6)
@@ -73,11 +73,11 @@ def layouts(setting: Setting, weights: str) -> None:
                     alone, split = setting.medians(partial(speed, one), partial(speed, two))
                     figures = f"{split:.1f} of {alone:.1f} tokens/s: **{split / alone:.0%}**"
                     print_row(f"{name}, {work}", figures, goal)
-                reports = two._service.cluster.job.reports.values()
+                reports = two._service._cluster.job.reports.values()
                 resident = max(resident_bytes(report["pid"]) for report in reports)
             shares = (
                 max(report["weight_bytes"] for report in reports) / setup.weight_bytes,
-                max(report["block_bytes"] for report in reports) / (16 * setup.kv_bytes_per_token),
+                max(report["block_bytes"][0] for report in reports) / (16 * setup.kv_bytes_per_token),
             )
             figures = "weights **{:.0%}**, KV **{:.0%}**".format(*shares)
             print_row(
@@ -117,9 +117,9 @@ def disaggregation(setting: Setting) -> None:
     with open_llm(prefill_replicas=1, kv_memory="2048tokens") as llm:
         for _ in range(2):  # as on a server that has run a while, its pool's memory is committed
             llm.generate(random_tokens(1000), SamplingParams(max_tokens=1))
-        vars(llm._service.router.traffic).update(transfers=0, moved_bytes=0, seconds=0)
+        vars(llm._service._router.traffic).update(transfers=0, moved_bytes=0, seconds=0)
         quiet, busy = setting.take_turns(*(partial(p99_gap, llm, each) for each in (False, True)))
-        traffic = llm._service.router.traffic
+        traffic = llm._service._router.traffic
     rise = statistics.median(b / a for a, b in zip(quiet, busy, strict=True)) - 1
     figures = f"{statistics.median(quiet):.0f} to {statistics.median(busy):.0f} ms: **{rise:+.0%}**"
     print_row("`--prefill-replicas 1`: p99 gap while 1,000-token prompts arrive", figures, "+25%")

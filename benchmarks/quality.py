@@ -13,7 +13,7 @@ from firstword.checkpoint.gguf.header import read_header
 from firstword.config import EngineOptions
 from firstword.insight.quality import compare, cut_windows
 from firstword.service.model import OpenModel, open_model
-from firstword.worker import loading
+from firstword.worker import building
 from harness import Setting, hub_id, output_of, print_header, print_row, read_arguments
 
 HALF_TOKENS, WINDOW = 4096, 512
@@ -21,7 +21,7 @@ HALF_TOKENS, WINDOW = 4096, 512
 
 def foreign_text(model: OpenModel) -> str:
     """4,096 tokens of prose, as many of code, and a few more so that no window falls short."""
-    tokenizer = model.encoder.tokenizer
+    tokenizer = model.prompts.tokenizer
     prose = topics["execmodel"] + topics["objects"] + topics["types"]
     code = inspect.getsource(argparse)
     parts = tokenizer.encode(prose)[:HALF_TOKENS], tokenizer.encode(code)[: HALF_TOKENS + 32]
@@ -68,7 +68,7 @@ def kv_formats() -> None:
     for name in ("q8", "q8/turbo4", "turbo4", "turbo3", "turbo4 without calibration"):
         options = EngineOptions(weights="full", kv_cache=name.split()[0])
         with (
-            mock.patch.object(loading, "needs_statistics", lambda _: False)
+            mock.patch.object(building, "needs_statistics", lambda _: False)
             if " " in name
             else nullcontext()
         ):

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from firstword.config import EngineOptions
+from firstword.devices.cpu.isa import choose_isa
 from firstword.insight.limits import Probe
 from firstword.insight.speed import Stopwatch, Work
-from firstword.ops.isa import choose_isa
 from firstword.service.model import open_model
 from harness import (
     THREADS,
