@@ -10,9 +10,9 @@ from firstword import LLM, ModelError, SamplingParams
 from firstword.checkpoint.gguf.blocks import KEPT
 from firstword.checkpoint.locate import locate
 from firstword.config import EngineOptions
+from firstword.devices.cpu.isa import runnable_isas
 from firstword.models import build_model
 from firstword.models.settings import Settings
-from firstword.ops.isa import runnable_isas
 from firstword.worker.weights import WeightLoader
 from support.checkpoints import SMOL, save_tiny
 from support.gguf_files import Type, convert, random_blocks

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from firstword import LLM, ModelError, SamplingParams
+from firstword.graph.tracer import trace
 from firstword.models import build_model, text_settings
-from firstword.ops.tracer import trace
 from support.checkpoints import add_tokenizer, copy_of, edit_json, randomize, save_tiny, tiny_config
 from support.logits import (
     assert_same_bits,
@@ -179,7 +179,7 @@ def test_a_long_text_in_less_memory_than_its_kv_would_take(tmp_path, family):
     every_position = 4000 * config["num_hidden_layers"] * 2 * 2 * 32 * 2
     with LLM(folder, kv_memory=every_position // 2) as llm:
         setup = llm._service.setup
-        assert setup.appetite.bytes_of(setup.pools) <= every_position // 2
+        assert sum(group.nbytes for group in setup.groups) <= every_position // 2
         [tight] = llm.generate(prompt, params)
     with LLM(folder, prefix_cache=False, draft="off") as llm:
         assert llm.generate(prompt, params)[0].logprobs == tight.logprobs

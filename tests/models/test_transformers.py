@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from firstword import LLM, SamplingParams
-from firstword.ops import reference
+from firstword.graph.ops import attention
 from support.checkpoints import GPT2, SMOL, edit_json, save_tiny
 from support.logits import (
     FOREIGN_TEXT,
@@ -84,7 +84,7 @@ def test_tiny_families(tiny, backend):
 
 def test_the_f16_cache_is_all_that_differs(tiny, monkeypatch):
     """Its rounding can also tip a near tie between two experts. These checkpoints have none."""
-    monkeypatch.setattr(reference, "_as_half", lambda x: x)
+    monkeypatch.setattr(attention, "_as_half", lambda x: x)
     tokens = random_tokens(330)
     ours = our_logits(tiny, tokens, weights="full", backend="reference")
     np.testing.assert_allclose(ours, their_logits(tiny, tokens), atol=3e-4)
