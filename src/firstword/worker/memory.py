@@ -59,26 +59,30 @@ def size_groups(
     if context > model_context:
         raise OptionError(f"max-context is {context}, but the model's limit is {model_context}.")
     least = sum(g.block_bytes * blocks_for_one_sequence(g, BLOCK_TOKENS, step_rows) for g in groups)
+    capacity = context
     if asked and asked.in_tokens:
         counts = _counts_for_tokens(groups, asked.amount)
+        capacity = min(capacity, blocks_for(asked.amount) * BLOCK_TOKENS)
     else:
         size = asked.amount if asked else max(least, room_for_pools(left))
+        if size < least:
+            raise OptionError(
+                f"kv-memory must hold at least {BLOCK_TOKENS} tokens, "
+                f"which take {format_bytes(least)}."
+            )
         counts = _counts_for_bytes(groups, size, context, step_rows)
     sized = [
         replace(group, num_blocks=min(count, _MAX_BLOCKS))
         for group, count in zip(groups, counts, strict=True)
     ]
-    if 0 in counts:
-        raise OptionError(
-            f"kv-memory must hold at least {BLOCK_TOKENS} tokens, which take {format_bytes(least)}."
-        )
     if asked and (total := sum(group.nbytes for group in sized)) > left:
         raise OptionError(
             f"kv-memory asks for {format_bytes(total)}, but the weights leave "
             f"{format_bytes(left)}. Lower it."
         )
-    too_small = [g for g in sized if g.num_blocks < blocks_for_one_sequence(g, context, step_rows)]
-    capacity = min((group.num_blocks * BLOCK_TOKENS for group in too_small), default=context)
+    for group in sized:
+        if group.num_blocks < blocks_for_one_sequence(group, capacity, step_rows):
+            capacity = group.num_blocks * BLOCK_TOKENS
     if capacity < context:
         log.warning(
             "The KV pool of %s holds %d tokens, so its context limit is %d, not %d. "
@@ -120,7 +124,16 @@ def _counts_for_bytes(
     even = max(0, size - _LEAST_STATES * state_bytes) // max(1, kv_block_bytes)
     least = {g: blocks_for_one_sequence(g, even * BLOCK_TOKENS, step_rows) for g in others}
     extra_bytes = max(0, share - sum(least[g] * g.block_bytes for g in others)) // len(others)
-    most = size // sum(group.block_bytes for group in groups)
-    counts = {g: max(least[g], min(least[g] + extra_bytes // g.block_bytes, most)) for g in others}
-    rest = max(0, size - sum(counts[group] * group.block_bytes for group in others))
-    return [counts[g] if g.kind != "full" else rest // g.block_bytes for g in groups]
+    counts: dict[CacheGroup, int] = {}
+    for group in others:
+        most = size // (kv_block_bytes + state_bytes) if group.kind == "state" else even
+        affordable = least[group] + extra_bytes // group.block_bytes
+        counts[group] = max(least[group], min(affordable, most))
+
+    rest = size - sum(counts[group] * group.block_bytes for group in others)
+    full_blocks = rest // max(1, full_block_bytes)
+    for group in others:
+        # A window pool that is too small to slide limits the context, and so the full group too.
+        if group.kind == "window" and counts[group] < window_blocks_held(group.window, step_rows):
+            full_blocks = min(full_blocks, counts[group])
+    return [counts.get(group, full_blocks) for group in groups]
