@@ -18,6 +18,11 @@ class _Entry(NamedTuple):
 
 
 class PromptLogprobCache:
+    """It holds `max_blocks` blocks, or those of the longest prompt so far if that is more.
+
+    A pool of windows or states can have far fewer blocks than one prompt.
+    """
+
     def __init__(self, max_blocks: int) -> None:
         self._max_blocks = max_blocks
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # least recently used first
@@ -45,5 +50,11 @@ class PromptLogprobCache:
                 logprobs = sequence.prompt_logprobs[first : first + BLOCK_TOKENS]
                 self._entries[digest] = _Entry(top, logprobs)
             self._entries.move_to_end(digest)
+        if start < sequence.prompt_length <= end:
+            # Drop a prompt's tail first: it is of no use without the head.
+            for index in reversed(sequence.shareable_blocks(0, sequence.prompt_length)):
+                if (digest := sequence.block_hash(index)) in self._entries:
+                    self._entries.move_to_end(digest)
+        self._max_blocks = max(self._max_blocks, sequence.prompt_length // BLOCK_TOKENS)
         while len(self._entries) > self._max_blocks:
             self._entries.popitem(last=False)
