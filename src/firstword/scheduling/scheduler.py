@@ -45,14 +45,20 @@ class _Upcoming:
 
     def __init__(self) -> None:
         self._fillers: dict[bytes, Sequence] = {}
+        self._firsts: set[int] = set()  # the index of the first block that each chunk fills
 
     def add(self, chunk: Chunk) -> None:
-        for index in chunk.sequence.shareable_blocks(chunk.start, chunk.end):
+        filled = chunk.sequence.shareable_blocks(chunk.start, chunk.end)
+        self._firsts.update(filled[:1])
+        for index in filled:
             self._fillers[chunk.sequence.block_hash(index)] = chunk.sequence
 
     def would_extend(self, sequence: Sequence, prefix: Prefix) -> bool:
         """Whether the sequence will have a longer hit if it waits for those steps."""
-        lacking = [prefix.matched] if prefix.matched < sequence.num_findable_blocks else []
+        # States alone keep no trace of a prompt between its snapshots, so a chunk that shares the
+        # sequence's prefix may begin well past the match.
+        unmatched = range(prefix.matched, sequence.num_findable_blocks)
+        lacking = [index for index in (prefix.matched, *self._firsts) if index in unmatched]
         if prefix.length < prefix.matched and not sequence.needs_prompt_logprobs:
             lacking.append(prefix.matched - 1)  # its window or its snapshot
         fillers = filter(None, (self._fillers.get(sequence.block_hash(i)) for i in lacking))
