@@ -131,10 +131,8 @@ def build_runner(
         )
 
     fixed_bytes = weight_bytes + scratch_bytes
-    if options.kv_memory:  # a size that was asked for is claimed at once
-        fixed_bytes += sum(group.nbytes for group in groups)
     assured = [blocks_for_one_sequence(group, max_context, step_rows) for group in groups]
-    claim = Claim(owner, device, fixed_bytes, groups, assured)
+    claim = Claim(owner, device, fixed_bytes, groups, assured, at_once=bool(options.kv_memory))
     owner.hold(claim)
     try:
         weights = source.load()

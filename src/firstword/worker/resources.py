@@ -22,6 +22,7 @@ class Claim:
     A pool's memory costs nothing until a block is first used. So a pool of the default size claims
     its blocks as it needs them, and the pools of several models together stay within the budget.
     Each is sure of `assured` blocks, enough for one whole context, so none can stall for good.
+    Pools whose size was asked for are claimed `at_once` instead.
     """
 
     def __init__(
@@ -31,7 +32,12 @@ class Claim:
         fixed_bytes: int,
         groups: Sequence[CacheGroup],
         assured: Sequence[int],
+        *,
+        at_once: bool,
     ) -> None:
+        if at_once:
+            fixed_bytes += sum(group.nbytes for group in groups)
+            assured = [0] * len(groups)
         self.memory_kind, self.fixed_bytes = device.memory_kind, fixed_bytes
         self._owner, self._groups, self._assured = owner, groups, assured
         self._granted = [0] * len(groups)
@@ -40,13 +46,19 @@ class Claim:
     def pool_bytes(self) -> int:
         return sum(n * g.block_bytes for n, g in zip(self._granted, self._groups, strict=True))
 
+    @property
+    def reserved_bytes(self) -> int:
+        """Other pools must also leave room for the assured blocks that it has not asked for yet."""
+        counts = map(max, self._granted, self._assured)
+        return sum(n * g.block_bytes for n, g in zip(counts, self._groups, strict=True))
+
     def grant(self, group: int, wanted: int) -> int:
         """Asks for `wanted` blocks of a cache group in all, and returns how many it may have."""
         with self._owner.lock:
             spare = (
                 self._owner.spare_pool_bytes(self.memory_kind) // self._groups[group].block_bytes
             )
-            allowed = max(self._assured[group], self._granted[group] + max(0, spare))
+            allowed = max(self._assured[group], self._granted[group]) + max(0, spare)
             self._granted[group] = max(self._granted[group], min(wanted, allowed))
             return self._granted[group]
 
@@ -98,7 +110,7 @@ class Resources:
         """How much further the pools of all models may grow together."""
         claims = self._claims_on(memory_kind)
         left = self._total_bytes[memory_kind] - sum(claim.fixed_bytes for claim in claims)
-        return room_for_pools(left) - sum(claim.pool_bytes for claim in claims)
+        return room_for_pools(left) - sum(claim.reserved_bytes for claim in claims)
 
     def hold(self, claim: Claim) -> None:
         with self.lock:
