@@ -1,21 +1,74 @@
 """The scheduler alone. A stand-in for the model writes into each slot the prefix that it saw."""
 
+import random
 from collections import Counter, deque
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from firstword.scheduling.prompt_logprobs import PromptLogprobCache
 from firstword.scheduling.scheduler import Scheduler
 from firstword.scheduling.sequence import Sequence
-from firstword.step import Pools, window_blocks_held
+from firstword.step import CacheGroup, Draw, window_blocks_held
+from firstword.worker.memory import blocks_for_one_sequence
+
+
+def full(blocks):
+    return CacheGroup("full", num_blocks=blocks)
+
+
+def window(positions, blocks):
+    return CacheGroup("window", window=positions, num_blocks=blocks)
+
+
+def state(blocks):
+    return CacheGroup("state", num_blocks=blocks)
+
+
+FULL, WINDOW, STATE = full(1000), window(100, 2 * window_blocks_held(100, 256)), state(12)
+COMBINATIONS = {
+    "full": [FULL],
+    "window": [WINDOW],
+    "state": [STATE],
+    "full+window": [FULL, WINDOW],
+    "full+state": [FULL, STATE],
+    "window+state": [WINDOW, STATE],
+    "full+window+window+state": [FULL, window(30, 50), WINDOW, STATE],
+}
+
+
+def each_of(*names):
+    return pytest.mark.parametrize("groups", [COMBINATIONS[name] for name in names], ids=names)
+
+
+each_combination = each_of(*COMBINATIONS)
+each_with_more_than_full = each_of(*list(COMBINATIONS)[1:])
+
+
+class MoodyGrant:
+    """It gives the blocks of one whole context, and beyond those only some of what is asked."""
+
+    def __init__(self, groups, context, step_rows, generosity, seed=0):
+        self.assured = [blocks_for_one_sequence(group, context, step_rows) for group in groups]
+        self.granted, self.random = [0] * len(groups), random.Random(seed)
+        self.generosity = generosity
+
+    def __call__(self, group, wanted):
+        more = self.random.randint(1, 3) if self.random.random() < self.generosity else 0
+        allowed = max(self.assured[group], self.granted[group] + more)
+        self.granted[group] = max(self.granted[group], min(wanted, allowed))
+        return self.granted[group]
 
 
 class Simulation:
-    def __init__(self, blocks=1000, window=0, window_blocks=0, slots=0, **options):
-        self.scheduler = Scheduler(Pools(blocks, window, window_blocks, slots), **options)
-        self.aside, self.flights, self.stages = {}, deque(), options.get("stages", 1)
-        self.slots, self.limits, self.computed, self.slowness = {}, {}, 0, 1
+    def __init__(self, groups=(FULL,), step_rows=256, stages=1, grant=None, **options):
+        self.scheduler = Scheduler(
+            list(groups), step_rows=step_rows, pipeline_stages=stages, grant=grant, **options
+        )
+        self.flights, self.stages, self.grant = deque(), stages, grant
+        self.memories = [{} for _ in groups]
+        self.limits, self.computed, self.slowness = {}, 0, 1
 
     def add(self, tokens, new=1, **options):
         sequence = Sequence(list(tokens), **options)
@@ -31,88 +84,94 @@ class Simulation:
         """Returns the seconds that the step would take."""
         while len(self.flights) < self.stages and (batch := self.scheduler.schedule()).chunks:
             self.launch(batch)
-        load, chunks = self.flights.popleft()
+        size, chunks = self.flights.popleft()
         for chunk in chunks:
             if chunk in chunk.sequence.in_flight:
                 self.record(chunk)
-        self.computed += load.rows
+        self.computed += size.rows
         self.audit()
-        seconds = self.slowness * (0.02 + 0.002 * load.rows + 2e-6 * load.attended)
-        self.scheduler.cost.observe(load, seconds)
+        seconds = self.slowness * (0.02 + 0.002 * size.rows + 2e-6 * size.attended)
+        self.scheduler.cost.observe(size, seconds)
         return seconds
+
+    def each_group(self):
+        return zip(self.scheduler.groups, self.scheduler.caches, self.memories, strict=True)
 
     def launch(self, batch):
         """Ranks run steps in order, so a step's writes may as well happen now."""
-        plan, load = batch.plan(), batch.load
-        assert 0 < len(plan.tokens) == load.rows <= self.scheduler._max_rows
-        assert len(plan.logit_rows) == load.logit_rows
         for chunk in batch.chunks:
-            for position in range(chunk.start, chunk.end):
-                block = chunk.sequence.blocks[position // 16]
-                assert self.scheduler.pool.references[block] == 1
-                self.slots[block, position % 16] = self.state(chunk.sequence, position)
-        for index, chunk in enumerate(batch.chunks):
-            self.run_aside(plan, index, chunk)
-            self.check_blocks(chunk)
+            chunk.draws = [Draw()] if chunk.reaches_end else []
+        plan, size = batch.plan(self.scheduler.caches), batch.size
+        assert 0 < len(plan.tokens) == size.rows <= self.scheduler.step_rows
+        assert len(plan.logit_rows) == len(plan.draws) == size.logit_rows
+        for (group, cache, memory), tables in zip(self.each_group(), plan.tables, strict=True):
+            pairs = list(zip(batch.chunks, tables, strict=True))
+            if group.kind == "state":
+                for chunk, table in pairs:
+                    self.run_recurrence(cache.pool, memory, chunk, table)
+                continue
+            for chunk, table in pairs:
+                self.write_kv(cache.pool, memory, chunk, table)
+            for chunk, table in pairs:
+                self.read_kv(group, memory, chunk, table)
+        for chunk in batch.chunks:
             assert not any(earlier.reaches_end for earlier in chunk.sequence.in_flight[:-1])
-        self.flights.append((load, batch.chunks))
+        self.flights.append((size, batch.chunks))
 
-    def check_blocks(self, chunk):
-        for position in range(chunk.end - 1, -1, -7):
-            slot = chunk.sequence.blocks[position // 16], position % 16
-            assert self.slots[slot] == self.state(chunk.sequence, position)
+    def write_kv(self, pool, memory, chunk, table):
+        for position in range(chunk.start, chunk.end):
+            assert pool.references[table[position // 16]] == 1
+            memory[table[position // 16], position % 16] = self.seen(chunk.sequence, position)
 
-    def run_aside(self, plan, index, chunk):
-        """Sliding-window or recurrent layers."""
-        sequence, window, pool = (
-            chunk.sequence,
-            self.scheduler.pools.window,
-            self.scheduler.side.pool,
-        )
-        if window:
-            table = plan.window_blocks[plan.block_offsets[index] : plan.block_offsets[index + 1]]
-            for position in range(chunk.start, chunk.end):
-                assert pool.references[table[position // 16]] == 1
-                self.aside[table[position // 16], position % 16] = self.state(sequence, position)
-            for position in range(max(0, chunk.start + 1 - window), chunk.end, 5):
-                assert self.aside[table[position // 16], position % 16] == self.state(
-                    sequence, position
-                )
-        elif self.scheduler.pools.slots:
-            source, target = plan.slots[2 * index :][:2]
-            assert not chunk.start or self.aside[source] == self.state(sequence, chunk.start - 1)
-            assert pool.references[target] == 1 and target not in pool._hashes
-            self.aside[target] = self.state(sequence, chunk.end - 1)
+    def read_kv(self, group, memory, chunk, table):
+        positions = range(chunk.end - 1, -1, -7)
+        if group.window:
+            positions = range(max(0, chunk.start + 1 - group.window), chunk.end, 5)
+        for position in positions:
+            slot = table[position // 16], position % 16
+            assert memory[slot] == self.seen(chunk.sequence, position)
+
+    def run_recurrence(self, pool, memory, chunk, table):
+        source, target = table
+        assert not chunk.start or memory[source] == self.seen(chunk.sequence, chunk.start - 1)
+        assert pool.references[target] == 1
+        with pytest.raises(KeyError):  # a snapshot is never written to
+            pool.hash_of(target)
+        memory[target] = self.seen(chunk.sequence, chunk.end - 1)
 
     @staticmethod
-    def state(sequence, position):
+    def seen(sequence, position):
         return sequence.salt, tuple(sequence.tokens[: position + 1])
 
     def record(self, chunk):
         sequence, reached_end = chunk.sequence, chunk.reaches_end
-        assert all(chunk.start <= position < chunk.end for position in chunk.scored)
-        scores = [(self.state(sequence, p + 1), sequence.score_top) for p in chunk.scored]
-        self.scheduler.record(chunk, scores)
-        self.check_blocks(chunk)
-        if reached_end and sequence.score_top is not None:
-            assert len(sequence.scores) == sequence.prompt_length
-            for position, (state, top) in enumerate(sequence.scores[1:], 1):
-                assert state == self.state(sequence, position) and top >= sequence.score_top
+        positions = chunk.prompt_logprob_positions
+        assert all(chunk.start <= position < chunk.end for position in positions)
+        logprobs = [(self.seen(sequence, p + 1), sequence.prompt_top) for p in positions]
+        self.scheduler.record(chunk, logprobs)
+        for group, cache, memory in self.each_group():
+            if group.kind == "full":  # publishing may have swapped blocks for their twins
+                self.read_kv(group, memory, chunk, cache.table(sequence, chunk.end))
+        if reached_end and sequence.prompt_top is not None:
+            assert len(sequence.prompt_logprobs) == sequence.prompt_length
+            for position, (seen, top) in enumerate(sequence.prompt_logprobs[1:], 1):
+                assert seen == self.seen(sequence, position) and top >= sequence.prompt_top
         if reached_end:
             sequence.tokens.append(sum(sequence.tokens) % 3)
             if len(sequence.tokens) == self.limits[sequence]:
                 self.remove(sequence)
 
     def audit(self):
+        """Only running sequences hold blocks, and no pool is larger than it may be."""
         scheduler = self.scheduler
-        scheduler.pool.audit()
-        held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
-        assert held == scheduler.pool.references and len(held) <= scheduler.pool.size
-        scheduler.side.pool.audit()
-        aside = Counter(b for s in scheduler.running for b in s.window_blocks + s.slots)
-        assert aside == scheduler.side.pool.references and len(aside) <= scheduler.side.pool.size
+        for index, (group, cache, _) in enumerate(self.each_group()):
+            cache.pool.audit()
+            held = Counter(block for each in scheduler.running for block in cache.blocks_of(each))
+            assert held == cache.pool.references
+            assert len(held) <= cache.pool.num_touched <= group.num_blocks
+            assert not self.grant or cache.pool.num_touched <= self.grant.granted[index]
         assert Counter(scheduler.running + scheduler.waiting) == Counter(list(self.limits))
-        assert not any(sequence.blocks for sequence in scheduler.waiting)
+        assert not any(sequence.is_running for sequence in scheduler.waiting)
 
     def finish(self):
         for _ in range(20_000):
@@ -129,28 +188,35 @@ ARRIVAL = st.tuples(
     st.sampled_from([b"", b"", b"", b"other", None]),
     st.sampled_from([None, None, 0, 3]),
 )
+LONGEST = 90 + 38
+SMALL_GROUPS = {
+    "full": st.builds(full, st.integers(8, 24)),
+    "window": st.builds(window, st.integers(1, 40), st.integers(8, 24)),
+    "state": st.builds(state, st.integers(2, 8)),
+}
 
 
-@settings(max_examples=600)
+@pytest.mark.parametrize("kinds", ["none", *COMBINATIONS])
+@settings(max_examples=200)
 @given(
-    blocks=st.integers(8, 24),
-    side=st.just({})
-    | st.fixed_dictionaries({"slots": st.integers(2, 8)})
-    | st.fixed_dictionaries({"window": st.integers(1, 40), "window_blocks": st.integers(8, 24)}),
-    max_rows=st.sampled_from([3, 20, 256]),
+    data=st.data(),
+    generosity=st.sampled_from([None, None, 0, 0.05, 0.5]),
+    step_rows=st.sampled_from([3, 20, 256]),
     stages=st.sampled_from([1, 1, 2, 3]),
     target_s=st.sampled_from([None, 0.001, 0.1]),
     history=st.lists(ARRIVAL | st.integers(-4, 12), min_size=8, max_size=40),
 )
-def test_random_histories(blocks, side, max_rows, stages, target_s, history):
-    simulation = Simulation(
-        blocks, **side, tpot_target_s=target_s, max_rows=max_rows, stages=stages
-    )
+def test_random_histories(kinds, data, generosity, step_rows, stages, target_s, history):
+    groups = [data.draw(SMALL_GROUPS[kind]) for kind in kinds.split("+") if kind != "none"]
+    grant = None
+    if generosity is not None:
+        grant = MoodyGrant(groups, LONGEST, step_rows, generosity, data.draw(st.integers(0, 99)))
+    simulation = Simulation(groups, step_rows, stages, grant, tpot_target_s=target_s)
     for event in history:
         if isinstance(event, tuple):
             pattern, length, new, salt, top = event
             tokens = [token for token in pattern for _ in range(16)][:length]
-            simulation.add(tokens, new, salt=salt, score_top=top)
+            simulation.add(tokens, new, salt=salt, prompt_top=top)
         elif event < 0 and simulation.limits:
             simulation.remove(list(simulation.limits)[event % len(simulation.limits)])
             simulation.audit()
@@ -159,33 +225,82 @@ def test_random_histories(blocks, side, max_rows, stages, target_s, history):
                 if simulation.limits:
                     simulation.step()
     simulation.finish()
-    assert simulation.scheduler.pool.num_used == 0
+    assert not any(cache.pool.num_used for cache in simulation.scheduler.caches)
 
 
 @pytest.mark.parametrize("top", [None, 2])
 def test_simultaneous_requests_compute_their_prefix_once(top):
     simulation = Simulation()
     for own in range(8):
-        simulation.add([*range(1024), *[own] * 32], score_top=top)
+        simulation.add([*range(1024), *[own] * 32], prompt_top=top)
     simulation.finish()
     assert simulation.computed == 1024 + 8 * 32 + (7 * 16 if top else 0)
 
 
-WINDOW = {"window": 100, "window_blocks": 2 * window_blocks_held(100)}
-SIDES = pytest.mark.parametrize("side", [WINDOW, {"slots": 12}], ids=["window", "recurrent"])
-
-
-@SIDES
-def test_a_second_pool_shares_a_prefix_too(side):
-    simulation = Simulation(**side)
+@each_combination
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize("grows", [False, True])
+def test_every_kind_of_cache_shares_a_prefix(groups, stages, grows):
+    # A snapshot lasts only while there are states to spare for it.
+    generosity = 1 if STATE in groups else 0.05
+    groups = [state(12 * stages) if group == STATE else group for group in groups]
+    grant = MoodyGrant(groups, 1000, 256, generosity) if grows else None
+    simulation = Simulation(groups, stages=stages, grant=grant)
     for own in range(8):
         simulation.add([*range(720), *[own] * 100])
     simulation.finish()
     assert simulation.computed == 720 + 8 * 100
 
 
+@each_combination
+@pytest.mark.parametrize("length", [300, 3000])
+def test_scoring_a_prompt_again_hits_the_cache(groups, length):
+    """The longer prompt has many more blocks than a pool of windows or of states."""
+    simulation = Simulation(groups)
+    simulation.add(range(length), prompt_top=2)
+    simulation.finish()
+    again = simulation.add(range(length), prompt_top=1)
+    simulation.finish()
+    assert length - again.num_cached_tokens <= 32
+
+
+def scored(tokens, top=0, known=True):
+    sequence = Sequence(list(tokens), prompt_top=top)
+    sequence.prompt_logprobs += sequence.tokens[1:] if known else []
+    return sequence
+
+
+def blocks_restored(cache, tokens, top=0):
+    sequence = scored([*tokens, 0], top, known=False)
+    cache.restore(sequence)
+    assert sequence.prompt_logprobs[1:] == sequence.tokens[1 : len(sequence.prompt_logprobs)]
+    return len(sequence.prompt_logprobs) // 16
+
+
+def test_the_log_probability_cache_is_bounded_and_drops_the_oldest_tails():
+    cache = PromptLogprobCache(max_blocks=10)
+    prompts = [range(start, start + 64) for start in range(0, 2000, 100)]
+    for prompt in prompts:
+        cache.store(scored(prompt), 0, 64)
+    assert [blocks_restored(cache, prompt) for prompt in prompts] == [0] * 17 + [2, 4, 4]
+
+
+def test_the_log_probability_cache_holds_one_long_prompt_and_no_more():
+    cache, prompts = PromptLogprobCache(max_blocks=2), [range(160), range(1, 161)]
+    for prompt in prompts:
+        cache.store(scored(prompt), 0, 160)
+    assert [blocks_restored(cache, prompt) for prompt in prompts] == [0, 10]
+
+
+def test_cached_log_probabilities_must_list_enough_alternatives():
+    cache = PromptLogprobCache(max_blocks=10)
+    for top in (1, 3, 2):
+        cache.store(scored(range(64), top), 0, 64)
+    assert [blocks_restored(cache, range(64), top) for top in (0, 3, 4)] == [4, 4, 0]
+
+
 def test_a_prefix_that_came_twice_is_a_hit_the_third_time():
-    simulation, hits = Simulation(slots=12), []
+    simulation, hits = Simulation([FULL, STATE]), []
     for own in range(4):
         sequence = simulation.add([*range(300), *[own] * 200])
         simulation.finish()
@@ -193,10 +308,10 @@ def test_a_prefix_that_came_twice_is_a_hit_the_third_time():
     assert hits[1] < 288 == hits[2] == hits[3]
 
 
-@SIDES
+@each_with_more_than_full
 @pytest.mark.parametrize("kept", [0, 790, 800])
-def test_the_next_turn_hits_however_long_the_answer_and_full_the_pool(side, kept):
-    simulation = Simulation(**side)
+def test_the_next_turn_hits_however_long_the_answer_and_full_the_pool(groups, kept):
+    simulation = Simulation(groups)
     for other in range(15):
         simulation.add([other] * 200, new=20)
     simulation.finish()
@@ -208,18 +323,20 @@ def test_the_next_turn_hits_however_long_the_answer_and_full_the_pool(side, kept
     assert len(shared) - second.num_cached_tokens <= 32
 
 
-@SIDES
-def test_a_second_pools_use_stops_growing(side):
-    simulation, used = Simulation(**side), []
+@each_with_more_than_full
+def test_the_use_of_windows_and_states_stops_growing(groups):
+    simulation, used = Simulation(groups), []
     simulation.add(range(800), new=300)
     while simulation.limits:
         simulation.step()
-        used.append(simulation.scheduler.side.pool.num_used)
-    assert max(used[-250:]) <= (11 if "window" in side else 2)
+        used.append([cache.pool.num_used for cache in simulation.scheduler.caches])
+    for group, counts in zip(groups, zip(*used[-250:], strict=True), strict=True):
+        if group.kind != "full":
+            assert max(counts) <= (11 if group.kind == "window" else 2)
 
 
 def test_an_aborted_recurrent_prefill_leaves_a_snapshot():
-    simulation = Simulation(slots=4)
+    simulation = Simulation([FULL, state(4)])
     first = simulation.add(range(1000))
     simulation.step()
     simulation.remove(first)
@@ -255,7 +372,7 @@ def test_an_aborted_prefill_leaves_its_blocks_for_the_retry():
 
 
 def test_eviction_takes_tails_before_heads():
-    simulation = Simulation(blocks=6)
+    simulation = Simulation([full(6)])
     for tokens in (range(64), range(100, 164)):
         simulation.add(tokens)
         simulation.finish()
@@ -265,7 +382,7 @@ def test_eviction_takes_tails_before_heads():
 
 
 def test_a_large_request_is_not_overtaken_for_ever():
-    simulation = Simulation(blocks=8)
+    simulation = Simulation([full(8)])
     simulation.add([9] * 20, new=10)
     large = simulation.add(range(120), new=2)
     for turn in range(15):
@@ -274,10 +391,10 @@ def test_a_large_request_is_not_overtaken_for_ever():
     assert large not in simulation.limits
 
 
-@pytest.mark.parametrize("side", [{}, WINDOW, {"slots": 12}], ids=["plain", "window", "recurrent"])
-def test_one_prompt_fills_a_pipeline(side):
-    simulation, depths = Simulation(**side, stages=4), []
-    simulation.add(range(2000), score_top=1)
+@each_combination
+def test_one_prompt_fills_a_pipeline(groups):
+    simulation, depths = Simulation(groups, stages=4), []
+    simulation.add(range(2000), prompt_top=1)
     while simulation.limits:
         simulation.step()
         depths.append(1 + len(simulation.flights))
