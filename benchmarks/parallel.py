@@ -77,7 +77,8 @@ def layouts(setting: Setting, weights: str) -> None:
                 resident = max(resident_bytes(report["pid"]) for report in reports)
             shares = (
                 max(report["weight_bytes"] for report in reports) / setup.weight_bytes,
-                max(report["block_bytes"][0] for report in reports) / (16 * setup.kv_bytes_per_token),
+                max(report["block_bytes"][0] for report in reports)
+                / (16 * setup.kv_bytes_per_token),
             )
             figures = "weights **{:.0%}**, KV **{:.0%}**".format(*shares)
             print_row(
