@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from firstword import OptionError
-from firstword.ops import isa
+from firstword.devices.cpu import isa
 from support.commands import require
 
 ROOT = Path(__file__).parents[2]

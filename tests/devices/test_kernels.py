@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from firstword.ops import _native
-from firstword.ops.compression import compressed
-from firstword.ops.interface import Cache, HeadMix, Recurrence, Rope, Routing
-from firstword.ops.isa import runnable_isas
-from firstword.ops.layouts import _LAYOUTS
-from support.programs import DTYPES, GGUF_TYPES, Bench, pack
+from firstword.devices.cpu.isa import runnable_isas
+from firstword.graph.caches import KVCache, Recurrence
+from firstword.graph.layouts import _LAYOUTS
+from firstword.graph.ops.rows import MixHeads, Route, SoftCap
+from firstword.graph.rewrites.kv_compression import with_kv_format
+from firstword.graph.tracer import Rope
+from support.programs import DTYPES, GGUF_TYPES, Bench, normal, pack
 
 LAYOUTS = [*DTYPES, "q8", "q4_offset", *GGUF_TYPES]
 Q4_1 = gguf.GGMLQuantizationType.Q4_1
@@ -20,10 +21,6 @@ KV_FORMATS = ["f16", "q8", "turbo4", "turbo3"]
 @pytest.fixture
 def bench(isa):
     return Bench(isa)
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
 def as_int8_groups(x):
@@ -51,7 +48,7 @@ def test_every_finite_half_survives_the_cache(bench):
     ties = (exact[:-1] / 2 + exact[1:] / 2).astype(np.float32)
     values = np.resize(np.concatenate([exact, ties, [1e9, -1e9]]), (1, 250 * 512))
     table, zeros = bench.matrix(values), bench.matrix(values * 0)
-    cache = Cache(0, 250, 512)
+    cache = KVCache(0, 250, 512)
 
     def body(ops):
         ops.store_kv(ops.embed(zeros), ops.embed(table), cache)
@@ -124,7 +121,7 @@ def test_activations(bench, function):
 @pytest.mark.parametrize("pairs", [1, 10, 64])
 def test_rope(bench, pairs, start):
     x = bench.matrix(normal(50, 6 * pairs + pairs % 2 * 12))
-    rope = Rope(tuple(10000 ** -(np.arange(pairs) / pairs)), gain=1.25, unturned=pairs % 2 * 4)
+    rope = Rope(tuple(10000 ** -(np.arange(pairs) / pairs)), gain=1.25, unrotated=pairs % 2 * 4)
     assert_allclose(*bench.run(lambda ops: ops.rope(ops.embed(x), rope), 50, start), atol=2e-6)
 
 
@@ -142,7 +139,7 @@ def test_rope(bench, pairs, start):
 def test_attention(bench, heads, kv_heads, head_dim, rows, chunk, scale):
     q = bench.matrix(normal(rows, heads * head_dim))
     k, v = (bench.matrix(normal(rows, kv_heads * head_dim, seed=seed)) for seed in (1, 2))
-    cache = Cache(0, kv_heads, head_dim)
+    cache = KVCache(0, kv_heads, head_dim)
 
     def body(ops):
         ops.store_kv(ops.embed(k), ops.embed(v), cache)
@@ -158,7 +155,7 @@ def test_attention(bench, heads, kv_heads, head_dim, rows, chunk, scale):
 def test_attention_in_a_window(bench, window, heads, chunk, kv_format):
     q = bench.matrix(normal(600, heads * 32))
     k, v = (bench.matrix(normal(600, 32, seed=seed)) for seed in (1, 2))
-    cache = Cache(0, 1, 32, kv_format, kv_format, window)
+    cache = KVCache(0, 1, 32, kv_format, kv_format, window)
 
     def body(ops):
         ops.store_kv(ops.embed(k), ops.embed(v), cache)
@@ -172,7 +169,7 @@ def test_scales_caps_columns_and_norms_of_heads(bench):
     one, gate, gains = bench.vector([0.3]), bench.matrix(normal(4, 1)), bench.vector(normal(20))
     for body in (
         lambda ops: ops.scale(ops.scale(ops.embed(x), one), -7.5),
-        lambda ops: ops.soft_cap(ops.embed(x), 30),
+        lambda ops: ops.apply(SoftCap(30), ops.embed(x)),
         lambda ops: ops.columns(ops.embed(x), 3, 17, 20),
         lambda ops: ops.rms_norm(ops.embed(x), gains, 1e-6),
         lambda ops: ops.rms_norm(ops.embed(x), 15, 1e-6),
@@ -185,7 +182,7 @@ def test_scales_caps_columns_and_norms_of_heads(bench):
 @pytest.mark.parametrize(("layout", "chunk"), [("f32", 1), ("bf16", 100), ("q8", 1), ("q8", 100)])
 def test_experts(bench, experts, choices, layout, chunk):
     x, logits = bench.matrix(normal(100, 45)), bench.matrix(np.rint(2 * normal(100, experts)))
-    routing = Routing(choices, normalize=chunk > 1, gains=bench.vector(normal(experts)))
+    routing = Route(choices, normalize=chunk > 1, gains=bench.vector(normal(experts)))
     ups, downs = (
         [bench.matrix(normal(*shape, seed=seed) / 8, layout) for seed in range(experts)]
         for shape in ((70, 45), (33, 70))
@@ -233,8 +230,9 @@ def test_delta_net(bench, key_heads, value_heads, key_dim, value_dim, taps, tile
 @pytest.mark.parametrize("sizes", [(1, 32), (20, 32), (96, 80), (64, 64), (512, 512)])
 def test_mixing_heads(bench, sizes):
     x = bench.matrix(normal(3, 6 * sizes[0]))
-    mix = HeadMix(normal(2, sizes[0]), normal(2, sizes[0], seed=1), normal(*sizes))
-    assert_allclose(*bench.run(lambda ops: ops.mix_heads(ops.embed(x), mix), 3), atol=2e-4)
+    centres, gains = (normal(6 * sizes[0], seed=seed) for seed in (1, 2))
+    mix = MixHeads(centres, gains, normal(*sizes))
+    assert_allclose(*bench.run(lambda ops: ops.apply(mix, ops.embed(x)), 3), atol=2e-4)
 
 
 @pytest.mark.parametrize("keys", KV_FORMATS)
@@ -244,7 +242,7 @@ def test_attention_reads_compressed_pages(bench, keys, values, head_dim, chunk):
     sizes = np.random.default_rng(0).choice(np.float32([0, 1e-3, 0.5, 1, 2]), (270, 1))
     q = bench.matrix(normal(270, 2 * head_dim))
     k, v = (bench.matrix(normal(270, head_dim, seed=seed) * sizes) for seed in (1, 2))
-    cache = Cache(0, 1, head_dim, keys, values)
+    cache = KVCache(0, 1, head_dim, keys, values)
 
     def body(ops):
         ops.store_kv(ops.embed(k), ops.embed(v), cache)
@@ -262,14 +260,14 @@ def test_attention_reads_compressed_pages(bench, keys, values, head_dim, chunk):
 def test_relative_squared_error_of_the_cache(bench, kv_format, error, head_dim, outlier):
     vectors = normal(1000, head_dim)
     vectors[:, -1] *= outlier  # the rotation must spread it
-    values, cache = bench.matrix(vectors.reshape(1, -1)), Cache(0, 1000, head_dim)
+    values, cache = bench.matrix(vectors.reshape(1, -1)), KVCache(0, 1000, head_dim)
 
     def body(ops):  # attention over one position returns its value
         x = ops.embed(values)
         ops.store_kv(x, x, cache)
         return ops.attend(x, cache, 1.0)
 
-    ours, _ = bench.run(compressed(body, kv_format, {}), 1)
+    ours, _ = bench.run(body, 1, rewrite=lambda graph: with_kv_format(graph, kv_format, {}))
     assert np.square(ours.ravel() - vectors.ravel()).sum() / np.square(vectors).sum() < 1.05 * error
 
 
@@ -293,73 +291,3 @@ def test_packed_bytes_do_not_depend_on_the_instruction_set(isa, layout):
     importance = np.exp(normal(200))
     expected = pack(runnable_isas()["scalar"], values, layout, importance)
     assert_array_equal(pack(isa, values, layout, importance).panels, expected.panels)
-
-
-class TestBindings:
-    STEP = {  # noqa: RUF012
-        "tokens": [1, 2],
-        "positions": [15, 16],
-        "row_offsets": [0, 2],
-        "blocks": [0, 1],
-        "block_offsets": [0, 2],
-        "logit_rows": [1],
-        "window_blocks": [0, 1],
-        "slots": [0, 0],
-    }
-
-    @pytest.fixture
-    def program(self):
-        isa = runnable_isas()["scalar"]
-        program, x = _native.Program(isa, 1, 4, 2), np.zeros((4, 16), np.float32)
-        program.embed(pack(isa, normal(10, 16), "f32").native(), False, x)
-        program.store_kv(
-            x,
-            x,
-            _native.Pages(np.zeros((2, 1, 1024), np.uint8), 16, *[_native.KVFormat.f16] * 2, 0),
-        )
-        return program
-
-    @pytest.mark.parametrize(
-        "change",
-        [
-            {"tokens": [1, 10]},
-            {"tokens": [-1, 1]},
-            {"tokens": [], "positions": []},
-            {"positions": [15]},
-            {"positions": [15, 17]},
-            {"positions": [31, 32]},
-            {"positions": [-1, 0]},
-            {"blocks": [0, 2]},
-            {"row_offsets": [0, 1]},
-            {"row_offsets": [0, 0, 2], "block_offsets": [0, 0, 2]},
-            {"block_offsets": [0, 3]},
-            {"block_offsets": [2, 0]},
-            {"logit_rows": [2]},
-            {"window_blocks": [0]},
-            {"window_blocks": [0, -1]},
-            {"slots": [0]},
-            {"slots": [0, -1]},
-            {"logit_rows": [0, 0, 0]},
-        ],
-        ids=str,
-    )
-    def test_a_bad_step_is_refused(self, program, change):
-        with pytest.raises(ValueError):
-            program.run(*(self.STEP | change).values())
-        program.run(*self.STEP.values())
-
-    @pytest.mark.parametrize(
-        "bad",
-        [
-            np.zeros((3, 16), np.float32),
-            np.zeros((4, 15), np.float32),
-            np.zeros((4, 16), np.float64),
-            np.zeros((16, 4), np.float32).T,
-            np.zeros((4, 16), np.float32)[::-1],
-            np.broadcast_to(np.float32(0), (4, 16)),
-        ],
-    )
-    def test_a_bad_buffer_is_refused(self, program, bad):
-        good = np.zeros((4, 16), np.float32)
-        with pytest.raises((ValueError, TypeError)):
-            program.add(good, good, bad)

@@ -15,11 +15,11 @@ ROOT = Path(__file__).parents[2]
 # Puts the sanitized module in the place of the installed one.
 RUNNER = """
 import importlib.util, sys, pytest
-spec = importlib.util.spec_from_file_location("firstword.ops._native", sys.argv[1])
+spec = importlib.util.spec_from_file_location("firstword.devices.cpu._native", sys.argv[1])
 sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(module)
-import firstword.ops
-firstword.ops._native = module
+import firstword.devices.cpu
+firstword.devices.cpu._native = module
 sys.exit(pytest.main(sys.argv[2:]))
 """
 
@@ -49,7 +49,8 @@ def test_kernels_and_runner_under_asan_and_ubsan(tmp_path):
     libraries = " ".join(
         run("g++", f"-print-file-name={n}") for n in ("libasan.so", "libstdc++.so")
     )
-    files = "tests/devices/test_kernels.py", "tests/devices/test_native_program.py"
+    names = "kernels", "bindings", "native_program", "runner"
+    files = [f"tests/devices/test_{name}.py" for name in names]
     tests = *files, "-k", "not scalar"
     printed = run(
         *(

@@ -1,4 +1,4 @@
-"""Runs a few operations on the kernels and on the NumPy reference."""
+"""Runs graphs with made-up weights on the kernels and on the NumPy reference."""
 
 from dataclasses import replace
 
@@ -6,13 +6,17 @@ import ml_dtypes
 import numpy as np
 
 from firstword.checkpoint.gguf.blocks import KEPT
-from firstword.ops.interface import Filter, Matrix, Vector
-from firstword.ops.packed import PackedMatrix, Weights, panels_shape
-from firstword.ops.pages import allocate
-from firstword.ops.program import Program
-from firstword.ops.reference import ReferenceMemory, ReferenceOps
-from firstword.ops.tracer import trace
-from firstword.step import Pools
+from firstword.devices.cpu.device import CpuDevice, ThreadPool
+from firstword.devices.reference import ReferenceDevice
+from firstword.graph.caches import cache_groups
+from firstword.graph.layouts import panels_shape
+from firstword.graph.packed import PackedMatrix, Weights
+from firstword.graph.tracer import trace
+from firstword.graph.weights import Filter, Matrix, Vector
+from firstword.models import build_model
+from firstword.models.settings import Settings
+from firstword.step import BLOCK_TOKENS
+from support.checkpoints import FAMILIES, VOCAB
 from support.gguf_files import random_blocks
 from support.logits import plan_for
 
@@ -37,8 +41,51 @@ def pack(isa, values, layout, importance=None):
     rows = np.ascontiguousarray(values, DTYPES[float_type]).view(np.uint8)
     panels = np.empty(panels_shape(layout, *values.shape), np.uint8)
     packed = PackedMatrix(layout, *values.shape, panels)
-    assert packed.fill(isa, 0, rows, float_type, importance)
+    assert isa.pack(rows, float_type, layout, importance, panels)
     return packed
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def family_graph(family, **overrides):
+    """The graph of a family's tiny model, built from its config alone."""
+    config = {"model_type": family.split()[0], "vocab_size": VOCAB, "num_experts_per_tok": 2}
+    config |= FAMILIES[family] | overrides
+    return trace(build_model(Settings(config, family)).forward)
+
+
+def random_weights(isa, graph, layout="f32"):
+    weights, rng = Weights(), np.random.default_rng(0)
+    for weight in graph.weights:
+        values = rng.normal(0, 0.1, (weight.rows, *weight.stored_shape[1:])).astype(np.float32)
+        if isinstance(weight, Matrix):
+            weights.matrices[weight] = pack(isa, values, "f32" if weight.keep_floats else layout)
+        else:
+            weights.vectors[weight] = -np.exp(values) if "A_log" in weight.name else 1 + values
+    return weights
+
+
+def cpu(isa, threads=3):
+    return CpuDevice(isa, ThreadPool(threads))
+
+
+def reference(isa):
+    return ReferenceDevice(isa, ThreadPool(1))
+
+
+def sized_groups(graph, blocks=20, states=2):
+    return [
+        replace(group, num_blocks=states if group.kind == "state" else blocks)
+        for group in cache_groups(graph.caches)
+    ]
+
+
+def poison(runner, group, count):
+    """Fills a group's first blocks with NaN, which must not leak from what is unused."""
+    blocks = range(count)
+    runner.write_blocks(group, blocks, np.full_like(runner.read_blocks(group, blocks), 0xFF))
 
 
 class Bench:
@@ -58,33 +105,23 @@ class Bench:
         self.weights.vectors[vector] = np.array(values, np.float32)
         return vector
 
-    def run(self, body, rows, start=0, chunk=256):
-        """(ours, reference)"""
-
-        def forward(ops):
-            return ops.logit_rows(body(ops))
-
-        traced, table = trace(forward), range((start + rows) // 16 + 1)
-        memory = allocate(traced.caches, traced.recurrences, Pools(len(table), 0, len(table), 2))
-        for array in (*memory.pages.values(), *memory.states.values()):
-            array.view(np.uint8)[:] = 0xFF  # NaN, which must not leak from unused slots
-        program = Program(
-            trace(forward, self.weights.is_quantized).calls,
-            self.weights,
-            memory,
-            self.isa,
-            threads=3,
-        )
-        floats = {m: packed.to_floats() for m, packed in self.weights.matrices.items()}
-        ours, reference, reference_memory = [], [], ReferenceMemory()
-        for first in range(0, rows, chunk):
-            plan = plan_for([(range(first, min(rows, first + chunk)), start + first, table)])
-            turn = first // chunk
-            plan = replace(plan, slots=(turn // 2 % 2, (turn + 1) // 2 % 2))  # stays, then moves
-            for cache, pages in memory.pages.items():  # as if given back
-                if cache.window:
-                    pages[: max(0, first + 1 - cache.window) // 16] = 0xFF
-            ours += [row.copy() for row in program.run(plan)]
-            ops = ReferenceOps(floats | self.weights.vectors, reference_memory, plan)
-            reference += list(forward(ops))
-        return np.array(ours), np.array(reference)
+    def run(self, body, rows, start=0, chunk=256, rewrite=lambda graph: graph):
+        """Returns the outputs of the kernels, and those of the reference."""
+        graph = rewrite(trace(lambda ops: ops.logit_rows(body(ops))))
+        table = range((start + rows) // BLOCK_TOKENS + 1)
+        groups = sized_groups(graph, len(table))
+        native = cpu(self.isa).compile(graph, self.weights, groups)
+        in_numpy = reference(self.isa).compile(graph, self.weights, groups)
+        for index, group in enumerate(groups):
+            poison(native, index, group.num_blocks)
+        ours, expected = [], []
+        for turn, first in enumerate(range(0, rows, chunk)):
+            span = range(first, min(rows, first + chunk)), start + first, table
+            states = turn // 2 % 2, (turn + 1) // 2 % 2  # the state stays, and then moves
+            plan = plan_for(groups, [span], [states])
+            for index, group in enumerate(groups):
+                if group.window:  # as if the blocks before the window had been given back
+                    poison(native, index, max(0, first + 1 - group.window) // BLOCK_TOKENS)
+            ours += [row.copy() for row in native.outputs(plan)]
+            expected += in_numpy.outputs(plan)
+        return np.array(ours), np.array(expected)
