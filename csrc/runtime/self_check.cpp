@@ -206,6 +206,13 @@ class Exercise {
                         {0, {first, end}, {0, spans}, nullptr, 0});
       }
       absorb(out);
+      // The last query again, as when threads share its spans and then merge them.
+      const int spans = (rows_ - 1) / kSpanTokens + 1;
+      const AttentionTask shared{
+          0, {rows_ - 1, rows_}, {0, spans}, random(spans * (2 + dim), 1).data, 0};
+      kernels_.attend({queries, pages, 0.03f, out}, step_, shared);
+      kernels_.merge_spans({queries, pages, 0.03f, out}, step_, shared);
+      absorb(out);
     }
   }
 

@@ -95,7 +95,8 @@ class Runner(ABC):
     ) -> None:
         """Fills its own blocks of each cache group from those of another replica.
 
-        `done` is called later or at once, on any thread, with the bytes copied or None on failure.
+        `done` is called later or at once, on any thread, with the bytes copied. It gets None if
+        the runner loses its caches meanwhile.
         """
         copied_bytes = 0
         for group, (theirs, own) in enumerate(zip(source_blocks, own_blocks, strict=True)):

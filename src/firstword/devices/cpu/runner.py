@@ -123,7 +123,10 @@ class CpuRunner(Runner):
         return self._pools[group][list(blocks)]
 
     def write_blocks(self, group: int, blocks: Sequence[int], data: Bytes) -> None:
-        self._pools[group][list(blocks)] = data
+        pool = self._pools[group]
+        if data.shape != (len(blocks), pool.shape[1]) or min(blocks, default=0) < 0:
+            raise ValueError("The data does not fit these blocks.")
+        pool[list(blocks)] = data
 
     def profile(self) -> list[StageProfile]:
         figures = self._program.stage_seconds(), self._program.stage_tiles()

@@ -39,7 +39,10 @@ def _joins(stage: Stage, call: Call) -> bool:
         is_chain = isinstance(last.op, RowOp | Select | Combine)
         return is_chain and stage_fanout(last) == stage_fanout(call)
     if isinstance(call.op, Product) and type(call.op) is type(last.op):
-        return all(earlier.output not in call.inputs for earlier in stage)
+        # Experts must also have the same routes and shape, since the stage sorts its rows once.
+        is_alike = (call.inputs[1:], call.output.width) == (last.inputs[1:], last.output.width)
+        is_independent = all(earlier.output not in call.inputs for earlier in stage)
+        return is_independent and (is_alike or not call.output.by_expert)
     return False
 
 
