@@ -132,12 +132,18 @@ class Service:
             )
 
         self._router.require_room(max_queue)
-        submitted = self._preparing.submit(prepare_and_submit)
+        try:
+            submitted = self._preparing.submit(prepare_and_submit)
+        except RuntimeError:  # it may have just been closed, which stops the engines first
+            self.require_running()
+            raise
         try:
             return await asyncio.wrap_future(submitted)
         except asyncio.CancelledError:
             submitted.add_done_callback(_close_abandoned)
             raise
+        finally:
+            del submitted  # its error refers to this frame, and that cycle would keep the prompts
 
     def stats(self) -> Stats:
         return Stats(self._router, self._cluster)
