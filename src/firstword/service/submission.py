@@ -77,7 +77,7 @@ class Submission:
         return self.results()
 
     def close(self) -> None:
-        abort, self.abort = self.abort, None
+        abort, self.abort = self.abort, None  # it holds the jobs, which refer back to this
         if abort and self._unread:
             abort()
 
@@ -98,6 +98,8 @@ class Submission:
             raise event
         if event.result:
             self._unread -= 1
+        if not self._unread:
+            self.close()
         return event
 
     def __aiter__(self) -> Self:
