@@ -77,6 +77,7 @@ class Stopwatch:
         spent = {
             name: (total - before[name]) / repeats
             for name, total in self._runner.seconds_by_operation().items()
+            if name != "sampling"  # these steps have no draws, so that stage does nothing
         }
         return Timing(seconds, spent)
 
