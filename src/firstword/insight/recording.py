@@ -64,6 +64,7 @@ class Recorder:
         self.embeddings = Tap()
         self.layers: list[AttentionLayer] = []
         self.draws: list[RecordedDraw] = []
+        self._blocks: list[int] = []
         # One token a step is easier to follow than speculation.
         self.service = Service(model, {**options, "draft": "off"}, rewrite=self._tapped)
 
@@ -73,13 +74,26 @@ class Recorder:
         self.tokenizing_s = time.perf_counter() - began
         [self.result] = self.service.submit([self.request]).results()
         self.seconds_by_operation = self.service.stats().seconds_by_operation()
+        self._count_first_sampling()
+
+    def _count_first_sampling(self) -> None:
+        """The first token is sampled after its logits are tapped, but still as part of prefill."""
+        if len(self.draws) == 1:
+            so_far = self.service.stats().seconds_by_operation()
+            self.prefill_seconds_by_operation["sampling"] = so_far["sampling"]
+
+    def _take_embeddings(self, plan: StepPlan, inputs: Sequence[Floats], output: Floats) -> None:
+        self.embeddings(plan, inputs, output)
+        self._count_first_sampling()
+        # A table forgets the blocks that have left a sliding window, so only its new end is read.
+        self._blocks += plan.tables[0][0][len(self._blocks) :]
 
     def _take_logits(self, plan: StepPlan, inputs: Sequence[Floats], _: Floats) -> None:
         if not self.draws:
             self.prefill_seconds_by_operation = self.service.stats().seconds_by_operation()
         if len(self.draws) < MAX_DRAWS:
             [raw], [draw] = inputs[0], plan.draws
-            blocks = list(plan.tables[0][0])
+            blocks = list(self._blocks)
             self.draws.append(RecordedDraw(raw.copy(), edited_logits(raw, draw.edits), blocks))
 
     def _tapped(self, graph: Graph) -> Graph:
@@ -90,7 +104,7 @@ class Recorder:
             output = builder.apply(call.op, *inputs)
             taps: list[tuple[HostFunction, Value]] = []
             if call is graph.calls[0]:
-                taps.append((self.embeddings, output))
+                taps.append((self._take_embeddings, output))
             match call.op:
                 case StoreKV(cache=cache):
                     stored[cache] = Tap(), Tap()
