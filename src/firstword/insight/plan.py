@@ -138,7 +138,13 @@ def _communication_seconds(
     if not across_hosts:
         return seconds
     # A layer gathers what attention or its recurrence gives, its MLP's hidden row, and both sums.
-    gathered = [call for call in calls if isinstance(call.op, CacheOp | Activate | Add)]
+    # A sigmoid only gates a row that is counted already.
+    gathered = [
+        call
+        for call in calls
+        if isinstance(call.op, CacheOp | Add)
+        or (isinstance(call.op, Activate) and call.op.function != "sigmoid")
+    ]
     floats = sum(c.output.width * c.output.fanout for c in gathered) * (1 - 1 / layout.tensor)
     floats = size.rows * (floats + width * (layout.stages - 1))
     floats += size.logit_rows * shape.model.vocab_size * (1 - 1 / layout.tensor)
