@@ -4,10 +4,10 @@ import pytest
 
 from firstword import LLM, SamplingParams
 from firstword.batch.rows import read_rows
-from firstword.batch.runner import Batch
+from firstword.batch.runner import BatchRun
 from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
-from support.logits import engine_of, random_tokens
+from support.logits import random_tokens
 
 CHAT = [{"role": "user", "content": "the\u2028end"}]
 
@@ -94,14 +94,14 @@ def test_rows_are_grouped_by_prefix(tiny_llama, tmp_path):
     prefixes = [random_tokens(160, seed=seed) for seed in range(4)]
     rows = [{"id": i, "prompt": [*prefixes[i % 4], i + 5], "max_tokens": 1} for i in range(40)]
     with LLM(tiny_llama, kv_memory="256tokens") as llm:  # room for one prefix
-        batch = Batch(llm._service, tmp_path / "out", SamplingParams(), None)
+        batch = BatchRun(llm._service, tmp_path / "out", SamplingParams(), None)
         batch.run(list(read_rows("\n".join(map(json.dumps, rows)))), lambda: None)
-        assert engine_of(llm).counters.computed_tokens == 4 * 160 + 40
+        assert llm._service.stats().totals["computed_tokens"] == 4 * 160 + 40
 
 
 def test_what_results_record_stays_the_same_between_releases(smol, tmp_path):
     """If these change, users' half-finished batches no longer resume."""
-    batch = Batch(smol._service, tmp_path / "out", SamplingParams(seed=1, max_tokens=1), None)
+    batch = BatchRun(smol._service, tmp_path / "out", SamplingParams(seed=1, max_tokens=1), None)
     batch.run(list(read_rows('{"id": 1, "prompt": "Hi"}')), lambda: None)
     assert json.loads((tmp_path / "out").read_text())["resume"] == {
         "format": 1,

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,8 @@ from hypothesis import strategies as st
 
 from firstword import LLM, ModelError, SamplingParams
 from firstword.checkpoint.safetensors import _read_header
+from firstword.graph.graph import rewritten
+from firstword.graph.ops.control import HostCall
 from firstword.structured.guide import Guide
 from firstword.text.detokenizer import Detokenizer
 from firstword.text.parser import Parser
@@ -26,13 +29,13 @@ LONG = {"max_tokens": 900, "seed": 1, "extra_body": {"ignore_eos": True}}
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(Guide, "restrict"), (Guide, "forced"), (Guide, "advance"), (Parser, "feed")],
+    [(Guide, "mask"), (Guide, "banned"), (Guide, "forced"), (Guide, "advance"), (Parser, "feed")],
 )
 def test_a_fault_in_a_grammar_or_parser_fails_that_request_only(tiny_llama, owner, method):
     original = getattr(owner, method)
 
     def faulty(self, *arguments):
-        if owner is Guide or self._layout.constrained:
+        if owner is Guide or self._answer_format.constrained:
             raise ZeroDivisionError
         return original(self, *arguments)
 
@@ -42,26 +45,36 @@ def test_a_fault_in_a_grammar_or_parser_fails_that_request_only(tiny_llama, owne
             stream = server.complete("the", stream=True, **LONG)
             failed = server.fetch("/v1/completions", {"prompt": "a", "guided_regex": "a{9}"})
             assert "".join(chunk.choices[0].text for chunk in stream) == expected
-        assert failed.status == (200 if method == "forced" else 500)  # guesses are not needed
+        assert failed.status == (200 if method == "forced" else 500)  # drafts are not needed
         assert "ZeroDivision" not in failed.text
         assert server.fetch("/health").status == 200 and server.metric("kv_used_bytes") == 0
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"guided_regex": "a+"}, {"top_k": 2}])
 def test_one_nan_among_the_logits_is_an_error(tiny_llama, settings):
-    with serving(tiny_llama) as server:
-        run = server.engine.worker.backend.run
+    mended = threading.Event()
 
-        def spoiled(plan):
-            return (np.where(np.arange(len(row)) == 7, np.float32("nan"), row) for row in run(plan))
+    def spoil(plan, inputs, output):
+        if not mended.is_set():
+            inputs[0][:, 7] = np.nan
 
-        with mock.patch.object(server.engine.worker.backend, "run", spoiled):
-            response = server.fetch("/v1/completions", {"prompt": "a"} | settings)
+    def spoiled(graph):
+        def emit(builder, call, inputs):
+            output = builder.apply(call.op, *inputs)
+            if call.output is graph.output:
+                builder.apply(HostCall("spoiling", spoil), output)
+            return output
+
+        return rewritten(graph, emit)
+
+    with serving(tiny_llama, rewrite=spoiled) as server:
+        response = server.fetch("/v1/completions", {"prompt": "a"} | settings)
+        mended.set()
         assert response.status == 500 and "not finite" in response.text
         assert server.complete("a", max_tokens=1).choices
 
 
-@pytest.mark.parametrize("moment", ["firstword.checkpoint.packing.Packer.pack", "os.fsync"])
+@pytest.mark.parametrize("moment", ["firstword.worker.packing.Packer.pack", "os.fsync"])
 def test_packing_that_was_killed_leaves_nothing_in_the_way(tiny_llama, tmp_path, moment):
     script = (
         "import os, sys, firstword; from unittest import mock\n"

@@ -157,7 +157,7 @@ held = lambda: int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").re
 if sys.argv[2] == "simulated":
     hardware.available_bytes = lambda: LIMIT - held()  # as a cgroup would give it
 llm = LLM(sys.argv[1])
-pool, seed = llm._service.router.engine.scheduler.pool, 0
+pool, seed = llm._service._router.engine.scheduler.caches[0].pool, 0
 while pool.num_touched < pool.size:
     prompts = [[4 + seed, 4 + i] * 100 for i in range(16)]
     llm.generate(prompts, SamplingParams(max_tokens=2, logprobs=5, regex="[a-z]+"))

@@ -29,6 +29,7 @@ def test_a_local_model(tiny_llama):
             row["tokens_per_s"] / row["limit_tokens_per_s"]
         )
         assert {"attention", "gate_proj + up_proj", "logits"} <= row["seconds_by_operation"].keys()
+        assert "sampling" not in row["seconds_by_operation"]
     assert report["peak_resident_bytes"] > report["weight_bytes"] + report["kv_bytes"] > 0
     table = firstword("bench", tiny_llama, "--kv-memory=256tokens", "--profile")
     assert all(word in table.stdout for word in ("GB/s", "decode, 4 sequences", "attention"))
@@ -39,9 +40,10 @@ def test_limits_follow_from_the_models_shape(smol):
     limits, setup = Limits(10e9, 100e9, 50e9), smol._service.setup
     layers = 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536)
     weight_bytes = (layers + 49152 * 576) * 34 / 32
-    seconds, bound = limits.least_seconds(setup.step, Work(True, 1, depth=999).load())
+    decode, prefill = Work(True, 1, depth=999), Work(False, 512)
+    seconds, bound = limits.least_seconds(setup.step, decode.size(setup.step_rows))
     assert (seconds, bound) == (pytest.approx((weight_bytes + 1000 * 23040) / 10e9), "bandwidth")
-    seconds, bound = limits.least_seconds(setup.step, Work(False, 512).load())
+    seconds, bound = limits.least_seconds(setup.step, prefill.size(setup.step_rows))
     attention = 512 * 513 / 2 * 30 * 2 * 576
     products = 512 * layers + 49152 * 576  # the last token needs logits
     assert (seconds, bound) == (pytest.approx(products / 100e9 + attention / 50e9), "compute")

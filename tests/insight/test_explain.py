@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from firstword import LLM, SamplingParams
+from firstword.devices.cpu.isa import choose_isa
 from firstword.insight.explain import filtered, make_report
 from firstword.insight.limits import Limits
-from firstword.insight.recording import Recording
-from firstword.ops.isa import choose_isa
-from firstword.service.service import Service
+from firstword.insight.recording import Recorder
+from firstword.step import Draw
 from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
 from support.logits import assert_same_bits, drawn_logits, random_tokens
@@ -22,10 +22,10 @@ QUESTION = "What is the capital of France?"
 
 
 def explained(model, prompt, params, layer=None, head=None, **options):
-    service = Service(str(model), options | {"draft": "off"})
-    run = Recording(service, prompt, params)
-    service.close()
-    return make_report(service, run, Limits(1e10, 1e11, 1e11), layer, head), run
+    run = Recorder(str(model), options)
+    run.run(prompt, params)
+    run.service.close()
+    return make_report(run, Limits(1e10, 1e11, 1e11), layer, head), run
 
 
 def test_its_tokens_are_those_of_run():
@@ -86,6 +86,21 @@ def test_the_walk_through_adds_up_and_watching_changes_no_bit(tiny):
     np.testing.assert_allclose(head["softmax"] @ head["values"], head["output"], atol=0.02)
 
 
+def test_blocks_keep_their_numbers_after_leaving_a_window(tiny_of):
+    params = SamplingParams(max_tokens=40, ignore_eos=True)
+    report, _ = explained(tiny_of("mistral"), random_tokens(150), params)
+    assert report["draws"][-1]["blocks"] == list(range(12))
+
+
+@pytest.mark.parametrize("max_tokens", [1, 3])
+def test_each_phase_has_its_own_sampling_time(tiny_llama, max_tokens):
+    params = SamplingParams(max_tokens=max_tokens, ignore_eos=True)
+    report, run = explained(tiny_llama, "the", params)
+    seconds = [dict(phase["operations"])["sampling"] for phase in report["phases"][2:]]
+    assert min(seconds) > 0
+    assert sum(seconds) == pytest.approx(run.seconds_by_operation["sampling"])
+
+
 @pytest.mark.parametrize("filters", [(0, 0, 1, 0), (0.7, 0, 0.9, 0), (1.5, 6, 0.95, 0.2)])
 def test_the_distribution_shown_is_the_one_drawn_from(filters):
     logits = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
@@ -93,7 +108,8 @@ def test_the_distribution_shown_is_the_one_drawn_from(filters):
         **dict(zip(("temperature", "top_k", "top_p", "min_p"), filters, strict=True))
     )
     isa, shown = choose_isa(), filtered(logits, params)
-    drawn = np.bincount([isa.sample(logits, *filters, key) for key in range(20_000)], minlength=40)
+    tokens = [isa.sample(logits, Draw(*filters, key))[0] for key in range(20_000)]
+    drawn = np.bincount(tokens, minlength=40)
     assert list(drawn > 0) == list(shown > 0)
     np.testing.assert_allclose(drawn / drawn.sum(), shown, atol=0.015)
 

@@ -1,6 +1,7 @@
 """`firstword plan` against the textbook, and against what the engine allocates."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,18 +10,21 @@ from typer.testing import CliRunner
 from firstword import LLM, OptionError
 from firstword.cli import app
 from firstword.config import EngineOptions
-from firstword.insight import rehearsal
+from firstword.devices.cpu import runner as cpu_runner
+from firstword.devices.cpu.memory import by_layer
+from firstword.devices.cpu.stages import STEP_ROWS
+from firstword.graph.ops.attention import Attention
+from firstword.graph.ops.products import Linear
+from firstword.insight import estimate
 from firstword.insight.limits import Limits
 from firstword.insight.plan import latency_seconds
 from firstword.insight.shapes import read_shape
 from firstword.insight.speed import Work
-from firstword.ops.isa import choose_isa
-from firstword.scheduling.cost import Load
+from firstword.scheduling.cost import StepSize
 from firstword.worker.work import StepWork
 from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
 from support.gguf_files import convert
-from support.logits import engine_of
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -44,7 +48,8 @@ def test_the_textbook_s_sizes():
 
 
 def test_the_textbook_s_formulas():
-    step_s, bound = Limits(3350e9, 1e15, 1e15).least_seconds(StepWork(14 * 10**9), Load(1, 1, 1))
+    one_token = StepSize(steps=1, rows=1, logit_rows=1)
+    step_s, bound = Limits(3350e9, 1e15, 1e15).least_seconds(StepWork(14 * 10**9), one_token)
     assert (round(step_s * 1000, 1), round(1 / step_s, -1), bound) == (4.2, 240, "bandwidth")
     assert latency_seconds(0.4, 0.020, 200) == pytest.approx(4.38)
 
@@ -84,11 +89,16 @@ def test_the_parallel_flags():
 def assert_as_allocated(model, weights, kv_cache, planned_from=None):
     flags = "--weights", weights, "--kv-cache", kv_cache, "--context", 64
     planned = plan(planned_from or model, *flags)
-    with LLM(model, weights=weights, kv_cache=kv_cache, kv_memory="64tokens") as llm:
-        weights, memory, *_ = engine_of(llm).worker.backend._resources
-        assert planned["weight_bytes"] == weights.nbytes
-        state = sum(states[0].nbytes for states in memory.states.values())
-        assert planned["kv_bytes_total"] == sum(p.nbytes for p in memory.pages.values()) + state
+    with (
+        mock.patch.object(cpu_runner, "by_layer", wraps=by_layer) as pools,
+        LLM(model, weights=weights, kv_cache=kv_cache, kv_memory="64tokens") as llm,
+    ):
+        assert planned["weight_bytes"] == llm._service.setup.weight_bytes
+    assert planned["kv_bytes_total"] == sum(
+        blocks[0].nbytes if cache.kind == "state" else blocks.nbytes  # a user needs one state
+        for pool in pools.call_args_list
+        for cache, blocks in by_layer(*pool.args).items()
+    )
 
 
 @pytest.mark.parametrize(("weights", "kv_cache"), [("full", "f16"), ("q4", "q8/turbo3")])
@@ -114,9 +124,10 @@ def test_it_knows_windows_experts_and_states(tiny_of):
 LIMITS = Limits(20e9, 100e9, 50e9)
 
 
-def rehearse(model, weights="q8", kv_cache="f16"):
-    shape = read_shape(str(model), EngineOptions(kv_cache=kv_cache), weights)
-    return shape, rehearsal.Rehearsal(shape, LIMITS, choose_isa(), 1)
+def estimator_for(model, weights="q8", kv_cache="f16"):
+    options = EngineOptions(kv_cache=kv_cache, threads=1)
+    shape = read_shape(str(model), options, weights)
+    return shape, estimate.SpeedEstimator(shape, LIMITS, options)
 
 
 @pytest.mark.parametrize(("weights", "kv_cache"), [("full", "f16"), ("q4", "q8/turbo3")])
@@ -124,16 +135,18 @@ def test_every_family_has_a_stand_in_that_computes_finite_logits(
     tiny, weights, kv_cache, monkeypatch
 ):
     """Infinities would time differently on some CPUs."""
-    timed, logits = rehearsal._time, []
+    timed, logits = estimate._time, []
 
-    def watched(program, model, step):
-        logits.extend(row.copy() for row in program.run(*step.plans(model.model.vocab_size)))
-        return timed(program, model, step)
+    def watched(runner, model, step):
+        [step_plan] = step.plans(runner, model.model.vocab_size)
+        logits.extend(row.copy() for row in runner.outputs(step_plan))
+        return timed(runner, model, step)
 
-    monkeypatch.setattr(rehearsal, "_time", watched)
-    monkeypatch.setattr(rehearsal, "_TIMING_S", 0)
-    _, trial = rehearse(tiny, weights, kv_cache)
-    assert trial.seconds(Work(False, 300)) > 0 < trial.seconds(Work(True, 1, 300, 50))
+    monkeypatch.setattr(estimate, "_time", watched)
+    monkeypatch.setattr(estimate, "_TIMING_S", 0)
+    _, estimator = estimator_for(tiny, weights, kv_cache)
+    for work in (Work(False, 300), Work(True, 1, 300, 50)):
+        assert estimator.seconds(work, STEP_ROWS) > 0
     assert logits and all(np.isfinite(row).all() and row.any() for row in logits)
 
 
@@ -141,19 +154,20 @@ def test_an_estimate_scales_the_stand_in_s_times(monkeypatch):
     """Here its products take twice their limit, and attention three times."""
     sizes = []
 
-    def timed(program, model, step):
+    def timed(runner, model, step):
         sizes.append(model.weight_bytes + step.kv_tokens * model.work.kv_bytes)
         matmul_s = model.work.dense_bytes / 20e9
         attention_s = (step.depth + 1) * model.work.kv_bytes / 20e9
-        return {"rows": 0, "matmul": 2 * matmul_s, "attention": 3 * attention_s}
+        return {estimate._THE_REST: 0, Linear: 2 * matmul_s, Attention: 3 * attention_s}
 
-    monkeypatch.setattr(rehearsal, "_time", timed)
-    monkeypatch.setattr(rehearsal, "_MOST_BYTES", 200 << 20)
-    shape, trial = rehearse("llama-2-7b")
+    monkeypatch.setattr(estimate, "_time", timed)
+    monkeypatch.setattr(estimate, "_MOST_BYTES", 200 << 20)
+    shape, estimator = estimator_for("llama-2-7b")
+    deep = Work(True, 1, 1, 99_999)
     expected = (2 * shape.work.dense_bytes + 3 * 100_000 * MIB // 2) / 20e9
-    assert trial.seconds(Work(True, 1, 1, 99_999)) == pytest.approx(expected)
+    assert estimator.seconds(deep, STEP_ROWS) == pytest.approx(expected)
     twice = Limits(40e9, 200e9, 100e9)
-    assert trial.seconds(Work(True, 1, 1, 99_999), twice) == pytest.approx(expected / 2)
+    assert estimator.seconds(deep, STEP_ROWS, twice) == pytest.approx(expected / 2)
     assert max(sizes) <= 200 << 20
 
 

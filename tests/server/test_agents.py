@@ -154,7 +154,7 @@ def test_bad_requests_get_400(server, body, param):
 
 
 def test_a_stream_that_fails_says_so(server):
-    with mock.patch.object(Sampler, "draw", side_effect=EngineError("Broken.")):
+    with mock.patch.object(Sampler, "next_draw", side_effect=EngineError("Broken.")):
         *_, last = server.client.responses.create(model="any", input="Hi", stream=True)
     assert (last.type, last.response.error.message) == ("response.failed", "Broken.")
 

@@ -70,17 +70,17 @@ def test_sixteen_at_once_equal_each_alone(alone, options):
 @contextlib.contextmanager
 def stepping(engine):
     """Holds each step until the test lets it go."""
-    permits, read = threading.Semaphore(0), engine.worker.read
+    permits, run = threading.Semaphore(0), engine.runner.run
 
-    def held(*arguments):
+    def held(plan):
         assert permits.acquire(timeout=60)
-        return read(*arguments)
+        return run(plan)
 
-    engine.worker.read = held
+    engine.runner.run = held
     try:
         yield permits.release
     finally:
-        del engine.worker.read
+        del engine.runner.run
         permits.release()
 
 
@@ -103,7 +103,7 @@ def test_a_client_that_leaves_costs_no_more_steps(server, stream, phase, steps, 
         connection.close()
         wait_until(lambda: "client left" in caplog.text)
     wait_until(lambda: not engine.jobs)
-    assert engine.counters.steps <= steps + 1 and engine.scheduler.pool.num_used == 0
+    assert engine.counters.steps <= steps + 1 and server.metric("kv_used_bytes") == 0
     retry = server.complete(random_tokens(900), max_tokens=1)
     assert retry.usage.prompt_tokens_details.cached_tokens >= 256
 
@@ -167,7 +167,7 @@ def test_a_reader_that_never_reads_stalls_nobody(server):
 
 
 def test_a_dead_engine_shows_in_health_and_in_open_streams(server):
-    server.engine.worker.backend = None
+    server.engine.runner.run = None
     with pytest.raises(openai.APIError, match="engine stopped"):
         list(server.complete("the", stream=True))
     assert (server.fetch("/health").status, server.fetch("/live").status) == (503, 200)

@@ -25,10 +25,14 @@ def llm(tiny_llama):
         yield llm
 
 
+def totals(llm):
+    return llm._service.stats().totals
+
+
 def test_generate_batches_its_prompts(llm):
     prompts = ["the", [5, 6, 7], HELLO] * 100
     results = llm.generate(prompts, SEEDED)
-    assert engine_of(llm).counters.steps < 100
+    assert totals(llm)["steps"] < 100
     alone = [llm.generate("the", SEEDED)[0], llm.generate([5, 6, 7], SEEDED)[0]]
     alone.append(llm.chat(HELLO, SEEDED))
     assert [r.token_ids for r in results] == [r.token_ids for r in alone] * 100
@@ -47,7 +51,7 @@ def test_choices_differ_and_share_their_prompt(tiny_llama, prefix_cache):
         results = llm.generate(random_tokens(321), SamplingParams(n=4, max_tokens=5, min_tokens=5))
         assert [r.choice for r in results] == [0, 1, 2, 3]
         assert len({tuple(r.token_ids) for r in results}) == 4
-        assert engine_of(llm).counters.computed_tokens == 320 + 4 * 5
+        assert totals(llm)["computed_tokens"] == 320 + 4 * 5
 
 
 def test_a_second_turn_reuses_the_first(llm):
@@ -122,23 +126,22 @@ def test_keywords_come_before_variables(tiny_llama, monkeypatch):
 
 
 def test_dropping_a_stream_stops_its_work(smol):
-    engine = engine_of(smol)
-    before = engine.counters.generated_tokens
+    before = totals(smol)["generated_tokens"]
     for _ in smol.stream("Hi", ENDLESS):
         break
-    wait_until(lambda: not engine.jobs)
-    assert engine.scheduler.pool.num_used == 0
-    assert engine.counters.generated_tokens - before < 100
+    wait_until(lambda: not engine_of(smol).jobs)
+    assert totals(smol)["kv_used_bytes"] == 0
+    assert totals(smol)["generated_tokens"] - before < 100
 
 
 def test_a_fault_in_sampling_fails_that_request_only(smol):
     expected = smol.generate("Hi", SEEDED)[0].text
-    draw = Sampler.draw
+    next_draw = Sampler.next_draw
 
-    def faulty(self, logits):
-        return 1 / 0 if self._params.seed == 13 else draw(self, logits)
+    def faulty(self):
+        return 1 / 0 if self._params.seed == 13 else next_draw(self)
 
-    with mock.patch.object(Sampler, "draw", faulty):
+    with mock.patch.object(Sampler, "next_draw", faulty):
         stream = smol.stream("Hi", SEEDED)
         first = next(stream)
         with pytest.raises(ZeroDivisionError):
@@ -147,7 +150,7 @@ def test_a_fault_in_sampling_fails_that_request_only(smol):
 
 
 def test_a_dead_engine_fails_its_callers(llm):
-    engine_of(llm).worker.backend = None
+    engine_of(llm).runner.run = None
     for _ in range(2):
         with pytest.raises(EngineError, match="stopped"):
             llm.generate("the")
@@ -155,13 +158,13 @@ def test_a_dead_engine_fails_its_callers(llm):
 
 def test_closing_fails_open_streams_and_frees_the_model():
     llm = LLM(SMOL)
-    program = weakref.ref(engine_of(llm).worker.backend)
+    runner = weakref.ref(engine_of(llm).runner)
     stream = llm.stream("Hi", ENDLESS)
     next(stream)
     llm.close()
     with pytest.raises(EngineError, match="shut down"):
         list(stream)
-    assert program() is None
+    assert runner() is None
 
 
 def test_a_forgotten_llm_stops_its_thread(tiny_llama):
@@ -194,7 +197,7 @@ def test_async_equals_sync_and_cancels(smol):
             streamed = "".join([piece async for piece in llm.stream("A", SEEDED)])
             endless.cancel()
             await asyncio.to_thread(wait_until, lambda: not engine_of(llm).jobs)
-            assert engine_of(llm).counters.aborted == 1
+            assert totals(llm)["aborted"] == 1
             return [result.text for result in (*many, one)] + [streamed]
 
     assert asyncio.run(main()) == [r.text for r in smol.generate(["A", "B", HELLO, "A"], SEEDED)]

@@ -53,10 +53,10 @@ class Endpoint:
 
 
 @contextlib.contextmanager
-def serving(model, settings=None, may_load=None, **options):
+def serving(model, settings=None, may_load=None, rewrite=None, **options):
     def load():
         assert may_load is None or may_load.wait(60)
-        return Service(str(model), options)
+        return Service(str(model), options, rewrite)
 
     server = Server(ServerOptions(port=0, drain_timeout_s=0, **settings or {}), load)
     thread = threading.Thread(target=server.serve_until_stopped)

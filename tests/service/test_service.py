@@ -1,0 +1,221 @@
+"""Submissions and statistics, which the library, the server and batches all rely on."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import threading
+import weakref
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from firstword import EngineError, RequestError, SamplingParams
+from firstword.batch.rows import read_rows
+from firstword.batch.runner import BatchRun
+from firstword.sampling.sampler import Sampler
+from firstword.service.service import Service
+from support.logits import random_tokens
+from support.waiting import wait_until
+
+ENDLESS = SamplingParams(max_tokens=8000, ignore_eos=True)
+SEEDED = SamplingParams(seed=1, max_tokens=6, ignore_eos=True, n=2)
+
+
+def opened(model, **options):
+    return contextlib.closing(Service(str(model), options))
+
+
+@pytest.fixture
+def service(tiny_llama):
+    with opened(tiny_llama) as service:
+        yield service
+
+
+@pytest.fixture
+def no_cycle_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@contextlib.contextmanager
+def aborting(service, count):
+    """Checks that the block makes the engine drop this many jobs, and leaves nothing running."""
+    before = service.stats().totals["aborted"]
+    yield
+    wait_until(lambda: service.stats().totals["aborted"] == before + count)
+    wait_until(lambda: service.stats().totals["kv_used_bytes"] == 0)
+    totals = service.stats().totals
+    assert totals["running"] == totals["waiting"] == 0
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_for_and_async_for_give_the_same_pieces(service, streamed):
+    prompts = ["the", [5, 6, 7]]
+
+    async def read():
+        with await service.submit_async(prompts, SEEDED, streamed=streamed) as submission:
+            return [piece async for piece in submission]
+
+    results = service.submit(service.prepare(prompts, SEEDED)).results()
+    assert [result.choice for result in results] == [0, 1, 2, 3]
+    with service.submit(service.prepare(prompts, SEEDED), streamed=streamed) as submission:
+        blocking = list(submission)
+    for pieces in (blocking, asyncio.run(read())):
+        for result in results:
+            *earlier, last = own = [piece for piece in pieces if piece.choice == result.choice]
+            assert len(own) == (SEEDED.max_tokens if streamed else 1)
+            assert "".join(own) == last.result.text == result.text
+            assert [token for piece in own for token in piece.token_ids] == result.token_ids
+            assert not any(piece.result for piece in earlier)
+
+
+@pytest.fixture
+def second_choice_fails(monkeypatch):
+    next_draw = Sampler.next_draw
+
+    def faulty(self):
+        if self._choice == 1:
+            raise EngineError("Broken.")
+        return next_draw(self)
+
+    monkeypatch.setattr(Sampler, "next_draw", faulty)
+
+
+def test_an_error_in_one_choice_aborts_the_others(smol, second_choice_fails):
+    with aborting(smol._service, 2), pytest.raises(EngineError, match="Broken"):
+        smol.generate("Hi", replace(ENDLESS, n=3))
+
+
+def test_in_a_batch_it_costs_only_that_row(smol, second_choice_fails, tmp_path):
+    rows = [{"id": 1, "prompt": "Hi", "n": 3}, {"id": 2, "prompt": "Ho", "max_tokens": 2}]
+    batch = BatchRun(smol._service, tmp_path / "out", ENDLESS, None)
+    with aborting(smol._service, 2):
+        batch.run(list(read_rows("\n".join(map(json.dumps, rows)))), lambda: None)
+    failed, answered = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert failed["error"] == "Broken." and "error" not in answered
+
+
+@contextlib.contextmanager
+def held_in_preparation(service):
+    """Gives an event that is set once a request is held. It goes on when the block ends."""
+    began, may_end, prepare = threading.Event(), threading.Event(), service.prepare
+
+    def held(*arguments):
+        began.set()
+        assert may_end.wait(60)
+        return prepare(*arguments)
+
+    with mock.patch.object(service, "prepare", held):
+        try:
+            yield began
+        finally:
+            may_end.set()
+
+
+def test_a_request_cancelled_while_it_is_prepared_leaves_no_job(smol):
+    async def cancel(began):
+        task = asyncio.create_task(smol._service.submit_async("Hi", ENDLESS))
+        assert await asyncio.to_thread(began.wait, 60)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    with aborting(smol._service, 1), held_in_preparation(smol._service) as began:
+        asyncio.run(cancel(began))
+
+
+@pytest.mark.parametrize("way", ["results", "for", "async for", "close"])
+def test_a_finished_submission_is_freed_at_once(service, no_cycle_collector, way):
+    async def read(submission):
+        return [piece async for piece in submission]
+
+    submission = service.submit(service.prepare("the", SEEDED), streamed=True)
+    match way:
+        case "results":
+            submission.results()
+        case "for":
+            list(submission)
+        case "async for":
+            asyncio.run(read(submission))
+        case "close":
+            submission.close()
+    # Every job refers to its submission, so the jobs are gone if it is.
+    submission = weakref.ref(submission)
+    wait_until(lambda: submission() is None, seconds=10)
+
+
+def test_so_is_a_refused_prompt(service, no_cycle_collector):
+    class Tokens(list):
+        """Unlike a list, it can be referred to weakly."""
+
+    async def refused():
+        prompt = Tokens([5] * 2000)
+        with pytest.raises(RequestError, match="2000 tokens"):
+            await service.submit_async(prompt, None)
+        return weakref.ref(prompt)
+
+    prompt = asyncio.run(refused())
+    wait_until(lambda: prompt() is None, seconds=10)
+
+
+def test_closing_ends_the_preparing_threads(service):
+    before = set(threading.enumerate())
+    asyncio.run(service.submit_async("the", SEEDED)).results()
+    started = set(threading.enumerate()) - before
+    assert any(thread.name.startswith("firstword-prepare") for thread in started)
+    service.close()
+    wait_until(lambda: not any(thread.is_alive() for thread in started))
+
+
+def test_closing_fails_a_request_that_is_being_prepared(service):
+    async def main():
+        with held_in_preparation(service) as began:
+            task = asyncio.create_task(service.submit_async("the", None))
+            assert await asyncio.to_thread(began.wait, 60)
+            service.close()
+        await task
+
+    with pytest.raises(EngineError, match="shut down"):
+        asyncio.run(main())
+
+
+def test_closing_fails_a_request_that_has_just_found_room(service, monkeypatch):
+    hand_over = service._preparing.submit
+
+    def too_late(work):
+        service.close()
+        return hand_over(work)
+
+    monkeypatch.setattr(service._preparing, "submit", too_late)
+    with pytest.raises(EngineError, match="shut down"):
+        asyncio.run(service.submit_async("the", None))
+
+
+@pytest.mark.parametrize(("family", "kind"), [("gemma3_text", "window"), ("qwen3_5_text", "state")])
+def test_statistics_cover_every_cache_group(tiny_of, family, kind):
+    with opened(tiny_of(family), kv_memory="512tokens", draft="off") as service:
+        full, other = groups = service.setup.groups
+        assert (full.kind, other.kind) == ("full", kind)
+        runner, seen = service._router.engine.runner, []
+        run = runner.run
+
+        def watched(plan):
+            seen.append(service.stats())
+            return run(plan)
+
+        runner.run = watched
+        service.submit(service.prepare(random_tokens(35), replace(SEEDED, n=1))).results()
+        busy, idle = seen[-1].totals, service.stats().totals
+        [blocks] = service.stats().block_maps(cells=32)
+
+    # The 40 positions take three blocks of KV, two of them whole, and one recurrent state.
+    used = 3 * full.block_bytes + (3 if kind == "window" else 1) * other.block_bytes
+    capacity = sum(group.num_blocks * group.block_bytes for group in groups)
+    assert (busy["running"], seen[-1].largest_batch, busy["kv_used_bytes"]) == (1, 1, used)
+    assert (busy["kv_capacity_bytes"], busy["kv_usage"]) == (capacity, used / capacity)
+    assert (idle["running"], idle["kv_used_bytes"], idle["computed_tokens"]) == (0, 0, 40)
+    assert idle["kv_cached_bytes"] >= 2 * full.block_bytes + other.block_bytes
+    assert sorted(blocks.cells) == ["c"] * 2 + ["f"] * 30
