@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from firstword import LLM, SamplingParams
-from firstword.ops.isa import runnable_isas
+from firstword.devices.cpu.isa import runnable_isas
 from support.checkpoints import FAMILIES, SMOL
 from support.logits import (
     FOREIGN_TEXT,
+    assert_no_block_is_held,
     assert_same_bits,
     drawn_logits,
     engine_of,
@@ -50,19 +51,19 @@ def formats(case):
 
 def test_any_chunking(tiny, formats):
     with LLM(tiny, **formats) as llm:
-        backend = engine_of(llm).worker.backend
-        expected = run_chunks(backend, TOKENS)
+        runner = engine_of(llm).runner
+        expected = run_chunks(runner, TOKENS)
         for sizes in [(1,), (2, 3, 5, 7), (17,), (255, 2, 31)]:
-            run_chunks(backend, random_tokens(800, seed=1))  # leaves other keys in the pages
-            assert_same_bits(run_chunks(backend, TOKENS, sizes), expected)
+            run_chunks(runner, random_tokens(800, seed=1))  # leaves other keys in the blocks
+            assert_same_bits(run_chunks(runner, TOKENS, sizes), expected)
 
 
 def test_the_cache_equals_recomputation(tiny, formats):
     with LLM(tiny, **formats) as llm:
-        backend = engine_of(llm).worker.backend
-        cached = run_chunks(backend, TOKENS[:70], (1,))
+        runner = engine_of(llm).runner
+        cached = run_chunks(runner, TOKENS[:70], (1,))
         for length in (1, 16, 17, 70):
-            assert_same_bits(run_chunks(backend, TOKENS[:length])[-1], cached[length - 1])
+            assert_same_bits(run_chunks(runner, TOKENS[:length])[-1], cached[length - 1])
 
 
 def test_alone_and_in_a_batch(tiny, formats):
@@ -70,8 +71,8 @@ def test_alone_and_in_a_batch(tiny, formats):
     texts = [random_tokens(length, seed=length) for length in (600, 3, 90, 300)]
     tables = rng.permutation(4 * 40).reshape(4, 40).tolist()
     with LLM(tiny, **formats) as llm:
-        backend = engine_of(llm).worker.backend
-        alone = [run_chunks(backend, text) for text in texts]
+        runner = engine_of(llm).runner
+        alone = [run_chunks(runner, text) for text in texts]
         together = [[] for _ in texts]
         while any(len(rows) < len(text) for rows, text in zip(together, texts, strict=True)):
             spans = {
@@ -79,7 +80,8 @@ def test_alone_and_in_a_batch(tiny, formats):
                 for i, (rows, text) in enumerate(zip(together, texts, strict=True))
                 if len(rows) < len(text)
             }
-            logits = backend.run(plan_for(list(spans.values()), slots=spans))
+            plan = plan_for(runner.groups, list(spans.values()), states=[(i, i) for i in spans])
+            logits = runner.outputs(plan)
             for i, (tokens, _, _) in spans.items():
                 together[i] += [next(logits).copy() for _ in tokens]
     for rows, expected in zip(together, alone, strict=True):
@@ -160,6 +162,4 @@ def test_prefix_hits_preemption_and_tight_steps(tiny, formats):
         got, engine = six_streams(tiny, batched=True, kv_memory="256tokens", **options, **formats)
         assert got == expected
         assert engine.scheduler.num_preemptions > 0
-        for pool in (engine.scheduler.pool, engine.scheduler.side.pool):
-            assert pool.num_used == 0
-            pool.audit()
+        assert_no_block_is_held(engine)

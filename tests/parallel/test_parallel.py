@@ -8,17 +8,18 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from firstword import LLM, EngineError, ModelError, OptionError, SamplingParams
-from firstword.parallel import cluster, job
+from firstword.parallel import cluster, launch, mpi_job
 from support.checkpoints import FAMILIES, SMOL, copy_of
 from support.commands import FIRSTWORD, require
 from support.hosts import ADDRESSES, ip, two_hosts
-from support.logits import drawn_logits, random_tokens
+from support.logits import drawn_logits, random_tokens, wait_for_release
 from support.serving import serving
 from support.waiting import wait_until
 
@@ -37,12 +38,16 @@ PARAMS = [
 ]
 
 
+def sampled(llm, cache_salt="sampled"):
+    """The salt keeps it from finding what `answers` has left in the caches."""
+    results = llm.generate(PROMPTS, [replace(params, cache_salt=cache_salt) for params in PARAMS])
+    return [(r.token_ids, r.logprobs, r.prompt_logprobs) for r in results]
+
+
 def answers(llm):
+    """Recording the logits takes sampling away from the ranks, so `sampled` is checked too."""
     with drawn_logits() as logits:
-        results = llm.generate(PROMPTS, PARAMS)
-    # A replica that prefills draws a token too, and drops it.
-    drawn = {stream: list(dict.fromkeys(rows)) for stream, rows in logits.items()}
-    return [(r.token_ids, r.logprobs, r.prompt_logprobs) for r in results], drawn
+        return sampled(llm, cache_salt=None), dict(logits)
 
 
 @functools.cache
@@ -52,11 +57,11 @@ def alone(model, **formats):
 
 
 def engines(llm):
-    return llm._service.router.engines
+    return llm._service._router.engines
 
 
 def pids(service):
-    return [report["pid"] for _, report in sorted(service.cluster.job.reports.items())]
+    return [report["pid"] for _, report in sorted(service._cluster.job.reports.items())]
 
 
 def is_alive(pid):
@@ -64,13 +69,6 @@ def is_alive(pid):
         return ") Z" not in Path(f"/proc/{pid}/stat").read_text()
     except OSError:
         return False
-
-
-def assert_no_block_is_held(llm):
-    pools = [p for e in engines(llm) for p in (e.scheduler.pool, e.scheduler.side.pool)]
-    wait_until(lambda: not any(pool.num_used for pool in pools))
-    for pool in pools:
-        pool.audit()
 
 
 @pytest.mark.parametrize("weights", ["q8", "q4"])
@@ -91,12 +89,14 @@ def assert_no_block_is_held(llm):
 def test_a_layout_gives_the_bits_of_one_process(tiny_of, layout, weights):
     model = tiny_of("llama deep")
     with LLM(model, weights=weights, kv_memory="224tokens", **layout) as llm:
-        assert answers(llm) == alone(model, weights=weights, kv_cache=layout.get("kv_cache"))
+        expected = alone(model, weights=weights, kv_cache=layout.get("kv_cache"))
+        assert answers(llm) == expected
         assert sum(engine.counters.cached_tokens for engine in engines(llm))
         assert sum(engine.scheduler.num_preemptions for engine in engines(llm))
         assert all(engine.counters.steps for engine in engines(llm))
-        assert bool(llm._service.router.traffic.moved_bytes) == ("prefill_replicas" in layout)
-        assert_no_block_is_held(llm)
+        assert bool(llm._service._router.traffic.moved_bytes) == ("prefill_replicas" in layout)
+        assert sampled(llm) == expected[0]
+        wait_for_release(*engines(llm))
         ranks = pids(llm._service)
     assert not any(map(is_alive, ranks))
 
@@ -106,16 +106,18 @@ def test_every_family_can_be_split(tiny_of, family):
     stages = 1 if family == "gemma4_text" else 2  # all its layers share KV
     with LLM(tiny_of(family), tensor_parallel=2, pipeline_parallel=stages) as llm:
         assert answers(llm) == alone(tiny_of(family))
+        assert sampled(llm) == alone(tiny_of(family))[0]
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
-def test_windows_and_states_are_handed_over(tiny_of, family):
+def test_windows_and_states_are_transferred(tiny_of, family):
     with LLM(tiny_of(family), prefill_replicas=1, pipeline_parallel=2) as llm:
         assert answers(llm) == alone(tiny_of(family))
+        assert sampled(llm) == alone(tiny_of(family))[0]
         computed = engines(llm)[0].counters.computed_tokens
         llm.generate(random_tokens(300, seed=9), SamplingParams(max_tokens=1))
         assert engines(llm)[0].counters.computed_tokens - computed <= 32
-        assert_no_block_is_held(llm)
+        wait_for_release(*engines(llm))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
@@ -123,7 +125,7 @@ def test_a_long_prompt_has_chunks_in_both_stages_at_once(tiny_of, family):
     first, depths = random_tokens(700), []
     params = SamplingParams(seed=1, max_tokens=4, logprobs=2, prompt_logprobs=1)
 
-    def scores(llm):
+    def logprobs(llm):
         prompts = first, first[:690] + random_tokens(300, seed=1)
         results = [llm.generate(prompt, params)[0] for prompt in prompts]
         assert results[1].cached_tokens
@@ -132,13 +134,13 @@ def test_a_long_prompt_has_chunks_in_both_stages_at_once(tiny_of, family):
     with LLM(tiny_of(family)) as one, LLM(tiny_of(family), pipeline_parallel=2) as two:
         scheduler, record = engines(two)[0].scheduler, engines(two)[0].scheduler.record
 
-        def watched(chunk, scores):
+        def watched(chunk, prompt_logprobs):
             depths.append(len(chunk.sequence.in_flight))
-            record(chunk, scores)
+            record(chunk, prompt_logprobs)
 
         scheduler.record = watched
-        assert scores(two) == scores(one) and max(depths) == 2
-        assert_no_block_is_held(two)
+        assert logprobs(two) == logprobs(one) and max(depths) == 2
+        wait_for_release(*engines(two))
 
 
 def test_a_real_model_whose_heads_do_not_divide(smol):
@@ -148,15 +150,15 @@ def test_a_real_model_whose_heads_do_not_divide(smol):
     )
     with LLM(SMOL, tensor_parallel=2) as llm:
         assert llm.chat(chat, params).logprobs == smol.chat(chat, params).logprobs
-        reports, setup = llm._service.cluster.job.reports.values(), llm._service.setup
-    assert sum(report["block_bytes"] for report in reports) == 16 * setup.kv_bytes_per_token
+        reports, setup = llm._service._cluster.job.reports.values(), llm._service.setup
+    assert sum(report["block_bytes"][0] for report in reports) == 16 * setup.kv_bytes_per_token
     assert all(report["weight_bytes"] < 0.7 * setup.weight_bytes for report in reports)
 
 
-def test_only_the_pages_that_a_replica_lacks_are_sent(tiny_llama):
+def test_only_the_blocks_that_a_replica_lacks_are_sent(tiny_llama):
     first, one = random_tokens(161), SamplingParams(max_tokens=1)
     with LLM(tiny_llama, prefill_replicas=1, kv_cache="q8") as llm:
-        traffic, block = llm._service.router.traffic, llm._service.setup.appetite.block
+        traffic, block = llm._service._router.traffic, llm._service.setup.groups[0].block_bytes
         assert llm.generate(first, one)[0].cached_tokens == 0
         assert traffic.moved_bytes == 10 * block
         assert llm.generate(first + random_tokens(80, seed=1), one)[0].cached_tokens == 160
@@ -164,7 +166,7 @@ def test_only_the_pages_that_a_replica_lacks_are_sent(tiny_llama):
         assert engines(llm)[0].counters.computed_tokens == 2
         stream = llm.stream(random_tokens(900, seed=2), SamplingParams(max_tokens=100))
         next(stream), stream.close()
-        assert_no_block_is_held(llm)
+        wait_for_release(*engines(llm))
 
 
 def test_replicas_are_chosen_by_prefix_and_load(tiny_llama):
@@ -187,17 +189,17 @@ def test_replicas_are_chosen_by_prefix_and_load(tiny_llama):
     ],
 )
 def test_losing_a_rank_loses_and_repeats_no_token(tiny_llama, monkeypatch, layout, rank, stop):
-    monkeypatch.setattr(job, "SILENT_BEATS", 4)
+    monkeypatch.setattr(mpi_job, "SILENT_BEATS", 4)
     settings = {"max_tokens": 900, "seed": 1, "extra_body": {"ignore_eos": True}, "logprobs": 0}
     with serving(tiny_llama, **layout) as server:
         expected = server.complete(SHARED, **settings).choices[0].logprobs.token_logprobs
-        before, scores = pids(server.service), []
+        before, logprobs = pids(server.service), []
         for chunk in server.complete(SHARED, stream=True, **settings):
-            if not scores:
+            if not logprobs:
                 os.kill(before[rank], stop)
                 wait_until(lambda: server.fetch("/health").status == 503)
-            scores += chunk.choices[0].logprobs.token_logprobs
-        assert scores == expected
+            logprobs += chunk.choices[0].logprobs.token_logprobs
+        assert logprobs == expected
         wait_until(lambda: server.fetch("/health").status == 200)
         # The prefix cache went with the ranks.
         assert server.complete(SHARED, **settings).choices[0].logprobs.token_logprobs == expected
@@ -208,7 +210,7 @@ def test_restarts_are_bounded(tiny_llama, monkeypatch):
     monkeypatch.setattr(cluster, "MAX_RESTARTS", 1)
     with LLM(tiny_llama, tensor_parallel=2) as llm:
         os.kill(pids(llm._service)[0], signal.SIGKILL)
-        wait_until(lambda: llm._service.cluster.restarts)
+        wait_until(lambda: llm._service._cluster.restarts)
         os.kill(pids(llm._service)[0], signal.SIGKILL)
         with pytest.raises(EngineError, match="given up"):
             llm.generate(SHARED, SamplingParams(max_tokens=900, ignore_eos=True))
@@ -217,7 +219,7 @@ def test_restarts_are_bounded(tiny_llama, monkeypatch):
 def test_ranks_share_the_cores_rest_when_idle_and_end_with_their_server(tiny_llama):
     script = (
         "import sys, firstword; llm = firstword.LLM(sys.argv[1], tensor_parallel=2);"
-        "llm.generate('a'); print([r['pid'] for r in llm._service.cluster.job.reports.values()]);"
+        "llm.generate('a'); print([r['pid'] for r in llm._service._cluster.job.reports.values()]);"
         "sys.stdout.flush(); sys.stdin.read()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -293,7 +295,7 @@ def test_a_restart_waits_out_a_short_outage(tiny_llama, monkeypatch):
     monkeypatch.setattr(cluster, "_PAUSE_S", 0.2)
     with LLM(tiny_llama, tensor_parallel=2) as llm:
         outage = [OptionError("Cannot reach b"), "127.0.0.1"]
-        with mock.patch.object(job.launch, "own_address", side_effect=outage):
+        with mock.patch.object(launch, "own_address", side_effect=outage):
             os.kill(pids(llm._service)[0], signal.SIGKILL)
             assert answers(llm) == alone(tiny_llama)
 
@@ -301,7 +303,7 @@ def test_a_restart_waits_out_a_short_outage(tiny_llama, monkeypatch):
 def test_a_forked_child_does_not_end_the_ranks(tiny_llama):
     with LLM(tiny_llama, tensor_parallel=2) as llm:
         if (child := os.fork()) == 0:
-            llm._service.cluster.close()
+            llm._service._cluster.close()
             os._exit(0)
         os.waitpid(child, 0)
-        assert llm.generate("a") and llm._service.cluster.restarts == 0
+        assert llm.generate("a") and llm._service._cluster.restarts == 0

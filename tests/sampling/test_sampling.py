@@ -4,20 +4,35 @@ import torch
 import transformers
 
 from firstword import LLM, EngineError, RequestError, SamplingParams
-from firstword.ops.isa import choose_isa, runnable_isas
-from firstword.sampling.sampler import Sampler, score
+from firstword.devices.cpu.isa import choose_isa, runnable_isas
+from firstword.sampling.sampler import Sampler, as_logprob, require_finite
+from firstword.step import Draw, Sample
 from support.checkpoints import copy_of, edit_json
 from support.logits import log_softmax
 
+FASTEST = choose_isa()
 
-def sampler(prompt=(0,), choice=0, isa=None, **settings):
+
+def sampler(prompt=(0,), choice=0, **settings):
     params = SamplingParams(**{"temperature": 1, "top_p": 1, "seed": 0} | settings)
-    return Sampler(isa or choose_isa(), params, prompt, choice, eos_ids=[2])
+    return Sampler(params, prompt, eos_ids=[2]).for_choice(choice)
 
 
-def draws(logits, count, **settings):
+def draw(one, logits, isa=FASTEST):
+    """Takes a sampler through one token, as a step and the engine do between them."""
+    sample = Sample(*isa.sample(logits, one.next_draw()))
+    require_finite(sample)
+    one.accept(sample.token)
+    return sample
+
+
+def draws(logits, count, isa=FASTEST, **settings):
     one, row = sampler(**settings), np.array(logits, np.float32)
-    return [one.draw(row)[0] for _ in range(count)]
+    return [draw(one, row, isa).token for _ in range(count)]
+
+
+def logprob_of(isa, logits, token, top):
+    return as_logprob(Sample(*isa.sample(logits, Draw(given_token=token, top_logprobs=top))))
 
 
 def intended(logits, temperature=1, top_k=0, top_p=1, min_p=0):
@@ -58,7 +73,9 @@ def test_frequencies_fit_the_distribution(settings):
 def test_seeds_and_choices_are_independent():
     flat = np.zeros(8, np.float32)
     for other in (lambda s: sampler(seed=s + 1), lambda s: sampler(seed=s, choice=1)):
-        pairs = [8 * sampler(seed=s).draw(flat)[0] + other(s).draw(flat)[0] for s in range(5000)]
+        pairs = [
+            8 * draw(sampler(seed=s), flat).token + draw(other(s), flat).token for s in range(5000)
+        ]
         assert_fits(pairs, np.full(64, 1 / 64))
 
 
@@ -90,15 +107,15 @@ def test_edge_settings():
     assert draws(logits, 50, seed=-5) == draws(logits, 50, seed=-5) != draws(logits, 50, seed=5)
 
 
-def test_instruction_sets_draw_and_score_alike(isa):
+def test_instruction_sets_give_the_same_tokens_and_logprobs(isa):
     logits = np.random.default_rng(0).normal(0, 3, 5003).astype(np.float32)
     scalar, settings = runnable_isas()["scalar"], {"top_p": 0.9, "top_k": 2000}
     assert draws(logits, 200, isa=isa, **settings) == draws(logits, 200, isa=scalar, **settings)
-    scored = score(isa, logits, 7, 20)
-    assert scored == score(scalar, logits, 7, 20)
-    ids, values = zip(*scored.top, strict=True)
+    given = logprob_of(isa, logits, 7, 20)
+    assert given == logprob_of(scalar, logits, 7, 20)
+    ids, values = zip(*given.top, strict=True)
     assert list(ids) == np.argsort(-logits)[:20].tolist()
-    np.testing.assert_allclose([*values, scored.logprob], log_softmax(logits)[[*ids, 7]], rtol=1e-6)
+    np.testing.assert_allclose([*values, given.logprob], log_softmax(logits)[[*ids, 7]], rtol=1e-6)
 
 
 def test_bias_then_penalties():
@@ -119,9 +136,9 @@ def test_bias_then_penalties():
             torch.tensor([prompt + answer]), torch.tensor(raw + 1.5 * np.eye(12)[4])[None]
         )[0].numpy()
         counts = np.bincount(answer, minlength=12) if answer else np.zeros(12)
-        token, logprob = one.draw(raw)
+        token, logprob, _ = draw(one, raw)
         assert token == (expected - 0.3 * counts - 0.5 * (counts > 0)).argmax()
-        assert logprob.logprob == pytest.approx(log_softmax(raw)[token], abs=1e-5)
+        assert logprob == pytest.approx(log_softmax(raw)[token], abs=1e-5)
         answer.append(token)
 
 

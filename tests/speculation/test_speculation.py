@@ -1,4 +1,4 @@
-"""Guesses never change an answer."""
+"""Draft tokens never change an answer."""
 
 import json
 from itertools import pairwise
@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firstword import LLM, OptionError, SamplingParams
+from firstword import LLM, OptionError, RequestError, SamplingParams
 from firstword.scheduling.sequence import Sequence
-from firstword.speculation.drafter import Budget, Draft
+from firstword.speculation.drafter import Draft, DraftBudget
 from firstword.speculation.lookup import LookupDrafter
-from support.checkpoints import GPT2, SMOL, save_tiny
-from support.logits import drawn_logits, engine_of, random_tokens
+from firstword.structured import guide
+from support.checkpoints import GPT2, SMOL, save_tiny, tiny_tokenizer
+from support.logits import assert_no_block_is_held, drawn_logits, engine_of, random_tokens
 from support.serving import serving
 
 PASSAGE = "The lighthouse keeper climbed ninety steps each night, lit the lamp and wound the clock."
@@ -22,17 +23,17 @@ QUOTE = f"{PASSAGE}\n{PASSAGE}\n{PASSAGE}\nThe lighthouse"
 
 @pytest.fixture
 def eager():
-    """Takes timing out of the decision, so that guesses are made on any machine."""
+    """Takes timing out of the decision, so that drafts are made on any machine."""
 
     def is_worth(self, chance, rows=1, drafting_s=0):
         return rows <= self.rows_left and chance > 0.02 * rows
 
-    with mock.patch.object(Budget, "is_worth", is_worth):
+    with mock.patch.object(DraftBudget, "is_worth", is_worth):
         yield
 
 
 class Scripted:
-    """Knows the answers, and spoils every `period`th guess."""
+    """Knows the answers, and spoils every `period`th draft token."""
 
     def __init__(self, results, period=10**9):
         self.texts = [result.prompt_token_ids + result.token_ids + [5] * 30 for result in results]
@@ -44,7 +45,7 @@ class Scripted:
             text = next(text for text in self.texts if text[: len(known)] == known)
             for token in text[len(known) :][: min(draft.room, budget.rows_left)]:
                 self.count += 1
-                draft.guesses.append(token if self.count % self.period else (token + 1) % 300)
+                draft.tokens.append(token if self.count % self.period else (token + 1) % 300)
                 budget.take(1)
 
     def forget(self, sequence):
@@ -56,14 +57,7 @@ def answers(model, prompts, params, drafter=None, **options):
         engine = engine_of(llm)
         engine.drafter = drafter or engine.drafter
         results = llm.generate(prompts, params)
-        for pool in (
-            engine.scheduler.pool,
-            engine.scheduler.side.pool,
-            getattr(engine.drafter, "pool", None),
-        ):
-            if pool:
-                pool.audit()
-                assert pool.num_used == 0
+        assert_no_block_is_held(engine)
     return results
 
 
@@ -150,7 +144,7 @@ def test_an_unrelated_draft_model_of_another_size(eager, tiny_llama, tmp_path, c
 def test_accepted_runs_are_cut_in_the_right_place(settings, options, reason):
     params = SamplingParams(**{"temperature": 0, "max_tokens": 60} | settings)
     plain = answers(SMOL, QUOTE, params, draft="off", **options)
-    # It guesses on past the end: what the model would say if nothing stopped it.
+    # It drafts on past the end: what the model would say if nothing stopped it.
     endless = {key: value for key, value in settings.items() if key in ("logit_bias", "min_tokens")}
     beyond = answers(
         SMOL, QUOTE, SamplingParams(temperature=0, max_tokens=60, **endless), draft="off"
@@ -160,7 +154,7 @@ def test_accepted_runs_are_cut_in_the_right_place(settings, options, reason):
     assert accepted(results) >= len(plain[0].token_ids) - 3
 
 
-def test_no_wrong_guess_reaches_the_prefix_cache(tiny_llama):
+def test_no_wrong_draft_token_reaches_the_prefix_cache(tiny_llama):
     params = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, logprobs=1)
     [plain] = answers(tiny_llama, [random_tokens(10)], params, draft="off")
     text = plain.prompt_token_ids + plain.token_ids
@@ -169,21 +163,87 @@ def test_no_wrong_guess_reaches_the_prefix_cache(tiny_llama):
         engine.drafter = Scripted([plain], period=9)
         llm.generate(plain.prompt_token_ids, params)
         engine.drafter = None
-        assert engine.scheduler.pool.num_cached == len(text) // 16
+        assert engine.scheduler.caches[0].pool.num_cached == len(text) // 16
         [warm] = llm.generate(text, params)
     assert warm.cached_tokens == 96
     assert visible([warm]) == visible(answers(tiny_llama, [text], params, draft="off"))
 
 
+@pytest.mark.parametrize("period", [2, 5, 10**9])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"regex": "[a-h]{20}(x|yz)[0-9]{9}"},
+        {"regex": "[a-h]{3,60}", "min_tokens": 25, "logit_bias": {2: 100}},
+        {"regex": "[a-h]{30}", "min_tokens": 50},
+        {"min_tokens": 25, "logit_bias": {2: 100}},
+    ],
+    ids=str,
+)
+def test_a_drafts_rows_are_sampled_as_without_drafts(eager, tiny_llama, settings, period):
+    """The drafts run on past the grammar's end, and many of the spoiled tokens break it."""
+    penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.5}
+    prompts = [random_tokens(9, seed=i) for i in range(4)]
+    params = [
+        SamplingParams(seed=i, temperature=i % 2, max_tokens=70, logprobs=2, **penalties | settings)
+        for i in range(4)
+    ]
+    plain = answers(tiny_llama, prompts, params, draft="off")
+    assert {result.finish_reason for result in plain} == {"stop"}
+    results = answers(tiny_llama, prompts, params, Scripted(plain, period))
+    assert visible(results) == visible(plain) and accepted(results) > 0
+
+
+class Insisting:
+    """Always drafts the same tokens."""
+
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def propose(self, drafts, budget):
+        for draft in drafts:
+            draft.tokens += self.tokens[: draft.room]
+
+    def forget(self, sequence):
+        pass
+
+
+def test_a_grammar_fails_only_where_the_answer_goes(eager, tiny_llama, monkeypatch):
+    monkeypatch.setattr(guide, "MAX_FORCED_BYTES", 50)
+    a, b, c = map(tiny_tokenizer().token_to_id, "abc")
+
+    def answer(bias, drafter=None):
+        params = SamplingParams(regex="a[ad]*(bc{99})?", seed=1, max_tokens=20, logit_bias=bias)
+        return answers(tiny_llama, [[5]], params, drafter, draft="off")
+
+    results = answer({a: 100}, Insisting([a, b, c]))
+    assert visible(results) == visible(answer({a: 100})) and accepted(results) > 5
+    for drafter in (None, Insisting([b, c])):
+        with pytest.raises(RequestError, match="may force 50 bytes"):
+            answer({b: 100}, drafter)
+
+
+def test_forced_tokens_are_not_drafted_for_a_request_that_wants_no_tokens(eager, tiny_of):
+    """With a prefix hit, one row is left, as in decoding. Drafts would pass the last position."""
+    prompt, choice = random_tokens(1009), [" ".join(["word"] * 45)]
+    with LLM(tiny_of("gpt2")) as llm:
+        for cached_tokens in (0, 1008):
+            [result] = llm.generate(prompt, SamplingParams(max_tokens=0, choice=choice))
+            assert (result.token_ids, result.finish_reason) == ([], "length")
+            assert (result.cached_tokens, result.timings.drafted_tokens) == (cached_tokens, 0)
+        [result] = llm.generate(prompt, SamplingParams(choice=choice))
+        assert len(result.token_ids) == 15 and result.timings.drafted_tokens > 0
+
+
 def budget(sequences=1, row_s=0.05, **changes):
     values = {"tokens": sequences, "seconds": 1.0, "rows_left": 200, "limit_s": 100} | changes
-    return Budget(row_s=row_s, **values)
+    return DraftBudget(row_s=row_s, **values)
 
 
 def lookup(tokens, allowed=None, drafter=None, sequence=None):
     draft = Draft(sequence or Sequence(list(tokens)), None, room=8)
     (drafter or LookupDrafter()).propose([draft], allowed or budget(row_s=0.001))
-    return draft.guesses
+    return draft.tokens
 
 
 def test_lookup_continues_the_longest_match():
@@ -192,7 +252,7 @@ def test_lookup_continues_the_longest_match():
     assert lookup(range(50)) == []
 
 
-def test_guesses_shrink_as_rows_cost_more():
+def test_drafts_shrink_as_rows_cost_more():
     text = [*range(40), *range(20)]
     counts = [len(lookup(text, budget(row_s=cost))) for cost in (0.01, 0.3, 1.0)]
     assert counts[0] == 8 and 0 < counts[1] < 8 and counts[2] == 0
@@ -205,18 +265,18 @@ def test_lookup_learns_that_it_is_wrong():
     for ending in range(100, 140):  # the same four tokens, never followed by the same fifth
         for token in (1, 2, 3, 4, ending):
             sequence.tokens.append(token)
-            guesses = lookup(None, budget(row_s=0.2), drafter, sequence)
-            counts += [len(guesses)] if token == 4 else []
+            drafted = lookup(None, budget(row_s=0.2), drafter, sequence)
+            counts += [len(drafted)] if token == 4 else []
     assert counts[1] > 0 and counts[-1] == 0
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=40), max_size=20))
-def test_lookup_guesses_what_once_followed_the_last_token(runs):
+def test_lookup_drafts_what_once_followed_the_last_token(runs):
     drafter, sequence = LookupDrafter(), Sequence([0])
     for run in runs:
         sequence.tokens += run
-        for guess in lookup(None, None, drafter, sequence)[:1]:
-            assert (sequence.tokens[-1], guess) in pairwise(sequence.tokens)
+        for drafted in lookup(None, None, drafter, sequence)[:1]:
+            assert (sequence.tokens[-1], drafted) in pairwise(sequence.tokens)
 
 
 def test_another_tokenizer_is_refused_by_name():
@@ -225,7 +285,7 @@ def test_another_tokenizer_is_refused_by_name():
 
 
 @pytest.mark.parametrize("draft", ["lookup", "llama", "qwen3_5_text"])
-def test_a_recurrent_model_says_so_and_goes_on_without_guesses(eager, tiny_of, draft, caplog):
+def test_a_recurrent_model_says_so_and_goes_on_without_drafts(eager, tiny_of, draft, caplog):
     caplog.set_level("INFO")
     target = tiny_of("llama" if draft == "qwen3_5_text" else "qwen3_5_text")
     draft = draft if draft == "lookup" else tiny_of(draft)

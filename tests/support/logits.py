@@ -17,7 +17,9 @@ from firstword.devices.cpu.runner import CpuRunner
 from firstword.devices.cpu.stages import STEP_ROWS
 from firstword.engine.tasks import Generate
 from firstword.parallel.remote import RemoteRunner
+from firstword.speculation.draft_model import ModelDrafter
 from firstword.step import BLOCK_TOKENS, Sample, StepPlan
+from support.waiting import wait_until
 
 # Prose and code that come with Python.
 FOREIGN_TEXT = inspect.getsource(textwrap)
@@ -25,6 +27,21 @@ FOREIGN_TEXT = inspect.getsource(textwrap)
 
 def engine_of(llm):
     return llm._service._router.engine
+
+
+def assert_no_block_is_held(*engines):
+    caches = [cache for engine in engines for cache in engine.scheduler.caches]
+    drafters = [getattr(engine, "drafter", None) for engine in engines]  # a closed one has none
+    caches += [d.cache for d in drafters if isinstance(d, ModelDrafter)]
+    for cache in caches:
+        assert cache.pool.num_used == 0
+        cache.pool.audit()
+
+
+def wait_for_release(*engines):
+    """A KV transfer's blocks are released on each engine's own thread, after the answer ends."""
+    wait_until(lambda: not any(c.pool.num_used for e in engines for c in e.scheduler.caches))
+    assert_no_block_is_held(*engines)
 
 
 def plan_for(groups, spans, states=()):
