@@ -151,6 +151,11 @@ class KVTransfer:
         for job in self._jobs:
             job.started_at = self._stand_in.started_at
             job.sequence.num_cached_tokens = computed.num_cached_tokens
+            # A job that lacked any log-probability would have to start a block earlier, and the
+            # window or the snapshot for that length has not been copied.
+            wanted, known = job.sequence.prompt_top, computed.prompt_top
+            if wanted is not None and known is not None and wanted <= known:
+                job.sequence.prompt_logprobs = list(computed.prompt_logprobs)
             engine.add(job)
         self._open_transfers.discard(self)
 
