@@ -14,6 +14,7 @@ from firstword.worker import resources as resources_module
 from firstword.worker.memory import blocks_for_one_sequence, room_for_pools
 from firstword.worker.resources import Resources, resources
 from firstword.worker.weights import WeightLoader
+from support.checkpoints import copy_of, edit_json
 from support.logits import engine_of, random_tokens
 
 MIB, CONTEXT, STEP_ROWS = 1 << 20, 1024, 256
@@ -110,11 +111,26 @@ def test_a_size_that_was_asked_for_is_claimed_at_once(machine, tiny_llama):
         fixed = machine.claimed_bytes()
     with LLM(tiny_llama, kv_memory="600MiB") as llm:
         assert machine.claimed_bytes() == fixed + 600 * MIB and touched_bytes(llm) == 0
-        spare = resources().spare_pool_bytes("host")
-        assert spare == room_for_pools(machine.memory - fixed - 600 * MIB)
-        with pytest.raises(OptionError, match="the weights leave"):
-            LLM(tiny_llama, kv_memory="600MiB")
-    LLM(tiny_llama, kv_memory="600MiB").close()
+        with LLM(tiny_llama) as other:
+            capacity = other._service.stats().totals["kv_capacity_bytes"]
+            assert capacity <= room_for_pools(machine.memory - 2 * fixed - 600 * MIB)
+
+
+def test_a_size_that_was_asked_for_needs_only_to_be_free(machine, tiny_llama):
+    """Running a notebook's cell again opens the new model before it lets go of the old one."""
+    with LLM(tiny_llama, kv_memory="600MiB"), LLM(tiny_llama, kv_memory="600MiB") as again:
+        assert fill(again)
+    with pytest.raises(OptionError, match="the weights leave"):
+        LLM(tiny_llama, kv_memory="1100MiB")
+
+
+def test_an_idle_model_with_a_long_context_leaves_half_to_another(machine, tiny_llama, tmp_path):
+    long = copy_of(tiny_llama, tmp_path)
+    edit_json(long / "config.json", max_position_embeddings=1 << 20)
+    budget = machine.leave_for_two(tiny_llama, contexts=6)
+    with LLM(long), LLM(tiny_llama) as busy:
+        fill(busy)
+        assert 0.45 * budget < touched_bytes(busy) < 0.55 * budget
 
 
 def test_a_failed_load_leaves_no_claim(machine, tiny_llama):

@@ -103,7 +103,10 @@ def build_runner(
     graph, step_rows = rewrite(whole), device.limits.step_rows
 
     scratch_bytes = device.scratch_bytes(graph)
-    left = owner.unclaimed_bytes(device) // (rank.ranks_on_host if rank else 1) - scratch_bytes
+    available = owner.unclaimed_bytes(device)
+    if options.kv_memory:  # the user has chosen, perhaps to replace a model that is still open
+        available = device.free_bytes()
+    left = available // (rank.ranks_on_host if rank else 1) - scratch_bytes
     who = f"Each rank of {source.name}" if rank else source.name
     # The first check comes before the download, which asking for the real layouts starts.
     require_room(

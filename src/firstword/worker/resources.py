@@ -20,8 +20,8 @@ class Claim:
     """One model's part of the budget: its weights and scratch, and the blocks that it may touch.
 
     A pool's memory costs nothing until a block is first used. So a pool of the default size claims
-    its blocks as it needs them, and the pools of several models together stay within the budget.
-    Each is sure of `assured` blocks, enough for one whole context, so none can stall for good.
+    its blocks as it needs them, from a budget that all models share. Even past that budget, each
+    is sure of `assured` blocks, enough for one whole context, so none can stall for good.
     Pools whose size was asked for are claimed `at_once` instead.
     """
 
@@ -46,18 +46,16 @@ class Claim:
     def pool_bytes(self) -> int:
         return sum(n * g.block_bytes for n, g in zip(self._granted, self._groups, strict=True))
 
-    @property
-    def reserved_bytes(self) -> int:
-        """Other pools must also leave room for the assured blocks that it has not asked for yet."""
+    def reserved_bytes(self, share: int) -> int:
+        """Others must also leave room for its untouched assured blocks, up to `share` bytes."""
         counts = map(max, self._granted, self._assured)
-        return sum(n * g.block_bytes for n, g in zip(counts, self._groups, strict=True))
+        wanted = sum(n * g.block_bytes for n, g in zip(counts, self._groups, strict=True))
+        return max(self.pool_bytes, min(wanted, share))
 
     def grant(self, group: int, wanted: int) -> int:
         """Asks for `wanted` blocks of a cache group in all, and returns how many it may have."""
         with self._owner.lock:
-            spare = (
-                self._owner.spare_pool_bytes(self.memory_kind) // self._groups[group].block_bytes
-            )
+            spare = self._owner.spare_pool_bytes(self) // self._groups[group].block_bytes
             allowed = max(self._assured[group], self._granted[group]) + max(0, spare)
             self._granted[group] = max(self._granted[group], min(wanted, allowed))
             return self._granted[group]
@@ -106,11 +104,16 @@ class Resources:
             self._total_bytes[device.memory_kind] = total
             return min(free, total - sum(claim.fixed_bytes + claim.pool_bytes for claim in claims))
 
-    def spare_pool_bytes(self, memory_kind: str) -> int:
-        """How much further the pools of all models may grow together."""
-        claims = self._claims_on(memory_kind)
-        left = self._total_bytes[memory_kind] - sum(claim.fixed_bytes for claim in claims)
-        return room_for_pools(left) - sum(claim.reserved_bytes for claim in claims)
+    def spare_pool_bytes(self, asking: Claim) -> int:
+        """How far a model's pools may grow beyond their assured blocks.
+
+        An idle model keeps at most an equal share from the others, however long its context is.
+        """
+        others = [claim for claim in self._claims_on(asking.memory_kind) if claim is not asking]
+        fixed_bytes = sum(claim.fixed_bytes for claim in [asking, *others])
+        room = room_for_pools(self._total_bytes[asking.memory_kind] - fixed_bytes)
+        share = room // (1 + len(others))
+        return room - asking.reserved_bytes(room) - sum(c.reserved_bytes(share) for c in others)
 
     def hold(self, claim: Claim) -> None:
         with self.lock:
