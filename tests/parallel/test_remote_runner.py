@@ -66,3 +66,16 @@ def test_blocks_copied_to_other_numbers_continue_alike(tiny_of, family, layout):
                 runner.write_blocks(group, new, data[:, 1:])
         assert_same_bits(logits(40, 45, new), expected := logits(40, 45, old))
         assert not np.array_equal(logits(40, 45, [4, 6, 8]), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "reference"}, {"pipeline_parallel": 2}])
+def test_a_block_that_does_not_exist_is_refused_and_harms_nothing(tiny_llama, options):
+    with LLM(tiny_llama, **options) as llm:
+        runner = engine_of(llm).runner
+        data = runner.read_blocks(0, [0])
+        for block in (-1, runner.groups[0].num_blocks):
+            with pytest.raises(ValueError, match="no such block"):
+                runner.read_blocks(0, [block])
+            with pytest.raises(ValueError, match="no such block"):
+                runner.write_blocks(0, [block], data)
+        assert llm.generate("a") and runner.restarts == 0

@@ -105,6 +105,10 @@ class Runner(ABC):
             copied_bytes += data.nbytes
         done(copied_bytes)
 
+    def _require_blocks(self, group: int, blocks: Sequence[int]) -> None:
+        if not all(0 <= block < self.groups[group].num_blocks for block in blocks):
+            raise ValueError("The cache group has no such block.")
+
     def wait_until_ready(self) -> None:  # noqa: B027 (a local runner is always ready)
         """Waits through a restart, and then brings `restarts` up to date."""
 

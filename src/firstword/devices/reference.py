@@ -63,6 +63,7 @@ class ReferenceRunner(Runner):
         return iter(live[self._graph.output] if self._graph.output else ())
 
     def read_blocks(self, group: int, blocks: Sequence[int]) -> Bytes:
+        self._require_blocks(group, blocks)
         caches = members(self.groups[group], self._graph.caches)
         data = np.zeros((len(blocks), sum(cache.block_floats for cache in caches)), np.float32)
         for block, row in zip(blocks, data, strict=True):
@@ -71,6 +72,7 @@ class ReferenceRunner(Runner):
         return data.view(np.uint8)
 
     def write_blocks(self, group: int, blocks: Sequence[int], data: Bytes) -> None:
+        self._require_blocks(group, blocks)
         caches = members(self.groups[group], self._graph.caches)
         for block, row in zip(blocks, data.view(np.float32), strict=True):
             for cache, part in _by_layer(caches, row):

@@ -64,6 +64,7 @@ class RemoteRunner(Runner):
 
     def read_blocks(self, group: int, blocks: Sequence[int]) -> Bytes:
         """A block's bytes are those of each rank in turn."""
+        self._require_blocks(group, blocks)
         parts = self._job.read_blocks(self._replica, group, blocks)
         sizes = self._block_bytes(group).values()
         return np.hstack(
@@ -74,6 +75,7 @@ class RemoteRunner(Runner):
         )
 
     def write_blocks(self, group: int, blocks: Sequence[int], data: Bytes) -> None:
+        self._require_blocks(group, blocks)
         sizes = self._block_bytes(group)
         if data.shape != (len(blocks), sum(sizes.values())):
             raise ValueError("The data does not have the shape of these blocks.")

@@ -120,11 +120,13 @@ class CpuRunner(Runner):
                 self._program.resume()
 
     def read_blocks(self, group: int, blocks: Sequence[int]) -> Bytes:
+        self._require_blocks(group, blocks)
         return self._pools[group][list(blocks)]
 
     def write_blocks(self, group: int, blocks: Sequence[int], data: Bytes) -> None:
+        self._require_blocks(group, blocks)
         pool = self._pools[group]
-        if data.shape != (len(blocks), pool.shape[1]) or min(blocks, default=0) < 0:
+        if data.shape != (len(blocks), pool.shape[1]):
             raise ValueError("The data does not fit these blocks.")
         pool[list(blocks)] = data
 
