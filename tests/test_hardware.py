@@ -58,6 +58,14 @@ def test_cgroups_version_1(machine):
     assert (hardware.usable_cores(root), hardware.available_bytes(root)) == (3, 2 * GIB)
 
 
+def test_untouched_pools_do_not_keep_the_process_from_forking():
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    pools = [hardware.reserve(memory // 2) for _ in range(5)]
+    if (child := os.fork()) == 0:
+        os._exit(int(pools[0][0]))
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_ranks_take_shares_of_the_mask_within_a_node(machine, monkeypatch):
     nodes = {f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 8 // 4}/a": "" for cpu in range(16)}
     root, taken = machine(nodes), []

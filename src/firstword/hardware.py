@@ -17,6 +17,9 @@ from numpy.typing import NDArray
 from firstword.errors import OptionError
 
 _ROOT = Path("/")
+# Without this flag, Linux refuses to fork a process whose untouched pools exceed its memory.
+# Python names it only from 3.13 on.
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -124,7 +127,7 @@ def reserve(size: int) -> NDArray[np.uint8]:
     They are aligned to a huge page, and use huge pages where the system has them.
     """
     try:
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     except (OSError, OverflowError):
         raise OptionError(
             f"The system refused {format_bytes(size)} of memory. Lower --kv-memory, or raise "
