@@ -8,14 +8,15 @@ export PROMPT
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 MODULES := $(shell find src -type d -not -name __pycache__)
 
-.PHONY: run test lint clean
+.PHONY: run check test lint clean
 
 run: $(VENV)/.installed
 	@$(BIN)/firstword run "$(MODEL)" "$$PROMPT"
 
-test: lint
+check: SELECTION := -m "not slow"
+check test: lint
 	$(BIN)/python tests/fetch_models.py
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(SELECTION)
 
 lint: $(VENV)/.test-tools $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -9,6 +9,8 @@ from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
 from support.logits import random_tokens
 
+pytestmark = pytest.mark.slow
+
 CHAT = [{"role": "user", "content": "the\u2028end"}]
 
 

@@ -14,6 +14,8 @@ from support.commands import FIRSTWORD, assert_short_error, firstword
 from support.gguf_files import convert
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 COMMIT = "a" * 40
 
 

@@ -13,6 +13,8 @@ from firstword.cli.terminal import printable
 from support.checkpoints import GPT2, SMOL
 from support.commands import FIRSTWORD, assert_short_error, firstword
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_answer_goes_to_stdout_and_timings_to_stderr(smol):
     question = "What is the capital of France?"

@@ -14,6 +14,8 @@ from firstword import OptionError
 from firstword.devices.cpu import isa
 from support.commands import require
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 RUNTIME = [ROOT / f"csrc/runtime/{name}.cpp" for name in ("cpu", "sampler", "self_check")]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]

@@ -11,6 +11,8 @@ import pytest
 
 from support.commands import require
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 # Puts the sanitized module in the place of the installed one.
 RUNNER = """

@@ -5,10 +5,14 @@ import subprocess
 from pathlib import Path
 from typing import get_args
 
+import pytest
+
 from firstword.devices.cpu import _native
 from firstword.graph.ops import rows
 from firstword.graph.ops.base import RowOp
 from support.commands import require
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 SOURCES = [

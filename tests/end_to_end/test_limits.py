@@ -15,6 +15,8 @@ from support.checkpoints import SMOL, save_tiny
 from support.memory_limit import memory_limit
 from support.serving import serving, serving_process
 
+pytestmark = pytest.mark.slow
+
 HI = [{"role": "user", "content": "Hi"}]
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 

@@ -18,6 +18,8 @@ from support.logits import (
     run_chunks,
 )
 
+pytestmark = pytest.mark.slow
+
 TOKENS = random_tokens(800)  # four attention spans
 WEIGHTS, KV_CACHES = (
     ("full", "q8", "q4"),

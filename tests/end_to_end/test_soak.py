@@ -2,6 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_a_minute_of_the_soak():
     script = Path(__file__).parents[2] / "benchmarks/soak.py"

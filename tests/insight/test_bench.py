@@ -14,6 +14,8 @@ from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
 from support.serving import serving
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_local_model(tiny_llama):
     report = json.loads(firstword("bench", tiny_llama, "--profile", "--json", "--repeats=1").stdout)

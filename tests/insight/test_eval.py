@@ -10,6 +10,8 @@ from support.commands import assert_short_error, firstword
 from support.gguf_files import convert
 from support.logits import FOREIGN_TEXT, log_softmax, mean_kl, our_logits, their_logits
 
+pytestmark = pytest.mark.slow
+
 
 def test_figures_equal_those_from_transformers_logits(tiny_llama, tmp_path):
     text = tmp_path / "text"

@@ -18,6 +18,8 @@ from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
 from support.logits import assert_same_bits, drawn_logits, random_tokens
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "What is the capital of France?"
 
 

@@ -18,6 +18,8 @@ from support.logits import (
     their_model,
 )
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, in 1492,"]
 
 

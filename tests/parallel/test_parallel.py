@@ -23,6 +23,8 @@ from support.logits import drawn_logits, random_tokens, wait_for_release
 from support.serving import serving
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 SHARED = random_tokens(80)
 PROMPTS = [SHARED + random_tokens(9 * i, seed=i + 1) for i in range(5)]
 PARAMS = [

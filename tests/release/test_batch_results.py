@@ -13,6 +13,8 @@ from release.models import DATA
 from release.shapes import assert_contains
 from support.commands import firstword
 
+pytestmark = pytest.mark.slow
+
 FILES = DATA / "batch"
 _SAMPLING = ["--seed=3", "--max-tokens=8"]
 # Each run's model and flags. Together they set every part of a file's hash of its settings.

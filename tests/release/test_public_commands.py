@@ -10,6 +10,8 @@ from release.options import ENGINE_OPTIONS, as_flags, every_option
 from release.shapes import assert_shape
 from support.commands import firstword
 
+pytestmark = pytest.mark.slow
+
 _SAMPLING = "raw system max-tokens temperature top-p top-k min-p seed stop json"
 FLAGS = {
     "run": f"{_SAMPLING} schema input output",

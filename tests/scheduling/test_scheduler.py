@@ -196,6 +196,7 @@ SMALL_GROUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kinds", ["none", *COMBINATIONS])
 @settings(max_examples=200)
 @given(

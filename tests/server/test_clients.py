@@ -12,6 +12,8 @@ import pytest
 from support.checkpoints import SMOL
 from support.serving import serving
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = Path(sys.executable).parent
 QUESTIONS = [
     {"question": "The capital of France is", "choices": ["Rome", "Paris", "a cat"], "answer": 1},

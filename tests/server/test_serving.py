@@ -19,6 +19,8 @@ from support.logits import FOREIGN_TEXT, random_tokens
 from support.serving import Endpoint, serving
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 PATH = "/v1/completions"
 ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
 

@@ -17,6 +17,8 @@ from support.checkpoints import GPT2, SMOL, save_tiny, tiny_tokenizer
 from support.logits import assert_no_block_is_held, drawn_logits, engine_of, random_tokens
 from support.serving import serving
 
+pytestmark = pytest.mark.slow
+
 PASSAGE = "The lighthouse keeper climbed ninety steps each night, lit the lamp and wound the clock."
 QUOTE = f"{PASSAGE}\n{PASSAGE}\n{PASSAGE}\nThe lighthouse"
 

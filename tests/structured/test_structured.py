@@ -17,6 +17,8 @@ from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
 from support.logits import drawn_logits, engine_of
 
+pytestmark = pytest.mark.slow
+
 
 def record(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}

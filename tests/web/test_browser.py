@@ -13,6 +13,8 @@ from support.commands import firstword, require
 from support.serving import serving
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = '</script><img src=x onerror="window.hacked=1"><!--'
 ANSWER = f"""# Title
 Some **bold**, *slanted*, `a<b` and snake_case_name. {HOSTILE}

@@ -16,6 +16,8 @@ from support.checkpoints import copy_of, edit_json
 from support.commands import FIRSTWORD, assert_short_error, firstword
 from support.logits import FOREIGN_TEXT, assert_same_bits, our_logits, random_tokens
 
+pytestmark = pytest.mark.slow
+
 TOKENS = random_tokens(20)
 
 
