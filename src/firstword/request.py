@@ -32,6 +32,7 @@ _RANGES: dict[str, tuple[bool, float, float]] = {
     "presence_penalty": (False, -2, 2),
     "logprobs": (True, 0, MAX_TOP_LOGPROBS),
     "prompt_logprobs": (True, 0, MAX_TOP_LOGPROBS),
+    "priority": (True, -(2**31), 2**31 - 1),
 }
 
 
@@ -78,6 +79,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
+    priority: int = 0
 
     schema: Mapping[str, Any] | str | type | None = None
     regex: str | None = None

@@ -43,6 +43,7 @@ class Row:
     def params(self, shared: SamplingParams) -> SamplingParams:
         """Returns the command line's settings, `shared`, overridden by this row's fields."""
         values = {key: value for key, value in self.values.items() if value is not None}
+        values.pop("priority", None)  # a batch orders its own rows, so this is the user's data
         refuse_unsupported(values)
         values |= read_constraint(values)[0]
         if values.keys() & CONSTRAINTS:  # A row's own constraint replaces --schema.

@@ -59,7 +59,13 @@ class KVTransfer:
         self._wake_readers = wake_readers
         self._copies: list[_GroupCopy] = []
         first = jobs[0].sequence
-        sequence = Sequence(list(first.tokens), first.salt, first.prompt_top)
+        sequence = Sequence(
+            list(first.tokens),
+            first.salt,
+            first.prompt_top,
+            priority=first.priority,
+            request=first.request,
+        )
         self._stand_in = replace(jobs[0], sequence=sequence, task=Score(), listener=self)
 
     def start(self) -> None:
@@ -87,7 +93,7 @@ class KVTransfer:
 
     def finish(self, job: Job, reason: FinishReason) -> None:
         engine = self._prefiller.engine
-        hits = engine.scheduler.find_prefix(job.sequence).hits
+        hits = engine.scheduler.memory.find_prefix(job.sequence).hits
         for cache, hit in zip(engine.scheduler.caches, hits, strict=True):
             for block in hit.blocks:
                 cache.pool.acquire(block)
@@ -147,7 +153,7 @@ class KVTransfer:
             for block in reversed(copy.own_blocks):
                 copy.own_pool.release(block)
         engine, computed = self._decoder.engine, self._stand_in.sequence
-        engine.scheduler.prompt_logprobs.store(computed, 0, computed.prompt_length)
+        engine.scheduler.memory.prompt_logprobs.store(computed, 0, computed.prompt_length)
         for job in self._jobs:
             job.started_at = self._stand_in.started_at
             job.sequence.num_cached_tokens = computed.num_cached_tokens

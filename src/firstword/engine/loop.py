@@ -38,6 +38,11 @@ class EngineLoop:
     def num_waiting(self) -> int:
         return len(self._arriving) + len(self.engine.scheduler.waiting)
 
+    @property
+    def num_waiting_requests(self) -> int:
+        arriving = {job.sequence.request or job for job in list(self._arriving)}
+        return len(arriving) + len(self.engine.scheduler.turns.queue)
+
     def open_jobs(self) -> list[Job]:
         return [*self._arriving, *self.engine.jobs.copy().values()]
 

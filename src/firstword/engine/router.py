@@ -29,7 +29,9 @@ class _Replica:
         """Estimates how much of the prompt it would compute. It reads another thread's pools."""
         caches, is_busy = self.loop.engine.scheduler.caches, self.incoming or self.loop.open_jobs()
         promised = self._promised if count_promised and is_busy else ()
-        found = caches[0].find(sequence, sequence.num_findable_blocks).length if caches else 0
+        found = 0
+        for cache in caches[:1]:
+            found = cache.find(sequence, sequence.num_findable_blocks, cache.pool.find).length
         for digest in _hashes(sequence)[found:]:
             if digest not in promised:
                 break
@@ -72,11 +74,16 @@ class Router:
     def num_waiting(self) -> int:
         return sum(loop.num_waiting for loop in self._loops)
 
+    @property
+    def num_waiting_requests(self) -> int:
+        """A request counts once on each replica, however many of its sequences wait there."""
+        return sum(loop.num_waiting_requests for loop in self._loops)
+
     def require_room(self, max_queue: int | None) -> None:
         for loop in self._loops:
             loop.require_running()
-        if max_queue is not None and self.num_waiting >= max_queue:
-            raise QueueFullError(f"{self.num_waiting} requests are waiting. Try again shortly.")
+        if max_queue is not None and (waiting := self.num_waiting_requests) >= max_queue:
+            raise QueueFullError(f"{waiting} requests are waiting. Try again shortly.")
 
     def submit(self, jobs: list[Job], max_queue: int | None = None) -> None:
         with self._routing:

@@ -1,78 +1,39 @@
-"""Decides which tokens each step computes, and which blocks hold them."""
+"""Decides which tokens each step computes. docs/architecture.md lists the rules."""
 
 import bisect
+import heapq
 import itertools
-from collections.abc import Iterable
-from operator import attrgetter
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
 from firstword.request import Logprob
 from firstword.scheduling.batch import Batch
-from firstword.scheduling.caches import GroupGrant, make_managers
-from firstword.scheduling.caches.manager import Hit, common_hit
+from firstword.scheduling.cache_set import CacheSet
+from firstword.scheduling.caches import GroupGrant
+from firstword.scheduling.caches.manager import CacheManager
 from firstword.scheduling.cost import CostModel, StepSize
-from firstword.scheduling.prompt_logprobs import PromptLogprobCache
+from firstword.scheduling.prefill import PrefillRoom, TimeBudget
+from firstword.scheduling.prefix import Prefix
 from firstword.scheduling.sequence import Chunk, Sequence
+from firstword.scheduling.turns import Turn, Turns
 from firstword.step import BLOCK_TOKENS, CacheGroup, chunk_rows
 
 # Without a target, a step that also prefills may take this many times one that only decodes.
 DEFAULT_SLOWDOWN = 4
 # Prefill gets this much of every step, however tight the target. So few rows are nearly free.
 _LEAST_PREFILL_ROWS = 4
-_MOST_LOGPROB_BLOCKS = 1 << 16
-_ARRIVAL = attrgetter("arrival")
-
-
-class _PrefillBudget(NamedTuple):
-    """Bounds a step that prefills while somebody is decoding."""
-
-    seconds: float
-    least_rows: int
-
-
-class Prefix(NamedTuple):
-    """What the caches have of a sequence. Both lengths are in blocks."""
-
-    length: int  # that it can skip
-    hits: list[Hit]  # what that takes from each cache group
-    # An earlier sequence had this much in common with it. That is more than `length` where a
-    # window or a snapshot is missing, or where log-probabilities need a block computed again.
-    matched: int
-
-
-class _Upcoming:
-    """The blocks that steps already planned will publish."""
-
-    def __init__(self) -> None:
-        self._fillers: dict[bytes, Sequence] = {}
-        self._firsts: set[int] = set()  # the index of the first block that each chunk fills
-
-    def add(self, chunk: Chunk) -> None:
-        filled = chunk.sequence.shareable_blocks(chunk.start, chunk.end)
-        self._firsts.update(filled[:1])
-        for index in filled:
-            self._fillers[chunk.sequence.block_hash(index)] = chunk.sequence
-
-    def would_extend(self, sequence: Sequence, prefix: Prefix) -> bool:
-        """Whether the sequence will have a longer hit if it waits for those steps."""
-        # States alone keep no trace of a prompt between its snapshots, so a chunk that shares the
-        # sequence's prefix may begin well past the match.
-        unmatched = range(prefix.matched, sequence.num_findable_blocks)
-        lacking = [index for index in (prefix.matched, *self._firsts) if index in unmatched]
-        if prefix.length < prefix.matched and not sequence.needs_prompt_logprobs:
-            lacking.append(prefix.matched - 1)  # its window or its snapshot
-        fillers = filter(None, (self._fillers.get(sequence.block_hash(i)) for i in lacking))
-        if not sequence.needs_prompt_logprobs:
-            return any(fillers)
-        wanted = sequence.prompt_top or 0
-        return any(other.prompt_top is not None and other.prompt_top >= wanted for other in fillers)
+# Once shorter prompts have overtaken it in this many steps, the oldest prompt goes first.
+_PATIENCE_STEPS = 4
+# A request's further sequences yield this share of a step's rows to other requests' prompts.
+_PREFILL_SHARE = 0.25
+# A request keeps this many running sequences, however many others wait for memory.
+_KEPT_SEQUENCES = 4
+# Admission ends for the step once this many prompts have been found not to fit.
+_MOST_BLOCKED = 4
 
 
 class Scheduler:
-    """First come, first served. The oldest sequence is never preempted, so none starves.
-
-    No sequence may grow past what the cache groups can hold.
-    """
+    """No sequence may grow past what the cache groups can hold."""
 
     def __init__(
         self,
@@ -86,46 +47,51 @@ class Scheduler:
     ) -> None:
         self.groups, self.step_rows, self.tpot_target_s = groups, step_rows, tpot_target_s
         self._pipeline_stages, self._slowdown, self._grant = pipeline_stages, slowdown, grant
-        self._chunk_rows = chunk_rows(step_rows, pipeline_stages)
-        self.caches = make_managers(groups, step_rows, grant)
-        most_blocks = max((group.num_blocks for group in groups), default=0)
-        self.prompt_logprobs = PromptLogprobCache(min(most_blocks, _MOST_LOGPROB_BLOCKS))
+        self.memory = CacheSet(groups, step_rows, grant)
         self.cost = CostModel()
-        self.waiting: list[Sequence] = []  # both lists are ordered by arrival
-        self.running: list[Sequence] = []
+        self.turns = Turns()
+        self.waiting, self.running = self.turns.waiting, self.turns.running  # ordered by arrival
         self.num_preemptions = 0
         self.just_preempted: list[Sequence] = []
+        # It may start to fetch more of a prompt from elsewhere, and then returns True until done.
+        self.is_fetching: Callable[[Sequence, Prefix], bool] = lambda sequence, prefix: False
         self._arrivals = itertools.count()
+        self._overtaken_steps = 0
+        self._stuck: set[Turn] = set()  # in the last step, their next prompt could not be admitted
+        self._blocked: list[Sequence] = []  # the prompts that did not fit in the last step
+        self._reserved: Sequence | None = None  # no equal or later priority is admitted before it
+
+    @property
+    def caches(self) -> list[CacheManager]:
+        return self.memory.managers
 
     def start_over(self) -> None:
         """Sends every sequence back to wait, and forgets what the caches held."""
         while self.running:
             self._requeue(self.running[-1])
-        self.caches = make_managers(self.groups, self.step_rows, self._grant)
+        self.memory = CacheSet(self.groups, self.step_rows, self._grant)
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
-        self.waiting.append(sequence)
+        self.turns.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        queue = self.running if sequence.is_running else self.waiting
-        del queue[bisect.bisect_left(queue, sequence.arrival, key=_ARRIVAL)]
         if sequence.is_running:
-            for cache in self.caches:
-                cache.release(sequence)
-        sequence.is_running, sequence.in_flight, sequence.num_computed_tokens = False, [], 0
+            self.memory.release(sequence)
+        self.turns.remove(sequence)
+        if sequence in self._blocked:
+            self._blocked.remove(sequence)
+        if sequence is self._reserved:
+            self._reserved = None
 
     def schedule(self) -> Batch:
+        self.just_preempted = []
         self._grow_running()
-        batch = Batch()
-        prefilling = []
-        # A pipeline needs as many steps as it has stages, to keep them all busy.
-        most_decoding = -(-len(self.running) // self._pipeline_stages)
-        for sequence in self.running:
-            if sequence.num_pending_tokens > 1:
-                prefilling.append(sequence)
-            elif len(batch.chunks) < most_decoding and not sequence.in_flight:
-                batch.add(Chunk(sequence, sequence.num_computed_tokens, len(sequence.tokens)))
+        if self.waiting:
+            self._make_way()
+        prefilling = [sequence for sequence in self.running if sequence.num_pending_tokens > 1]
+        decoding = self._choose_decoding(prefilling)
+        batch = Batch.of([Chunk(s, s.num_computed_tokens, len(s.tokens)) for s in decoding])
         if prefilling or self.waiting:
             self._fill_with_prefill(batch, prefilling)
         for chunk in batch.chunks:
@@ -136,108 +102,220 @@ class Scheduler:
         """Notes that a step has computed the chunk, but not yet its draft tokens."""
         chunk.sequence.in_flight.remove(chunk)
         chunk.sequence.prompt_logprobs += prompt_logprobs
-        self._advance(chunk.sequence, chunk.end)
+        self.memory.advance(chunk.sequence, chunk.end)
 
     def make_room(self, sequence: Sequence, draft_tokens: int) -> int:
         """Returns for how many draft tokens there are blocks. Nobody is preempted for them."""
-        return self._grow(sequence, len(sequence.tokens) + draft_tokens) - len(sequence.tokens)
+        length = len(sequence.tokens)
+        return self.memory.grow(sequence, length + draft_tokens) - length
 
     def settle_drafts(self, sequence: Sequence) -> None:
         """Publishes the KV of the accepted draft tokens, once they have joined the sequence."""
-        self._advance(sequence, max(sequence.num_computed_tokens, len(sequence.tokens) - 1))
+        self.memory.advance(sequence, max(sequence.num_computed_tokens, len(sequence.tokens) - 1))
         for cache in self.caches:
             cache.trim(sequence)
 
-    def find_prefix(self, sequence: Sequence) -> Prefix:
-        """It also gives the sequence any cached prompt log-probabilities that it wants."""
-        self.prompt_logprobs.restore(sequence)
-        matched = skippable = sequence.num_findable_blocks
-        if sequence.needs_prompt_logprobs:
-            known = len(sequence.prompt_logprobs)
-            matched = min(matched, known // BLOCK_TOKENS)
-            # The next log-probability comes from the logits of the token before it.
-            skippable = (known - 1) // BLOCK_TOKENS
-        # The first group is the one that keeps the most of a sequence.
-        matched = self.caches[0].find(sequence, matched).length if self.caches else 0
-        length, hits = common_hit(self.caches, sequence, min(matched, skippable))
-        return Prefix(length, hits, matched)
-
-    def _advance(self, sequence: Sequence, end: int) -> None:
-        start, sequence.num_computed_tokens = sequence.num_computed_tokens, end
-        for cache in self.caches:
-            cache.advance(sequence, start)
-        self.prompt_logprobs.store(sequence, start, end)
-
-    def _grow(self, sequence: Sequence, tokens: int) -> int:
-        """Returns for how many of that many tokens there is room."""
-        for cache in self.caches:
-            tokens = cache.grow(sequence, tokens)
-        return tokens
+    # Memory: who keeps its blocks, and who gets the next ones.
 
     def _grow_running(self) -> None:
-        """Gives every running sequence room for all its tokens, at the cost of the newest."""
-        self.just_preempted = []
-        for sequence in self.running:  # preemption shortens the list from its end
+        """Gives every running sequence room for its tokens, at the cost of the weakest claims."""
+        for sequence in list(self.running):
             length = len(sequence.tokens)
-            while sequence.is_running and self._grow(sequence, length) < length:
-                self.just_preempted.append(self.running[-1])
-                self._requeue(self.running[-1])
-                self.num_preemptions += 1
+            while sequence.is_running and self.memory.grow(sequence, length) < length:
+                self._preempt(self.turns.by_claim(self.running)[-1][1])
+
+    def _make_way(self) -> None:
+        """Sees to it that a prompt which does not fit is not kept out for ever."""
+        blocked, self._blocked = self._blocked, []
+        if any(map(self._preempt_for, blocked)):
+            return
+        oldest = next((turn.waiting[0] for turn in self.turns.queue if not turn.running), None)
+        if not oldest or (self._reserved and self._reserved.priority <= oldest.priority):
+            return
+        # Later arrivals may pass it only for as long as earlier ones would keep it out anyway.
+        prefix = self.memory.find_prefix(oldest)
+        if not self.memory.fits(oldest, prefix):
+            later = [other for other in self.running if other.arrival > oldest.arrival]
+            if len(later) == len(self.running) or self.memory.fits(oldest, prefix, without=later):
+                self._reserved = oldest
+
+    def _preempt_for(self, sequence: Sequence) -> bool:
+        """Makes room at the cost of later priorities, and of requests with many sequences.
+
+        The latter give way only to a prompt that needs no more than an equal share of the memory.
+        Nobody is preempted unless that is enough.
+        """
+        if self._is_held_back(sequence):
+            return False
+        prefix, share = self.memory.find_prefix(sequence), 1 / len(self.turns)
+        is_first = not self.turns.of(sequence).running
+        is_modest = is_first and self.memory.takes_at_most(sequence, prefix, share)
+        victims = [
+            other
+            for place, other in reversed(self.turns.by_claim(self.running))
+            if other.priority > sequence.priority
+            or (other.priority == sequence.priority and is_modest and place >= _KEPT_SEQUENCES)
+        ]
+        count = bisect.bisect_left(
+            range(len(victims) + 1),
+            True,
+            key=lambda count: self.memory.fits(sequence, prefix, without=victims[:count]),
+        )
+        if not 0 < count <= len(victims):
+            return False
+        for victim in victims[:count]:
+            self._preempt(victim)
+        self._reserved = sequence
+        return True
+
+    def _is_held_back(self, sequence: Sequence) -> bool:
+        """Whether the next free memory is reserved for another prompt."""
+        reserved = self._reserved or sequence
+        return reserved is not sequence and reserved.priority <= sequence.priority
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self.just_preempted.append(sequence)
+        self.num_preemptions += 1
 
     def _requeue(self, sequence: Sequence) -> None:
-        self.remove(sequence)
-        bisect.insort(self.waiting, sequence, key=_ARRIVAL)
+        self.memory.release(sequence)
+        self.turns.set_running(sequence, False)
+        sequence.expected_hit = None
+
+    # Rows: who is in the next step.
+
+    def _choose_decoding(self, prefilling: list[Sequence]) -> list[Sequence]:
+        """Where rows are short, each request's first sequences come before anybody's later ones."""
+        ready = [s for s in self.running if s.num_pending_tokens == 1 and not s.in_flight]
+        # A pipeline needs as many steps as it has stages, to keep them all busy.
+        most = min(self.step_rows, -(-len(self.running) // self._pipeline_stages))
+        yielding = int(self.step_rows * (1 - _PREFILL_SHARE))
+        if len(ready) > yielding:
+            prompts = itertools.chain(map(self.turns.of, prefilling), self.turns.queue)
+            if any(map(self._is_below_its_share, prompts)):
+                most = min(most, max(yielding, self.turns.num_running_turns))
+        if len(ready) <= most:
+            return ready
+        return [sequence for _, sequence in self.turns.by_claim(ready)[:most]]
+
+    def _is_below_its_share(self, turn: Turn) -> bool:
+        return len(turn.running) < max(2, self.step_rows // len(self.turns))
 
     def _fill_with_prefill(self, batch: Batch, prefilling: list[Sequence]) -> None:
-        """Continues the prompts that have begun, and then admits waiting ones, while rows last."""
-        budget, upcoming = self._prefill_budget(batch.size), _Upcoming()
-        if self._pipeline_stages > 1:
-            for chunk in (chunk for sequence in self.running for chunk in sequence.in_flight):
-                upcoming.add(chunk)
+        room = PrefillRoom(
+            batch,
+            self.caches,
+            step_rows=self.step_rows,
+            chunk_rows=chunk_rows(self.step_rows, self._pipeline_stages),
+            budget=self._time_budget(batch.size),
+        )
+        prompts: dict[Turn, list[Sequence]] = defaultdict(list)
         for sequence in prefilling:
-            if not self._add_chunk(batch, budget, upcoming, sequence):
-                return
-        # The copy is bounded, so that the cost of a step does not grow with the queue.
-        for sequence in self.waiting[: self.step_rows - len(self.running)]:
-            prefix = self.find_prefix(sequence)
-            if upcoming.would_extend(sequence, prefix):
-                continue
-            start, hits = prefix.length * BLOCK_TOKENS, zip(self.caches, prefix.hits, strict=True)
-            if not all(cache.fits(sequence, hit) for cache, hit in hits):
-                return
-            if not self._rows_that_fit(batch, budget, Chunk(sequence, start, len(sequence.tokens))):
-                return
-            self._admit(sequence, prefix)
-            if not self._add_chunk(batch, budget, upcoming, sequence):
-                return
+            room.upcoming.add_next_block(sequence)
+            prompts[self.turns.of(sequence)].append(sequence)
+        # Both slices are bounded, so that the cost of a step does not grow with the queue.
+        queue = self.turns.queue[: 2 * self.step_rows]
+        if self._reserved and self.turns.of(self._reserved) not in queue:
+            queue.append(self.turns.of(self._reserved))
+        for turn in queue:
+            prompts[turn] += turn.waiting[: self.step_rows]
+        oldest = min(prompts, key=lambda turn: (turn.priority, turn in self._stuck, turn.arrival))
 
-    def _add_chunk(
-        self, batch: Batch, budget: _PrefillBudget | None, upcoming: _Upcoming, sequence: Sequence
-    ) -> bool:
-        """Adds the sequence's next chunk. Returns whether the step has room for more."""
-        start = sequence.num_started_tokens
-        limit = min((c.chunk_limit(sequence) for c in self.caches), default=len(sequence.tokens))
-        end = start + self._rows_that_fit(batch, budget, Chunk(sequence, start, limit))
-        if end < limit:
-            end = min((cache.cut_chunk(start, end) for cache in self.caches), default=end)
-        if end > start:
-            batch.add(Chunk(sequence, start, end))
-            upcoming.add(batch.chunks[-1])
-        return end == limit
+        first = oldest if self._overtaken_steps >= _PATIENCE_STEPS else None
+        self._stuck = set()
+        for sequence in self._shortest_first(prompts, first):
+            if sequence.is_running:
+                self._continue(sequence, room)
+            elif not self._try_to_admit(sequence, room) and not room.is_full:
+                self._stuck.add(self.turns.of(sequence))
+            if room.is_full:
+                break
+        if any(self.turns.of(sequence) is oldest for sequence in room.chunks):
+            self._overtaken_steps = 0
+        elif room.chunks:
+            self._overtaken_steps += 1
 
-    def _admit(self, sequence: Sequence, prefix: Prefix) -> None:
-        self.remove(sequence)
-        sequence.is_running, sequence.num_computed_tokens = True, prefix.length * BLOCK_TOKENS
+    def _shortest_first(
+        self, prompts: dict[Turn, list[Sequence]], first: Turn | None
+    ) -> Iterator[Sequence]:
+        """Yields the next prompt of whichever turn is smallest by then, unless that is stuck."""
+
+        def entry(turn: Turn, index: int) -> tuple[int, bool, int, int, int, Turn]:
+            sequence = prompts[turn][index]
+            is_urgent = turn is first or sequence is self._reserved
+            size = turn.prefilled_tokens + self._tokens_to_compute(sequence)
+            return turn.priority, not is_urgent, size, turn.arrival, index, turn
+
+        heap = sorted(entry(turn, 0) for turn in prompts)
+        while heap:
+            *_, index, turn = heapq.heappop(heap)
+            yield prompts[turn][index]
+            if turn not in self._stuck and index + 1 < len(prompts[turn]):
+                heapq.heappush(heap, entry(turn, index + 1))
+
+    def _tokens_to_compute(self, sequence: Sequence) -> int:
+        """For a waiting prompt, the caches are asked again only once its hit may have grown."""
+        if sequence.is_running:
+            return len(sequence.tokens) - sequence.num_started_tokens
+        if sequence.expected_hit:
+            length, next_hash = sequence.expected_hit
+            if next_hash is None or self.caches[0].pool.find(next_hash) is None:
+                return len(sequence.tokens) - length * BLOCK_TOKENS
+        prefix = self.memory.find_prefix(sequence)
+        self.is_fetching(sequence, prefix)  # a fetch need not wait for the prompt's turn
+        can_grow = self.caches and prefix.matched < sequence.num_findable_blocks
+        next_hash = sequence.block_hash(prefix.matched) if can_grow else None
+        sequence.expected_hit = prefix.length, next_hash
+        return len(sequence.tokens) - prefix.length * BLOCK_TOKENS
+
+    def _try_to_admit(self, sequence: Sequence, room: PrefillRoom) -> bool:
+        """Returns False if the later prompts of its turn must wait too."""
+        turn = self.turns.of(sequence)
+        if self._reserved and self._is_held_back(sequence):
+            return turn is self.turns.of(self._reserved)
+        if len(self._blocked) >= _MOST_BLOCKED or not self._may_run_one_more(turn):
+            return False
+        prefix = self.memory.find_prefix(sequence)
+        if filler := room.upcoming.filler_for(sequence, prefix):
+            self._continue(filler, room)  # it has lent its turn, and will have a hit for it
+            return True
+        if not self.memory.fits(sequence, prefix):
+            if not turn.running or any(other.priority > turn.priority for other in self.running):
+                self._blocked.append(sequence)
+            return False
+        if self.is_fetching(sequence, prefix):
+            return True
+        if not room.rows_that_fit(
+            Chunk(sequence, prefix.length * BLOCK_TOKENS, len(sequence.tokens))
+        ):
+            room.is_full = True
+            return False
+        self.turns.set_running(sequence, True)
+        self.memory.attach(sequence, prefix, self.waiting[: self.step_rows])
+        sequence.expected_hit = prefix.length, None
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed_tokens
-        bisect.insort(self.running, sequence, key=_ARRIVAL)
-        for cache, hit in zip(self.caches, prefix.hits, strict=True):
-            cache.attach(sequence, hit)
-            others = itertools.islice(self.waiting, self.step_rows)
-            cache.plan_snapshots(sequence, prefix.matched, others)
-        self._grow(sequence, len(sequence.tokens))
+        if sequence is self._reserved:
+            self._reserved = None
+        self._continue(sequence, room)
+        return True
 
-    def _prefill_budget(self, decoding: StepSize) -> _PrefillBudget | None:
+    def _may_run_one_more(self, turn: Turn) -> bool:
+        """No more turns run than a step has rows, so that each can have a row in every step."""
+        if not turn.running:
+            return self.turns.num_running_turns < self.step_rows
+        return len(self.running) < self.step_rows or self._is_below_its_share(turn)
+
+    def _continue(self, sequence: Sequence, room: PrefillRoom) -> None:
+        if sequence in room.chunks:  # it may have been lent another's turn
+            return
+        room.add_chunk(sequence)
+        if (chunk := room.chunks.get(sequence)) and chunk.reaches_end:
+            skipped = sequence.expected_hit[0] * BLOCK_TOKENS if sequence.expected_hit else 0
+            self.turns.of(sequence).prefilled_tokens += chunk.end - skipped
+
+    def _time_budget(self, decoding: StepSize) -> TimeBudget | None:
         """There is none if nobody is decoding."""
         least_rows = decoding.rows + _LEAST_PREFILL_ROWS
         if not decoding.rows:  # in a pipeline, those that decode in other steps wait for this one
@@ -247,18 +325,4 @@ class Scheduler:
         if not decoding.rows:
             return None
         seconds = self.tpot_target_s or self._slowdown * self.cost.predict_s(decoding)
-        return _PrefillBudget(seconds, least_rows)
-
-    def _rows_that_fit(self, batch: Batch, budget: _PrefillBudget | None, wanted: Chunk) -> int:
-        rows = min(wanted.end - wanted.start, self._chunk_rows, self.step_rows - batch.size.rows)
-        if budget:
-
-            def predict_s(count: int) -> float:
-                chunk = Chunk(wanted.sequence, wanted.start, wanted.start + count)
-                return self.cost.predict_s(batch.size_with(chunk))
-
-            # Do not trust the cost model far beyond the steps that it has seen.
-            trusted = min(rows, 2 * self.cost.most_rows_seen - batch.size.rows)
-            fitting = bisect.bisect_right(range(1, trusted + 1), budget.seconds, key=predict_s)
-            rows = min(rows, max(fitting, budget.least_rows - batch.size.rows))
-        return max(rows, 0)
+        return TimeBudget(self.cost, seconds, least_rows)

@@ -15,12 +15,16 @@ class Sequence:
     tokens: list[int]
     salt: bytes | None = b""  # only equal salts share blocks; None shares nothing
     prompt_top: int | None = None  # it wants prompt log-probabilities with this many alternatives
+    priority: int = 0  # a lower one goes first
+    request: object = None  # the sequences of one request share its turn; None shares with nobody
 
     prompt_length: int = field(init=False)
     arrival: int = 0
     is_running: bool = False  # it holds blocks; otherwise it waits, or has been removed
     num_computed_tokens: int = 0
     num_cached_tokens: int | None = None  # as found at its first admission
+    # The blocks that it last seemed able to skip, and the hash whose arrival would add to them.
+    expected_hit: tuple[int, bytes | None] | None = None
     # Its chunks in steps that have begun and not finished, oldest first.
     in_flight: list["Chunk"] = field(default_factory=list)
     # There is one for each prompt token so far. Nothing predicts the first token.

@@ -92,6 +92,7 @@ class Service:
             )
         submission = Submission(sum(request.params.n for request in requests), self._waker, on_done)
         jobs: list[Job] = []
+        turn = object()  # all these answers together get one request's share of the engine
         for request in requests:
             for index in range(request.params.n):
                 answer = Answer(
@@ -102,7 +103,11 @@ class Service:
                     streamed=streamed,
                 )
                 prompt = sequence.Sequence(
-                    list(request.tokens), request.salt, request.params.prompt_logprobs
+                    list(request.tokens),
+                    request.salt,
+                    request.params.prompt_logprobs,
+                    priority=request.params.priority,
+                    request=turn,
                 )
                 jobs.append(Job(prompt, request.task.for_choice(index), answer))
         submission.abort = partial(self._router.abort, jobs)

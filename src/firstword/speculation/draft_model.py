@@ -137,7 +137,7 @@ class ModelDrafter:
         for run in sorted(runs, key=lambda run: run.shadow.sequence.num_pending_tokens):
             sequence = run.shadow.sequence
             if not sequence.is_running:
-                hit = self.cache.find(sequence, sequence.num_findable_blocks)
+                hit = self.cache.find(sequence, sequence.num_findable_blocks, self.cache.pool.find)
                 self.cache.attach(sequence, hit)
                 sequence.is_running, sequence.num_computed_tokens = True, hit.length * BLOCK_TOKENS
             start = sequence.num_computed_tokens

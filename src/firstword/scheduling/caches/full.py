@@ -1,7 +1,7 @@
 """The blocks of layers that attend to every position. A sequence holds all of its blocks."""
 
 from firstword.scheduling.blocks import BlockPool
-from firstword.scheduling.caches.manager import CacheManager, Hit
+from firstword.scheduling.caches.manager import CacheManager, Hit, Lookup
 from firstword.scheduling.sequence import Sequence
 from firstword.step import BLOCK_TOKENS, BlockTable, blocks_for
 
@@ -11,16 +11,16 @@ class FullCache(CacheManager):
         super().__init__(pool)
         self._held: dict[Sequence, list[int]] = {}
 
-    def find(self, sequence: Sequence, limit: int) -> Hit:
+    def find(self, sequence: Sequence, limit: int, lookup: Lookup) -> Hit:
         blocks = []
         for index in range(limit):
-            if (block := self.pool.find(sequence.block_hash(index))) is None:
+            if (block := lookup(sequence.block_hash(index))) is None:
                 break
             blocks.append(block)
         return Hit(len(blocks), blocks)
 
-    def fits(self, sequence: Sequence, hit: Hit) -> bool:
-        return self.pool.has_room(blocks_for(len(sequence.tokens)) - hit.length, keeping=hit.blocks)
+    def blocks_needed(self, sequence: Sequence, hit: Hit) -> int:
+        return blocks_for(len(sequence.tokens)) - hit.length
 
     def attach(self, sequence: Sequence, hit: Hit) -> None:
         for block in hit.blocks:

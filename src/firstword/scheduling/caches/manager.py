@@ -1,16 +1,22 @@
 """What the scheduler asks of each cache group, and the prefix lookup over all of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from firstword.scheduling.blocks import BlockPool
 from firstword.scheduling.sequence import Sequence
 from firstword.step import BlockTable
 
+# It gives the block that has a hash, if there is one.
+Lookup = Callable[[bytes], int | None]
+
 
 class Hit(NamedTuple):
-    """A sequence may skip its first `length` blocks if it takes `blocks` from the pool."""
+    """A sequence may skip its first `length` blocks if it takes `blocks` from the pool.
+
+    They belong to the last len(blocks) of those.
+    """
 
     length: int
     blocks: list[int]
@@ -23,12 +29,12 @@ class CacheManager(ABC):
         self.pool = pool
 
     @abstractmethod
-    def find(self, sequence: Sequence, limit: int) -> Hit:
+    def find(self, sequence: Sequence, limit: int, lookup: Lookup) -> Hit:
         """Gives the longest hit of at most `limit` blocks. It changes nothing."""
 
     @abstractmethod
-    def fits(self, sequence: Sequence, hit: Hit) -> bool:
-        """Whether there is room to admit the sequence with this hit."""
+    def blocks_needed(self, sequence: Sequence, hit: Hit) -> int:
+        """How many blocks must be available, besides the hit's, to admit the sequence."""
 
     @abstractmethod
     def attach(self, sequence: Sequence, hit: Hit) -> None:
@@ -72,14 +78,16 @@ class CacheManager(ABC):
         """The blocks that a running sequence holds."""
 
 
-def common_hit(caches: list[CacheManager], sequence: Sequence, limit: int) -> tuple[int, list[Hit]]:
+def common_hit(
+    caches: list[CacheManager], lookups: list[Lookup], sequence: Sequence, limit: int
+) -> tuple[int, list[Hit]]:
     """Finds the most blocks, up to `limit`, that every cache lets the sequence skip.
 
     A window or a snapshot that one cache has for some length says nothing of shorter lengths. So
     whenever a cache lowers the length, all are asked again.
     """
     while True:
-        hits = [cache.find(sequence, limit) for cache in caches]
+        hits = [c.find(sequence, limit, lookup) for c, lookup in zip(caches, lookups, strict=True)]
         if all(hit.length == limit for hit in hits):
             return limit, hits
         limit = min(hit.length for hit in hits)

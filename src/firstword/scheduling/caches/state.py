@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from firstword.scheduling.blocks import BlockPool
-from firstword.scheduling.caches.manager import CacheManager, Hit
+from firstword.scheduling.caches.manager import CacheManager, Hit, Lookup
 from firstword.scheduling.sequence import Sequence
 from firstword.step import BLOCK_TOKENS, BlockTable
 
@@ -35,14 +35,14 @@ class StateCache(CacheManager):
         super().__init__(pool)
         self._held: dict[Sequence, _Held] = {}
 
-    def find(self, sequence: Sequence, limit: int) -> Hit:
+    def find(self, sequence: Sequence, limit: int, lookup: Lookup) -> Hit:
         for length in range(limit, 0, -1):
-            if (state := self.pool.find(sequence.block_hash(length - 1))) is not None:
+            if (state := lookup(sequence.block_hash(length - 1))) is not None:
                 return Hit(length, [state])
         return Hit(0, [])
 
-    def fits(self, sequence: Sequence, hit: Hit) -> bool:
-        return self.pool.has_room(keeping=hit.blocks)
+    def blocks_needed(self, sequence: Sequence, hit: Hit) -> int:
+        return 1
 
     def attach(self, sequence: Sequence, hit: Hit) -> None:
         for state in hit.blocks:

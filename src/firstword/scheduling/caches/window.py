@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from firstword.scheduling.blocks import BlockPool
-from firstword.scheduling.caches.manager import CacheManager, Hit
+from firstword.scheduling.caches.manager import CacheManager, Hit, Lookup
 from firstword.scheduling.sequence import Sequence
 from firstword.step import BLOCK_TOKENS, WINDOW_SLACK_TOKENS, BlockTable, blocks_for
 
@@ -30,24 +30,24 @@ class WindowCache(CacheManager):
         """The index of the first block that a position attends to."""
         return max(0, position + 1 - self._window) // BLOCK_TOKENS
 
-    def find(self, sequence: Sequence, limit: int) -> Hit:
+    def find(self, sequence: Sequence, limit: int, lookup: Lookup) -> Hit:
         """A hit needs the whole window behind it. The search goes backwards from the limit."""
         length = limit
         found: list[int] = []
         while length - len(found) > self._first_seen(length * BLOCK_TOKENS):
             index = length - len(found) - 1
-            if (block := self.pool.find(sequence.block_hash(index))) is None:
+            if (block := lookup(sequence.block_hash(index))) is None:
                 length, found = index, []
             else:
                 found.append(block)
         return Hit(length, found[::-1])
 
-    def fits(self, sequence: Sequence, hit: Hit) -> bool:
+    def blocks_needed(self, sequence: Sequence, hit: Hit) -> int:
         """It wants room for a whole window, so that it is not preempted on its way there."""
         first_held = (hit.length - len(hit.blocks)) * BLOCK_TOKENS
         reach = first_held + WINDOW_SLACK_TOKENS + self._window + self._step_rows + BLOCK_TOKENS
         wanted = blocks_for(min(len(sequence.tokens), reach)) - hit.length
-        return self.pool.has_room(min(wanted, self.pool.size - len(hit.blocks)), keeping=hit.blocks)
+        return min(wanted, self.pool.size - len(hit.blocks))
 
     def attach(self, sequence: Sequence, hit: Hit) -> None:
         for block in hit.blocks:
