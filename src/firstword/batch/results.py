@@ -19,11 +19,13 @@ class ResultsFile:
 
     `settings` is a digest of the model and of everything else that affects the answers. A file
     whose answers were made with another digest is refused. Errors of earlier runs are dropped, so
-    that their rows are tried again.
+    that their rows are tried again. `older_settings` is the digest that earlier releases
+    wrote for the same run, and is accepted too.
     """
 
-    def __init__(self, path: Path, settings: str) -> None:
+    def __init__(self, path: Path, settings: str, older_settings: str) -> None:
         self._path, self._settings = path.resolve(), settings
+        self._accepted = [(FORMAT, settings), (FORMAT, older_settings)]
         self._answers = {record["id"]: record for record in self._read() if "error" not in record}
         self.errors: dict[int, Record] = {}
         self._write(self._answers.values())
@@ -82,7 +84,7 @@ class ResultsFile:
                 made_with = None
             if made_with is None:
                 self._refuse(f"has a line ({number}) that is no result of ours")
-            elif made_with != (FORMAT, self._settings) and "error" not in record:
+            elif made_with not in self._accepted and "error" not in record:
                 self._refuse("was made with another model or other settings")
             records.append(record)
         return records

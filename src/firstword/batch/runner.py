@@ -29,7 +29,6 @@ class BatchRun:
         changed = {k: v for k, v in given.items() if v != getattr(SamplingParams(), k)}
         template = service.prompts.template
         settings = [
-            service.setup.fingerprint,
             service.options.max_context,
             service.options.backend,
             template and template.text,
@@ -38,7 +37,10 @@ class BatchRun:
             system,
             *filter(None, [service.options.reasoning_effort]),
         ]
-        self.results = ResultsFile(output, digest(settings))
+        fingerprint = service.setup.fingerprint
+        self.results = ResultsFile(
+            output, digest([str(fingerprint), *settings]), digest([fingerprint.partial, *settings])
+        )
 
     def run(self, rows: list[Row], advance: Callable[[], None]) -> None:
         """Calls `advance` once for each row."""

@@ -27,6 +27,9 @@ class Checkpoint(Protocol):
 
     def config(self) -> dict[str, Any]: ...
 
+    def stored_settings(self) -> dict[str, Any]:
+        """The model's settings in the files' own words, which no release of ours can change."""
+
     def generation_config(self) -> dict[str, Any]: ...
 
     def vocabulary(self) -> Vocabulary: ...

@@ -14,6 +14,7 @@ from firstword.errors import ModelError
 from firstword.files import read_model_json, read_text, refuse_placeholder
 
 _TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
+_PROVENANCE = ("_name_or_path", "transformers_version")  # they say only how a config was saved
 
 
 class Pretrained:
@@ -26,6 +27,9 @@ class Pretrained:
     def config(self) -> dict[str, Any]:
         remedy = "Give a model in the transformers format, or a GGUF file."
         return read_model_json(self._source.get("config.json", remedy))
+
+    def stored_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.config().items() if key not in _PROVENANCE}
 
     def generation_config(self) -> dict[str, Any]:
         return self._source.optional_json("generation_config.json")

@@ -28,7 +28,7 @@ log = logging.getLogger("firstword")
 
 # Increase this whenever a weight layout, a quantizer or the calibration changes, so that older
 # entries are made again.
-FORMAT = 1
+FORMAT = 2
 _SUFFIX = ".packed"
 
 

@@ -7,9 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from firstword.arrays import Bytes
 from firstword.errors import ModelError
+
+DIGEST_BYTES = 16
+_READ_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -66,17 +70,32 @@ class StoredTensor:
         return data
 
 
-def identify(tensors: Iterable[StoredTensor]) -> str:
-    """Returns a short hash that tells revisions and fine-tunes of a model apart.
+def digest_first_rows(tensors: Iterable[StoredTensor]) -> str:
+    """Returns a short hash that is quick to make, and tells most fine-tunes of a model apart.
 
     It covers each tensor's name, type, shape and first row (all of a vector), and not the files'
     paths. Batch results record it, so changing it would stop older ones from resuming.
     """
     digest = hashlib.sha256()
-    for tensor in sorted(set(tensors), key=lambda tensor: (tensor.name, tensor.offset)):
+    for tensor in _in_order(tensors):
         digest.update(f"{tensor.name} {tensor.type} {tensor.shape}".encode())
         digest.update(tensor.read(0, None if len(tensor.shape) == 1 else 1).tobytes())
     return digest.hexdigest()[:12]
+
+
+def digest_all_rows(tensors: Iterable[StoredTensor]) -> bytes:
+    """Hashes every byte of the tensors. Batch results record this too, so it must not change."""
+    digest = xxhash.xxh3_128()
+    for tensor in _in_order(tensors):
+        rows = tensor.shape[0]
+        rows_at_once = max(1, _READ_BYTES * rows // max(1, tensor.nbytes))
+        for first in range(0, rows, rows_at_once):
+            digest.update(tensor.read(first, min(rows_at_once, rows - first)).tobytes())
+    return digest.digest()
+
+
+def _in_order(tensors: Iterable[StoredTensor]) -> list[StoredTensor]:
+    return sorted(set(tensors), key=lambda tensor: (tensor.name, tensor.offset))
 
 
 def by_name(tensors: Iterable[StoredTensor]) -> dict[str, StoredTensor]:

@@ -33,6 +33,7 @@ from firstword.insight.speed import Work
 from firstword.models import llama
 from firstword.models.settings import Settings
 from firstword.worker.building import build_runner
+from firstword.worker.fingerprint import Fingerprint
 from firstword.worker.work import StepWork
 
 _MOST_BYTES = 768 << 20  # a step reads at most this much, which is enough to outgrow the caches
@@ -103,7 +104,8 @@ class SpeedEstimator:
 class _RandomWeights:
     """The `WeightSource` of a stand-in."""
 
-    name, fingerprint = "The stand-in model", ""
+    name = "The stand-in model"
+    fingerprint = Fingerprint(first_rows="", contents="", formats="")
 
     def __init__(self, shape: Shape, max_context: int) -> None:
         self.graph, self.max_context = trace(shape.model.forward), max_context

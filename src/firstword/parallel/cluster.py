@@ -18,6 +18,9 @@ log = logging.getLogger("firstword")
 
 MAX_RESTARTS, _RESTART_WINDOW_S = 3, 600
 _PAUSE_S = 10
+_OTHER_MODEL = (
+    "A rank found another version of the model. Leave its files unchanged, or pin --revision."
+)
 
 
 class Cluster:
@@ -64,7 +67,7 @@ class Cluster:
         job.wait_until_ready()
         setups = [Setup.from_fields(job.reports[rank]["setup"]) for rank in sorted(job.reports)]
         if len({setup.fingerprint for setup in [*setups, earlier or setups[0]]}) > 1:
-            job.end(ModelError("The ranks found different versions of the model. Pin --revision."))
+            job.end(ModelError(_OTHER_MODEL))
             job.wait_until_ready()
         return setups[0]
 

@@ -14,6 +14,7 @@ from firstword.graph.packed import Weights, layouts_in, packed_bytes
 from firstword.graph.rewrites.kv_compression import HeadStatistics, needs_statistics, with_kv_format
 from firstword.graph.weights import Matrix
 from firstword.step import BLOCK_TOKENS, CacheGroup
+from firstword.worker.fingerprint import Fingerprint
 from firstword.worker.memory import blocks_for_one_sequence, require_room, size_groups
 from firstword.worker.resources import Claim, resources
 from firstword.worker.work import StepWork
@@ -37,7 +38,7 @@ class WeightSource(Protocol):
     def layouts(self) -> Mapping[Matrix, str]: ...
 
     @property
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> Fingerprint: ...
 
     def load(self) -> Weights: ...
 
@@ -58,13 +59,14 @@ class Setup:
     kv_bytes_per_token: int
     groups: list[CacheGroup]
     max_context: int
-    fingerprint: str
+    fingerprint: Fingerprint
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Setup":
         """Undoes `dataclasses.asdict`."""
         groups = [CacheGroup(**group) for group in fields["groups"]]
-        nested: dict[str, Any] = {"step": StepWork(**fields["step"]), "groups": groups}
+        step, fingerprint = StepWork(**fields["step"]), Fingerprint(**fields["fingerprint"])
+        nested: dict[str, Any] = {"step": step, "groups": groups, "fingerprint": fingerprint}
         return cls(**fields | nested)
 
 

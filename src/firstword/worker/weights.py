@@ -1,6 +1,5 @@
 """A checkpoint's weights in the format asked for: from the disk cache, or packed and calibrated."""
 
-import hashlib
 import math
 import os
 from collections.abc import Callable
@@ -15,7 +14,12 @@ from firstword.arrays import Bytes
 from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.checkpoint.matching import match_tensors
 from firstword.checkpoint.store import Store
-from firstword.checkpoint.tensors import StoredTensor, identify
+from firstword.checkpoint.tensors import (
+    DIGEST_BYTES,
+    StoredTensor,
+    digest_all_rows,
+    digest_first_rows,
+)
 from firstword.config import EngineOptions
 from firstword.devices.cpu.calibration import MAX_TOKENS, Calibration
 from firstword.errors import OptionError
@@ -28,6 +32,7 @@ from firstword.graph.weights import Matrix, Weight
 from firstword.models.decoder import Decoder
 from firstword.progress import progress
 from firstword.worker import packing
+from firstword.worker.fingerprint import Fingerprint, describe_formats, digest_contents
 from firstword.worker.resources import resources
 
 _CALIBRATION_TEXT = Path(__file__).with_name("calibration.txt")
@@ -46,6 +51,7 @@ class WeightLoader:
     ) -> None:
         self._checkpoint, self._model, self._options = checkpoint, model, options
         self.name, self._encode = checkpoint.name, encode
+        self._settings = checkpoint.stored_settings()
         self.store = Store(options.cache_folder)
         self.graph, self.max_context = trace(model.forward), model.max_context
         self._format = options.weights
@@ -69,19 +75,22 @@ class WeightLoader:
         return packing.choose_layouts(self.graph, lambda m: self._tensors[m].type, self._format)
 
     @cached_property
-    def identity(self) -> str:
-        return identify(self._tensors.values())
+    def _first_rows(self) -> str:
+        return digest_first_rows(self._tensors.values())
 
     @property
     def weight_format(self) -> str:
         return self._checkpoint.stored_as if self._format == "auto" else self._format
 
     @property
-    def fingerprint(self) -> str:
-        fingerprint = f"fw-{self.identity}-{self.weight_format}-{self._options.kv_cache}"
-        if self._options.calibration:
-            fingerprint += "-" + hashlib.sha256(self.calibration_text.encode()).hexdigest()[:8]
-        return fingerprint
+    def fingerprint(self) -> Fingerprint:
+        """It is known once the weights have been loaded."""
+        own_text = self.calibration_text if self._options.calibration else None
+        return Fingerprint(
+            first_rows=self._first_rows,
+            contents=digest_contents(self._all_rows, self._settings, self.graph),
+            formats=describe_formats(self.weight_format, self._options.kv_cache, own_text),
+        )
 
     @cached_property
     def _calibrated(self) -> set[Matrix]:
@@ -95,16 +104,17 @@ class WeightLoader:
     def load(self) -> Weights:
         vectors = packing.read_vectors(self._tensors)
 
-        def fill(memory: Bytes) -> None:
-            self._pack(Weights(lay_out(self.layouts, memory), vectors))
+        size = packed_bytes(self.layouts)
 
-        memory = self._fetch(
-            f"{self.weight_format} weights",
-            bool(self._calibrated),
-            packed_bytes(self.layouts),
-            fill,
-        )
-        return Weights(lay_out(self.layouts, memory), vectors)
+        # The digest of the source is kept behind the weights, so later starts need not read it.
+        def fill(memory: Bytes) -> None:
+            self._pack(Weights(lay_out(self.layouts, memory[:size]), vectors))
+            memory[size:] = np.frombuffer(digest_all_rows(self._tensors.values()), np.uint8)
+
+        kind = f"{self.weight_format} weights"
+        memory = self._fetch(kind, bool(self._calibrated), size + DIGEST_BYTES, fill)
+        self._all_rows = memory[size:].tobytes()
+        return Weights(lay_out(self.layouts, memory[:size]), vectors)
 
     def head_statistics(self, weights: Weights) -> dict[KVCache, HeadStatistics]:
         shapes = {
@@ -136,7 +146,7 @@ class WeightLoader:
         own_text = self.calibration_text if calibrates and self._options.calibration else None
         stamp = (
             [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)],
-            self.identity,
+            self._first_rows,
             self._model,
             list(self.layouts.items()),  # their order is that of the packed bytes
             calibrates and self.calibration_text,

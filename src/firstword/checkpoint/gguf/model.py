@@ -78,6 +78,10 @@ class GGUFModel:
             **own,
         }
 
+    def stored_settings(self) -> dict[str, Any]:
+        prefix = f"{self._architecture}."
+        return {key: value for key, value in self._metadata.items() if key.startswith(prefix)}
+
     def generation_config(self) -> dict[str, Any]:
         get = self._metadata.get
         ends = [get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]

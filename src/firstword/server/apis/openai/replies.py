@@ -61,7 +61,7 @@ class ChoicesReply(OpenAIReply):
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "created": int(time.time()),
             "model": service.name,
-            "system_fingerprint": service.setup.fingerprint,
+            "system_fingerprint": str(service.setup.fingerprint),
         }
 
     @abstractmethod
