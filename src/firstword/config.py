@@ -79,6 +79,12 @@ def _kv_memory(text: str) -> KVMemory:
     return KVMemory(amount, in_tokens=False)
 
 
+def _size(text: str) -> int:
+    if (amount := parse_bytes(text)) is None:
+        raise ValueError("a size such as 20GiB")
+    return amount
+
+
 def _kv_format(text: str) -> str:
     match = re.fullmatch(r"(f16|q8|turbo[34])(?:/(f16|q8|turbo[34]))?", text)
     if not match:
@@ -137,6 +143,12 @@ class EngineOptions:
         "Longest step while anybody is decoding. Default: four decode steps.",
     )
     prefix_cache: bool = _option(True, _switch, "", "Compute every prompt from its first token.")
+    disk_cache: int | None = _option(
+        None,
+        _size,
+        "SIZE",
+        "Keep this much of prompts' KV under --cache-dir. It reveals the prompts.",
+    )
     draft: str = _option(
         "lookup",
         str,
@@ -212,7 +224,10 @@ class EngineOptions:
                 value = not _parse(_switch, text, source) if text else None
             if value is not None:
                 values[name] = _parse(option.metadata["parse"], _as_text(value), source)
-        return cls(**values)
+        options = cls(**values)
+        if options.disk_cache and not options.prefix_cache:
+            raise OptionError("disk-cache is part of the prefix cache. Leave out no-prefix-cache.")
+        return options
 
 
 def _as_text(value: object) -> str:

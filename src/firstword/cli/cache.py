@@ -1,4 +1,4 @@
-"""`firstword cache`: the packed weights on disk."""
+"""`firstword cache`: the packed weights and the KV on disk."""
 
 import json
 from enum import StrEnum
@@ -28,18 +28,28 @@ def cache(
     cache_dir: Annotated[Path | None, typer.Option(metavar="FOLDER")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List or clear packed weights. Downloads stay in the hub's cache: see `hf cache`."""
-    from firstword.checkpoint.store import Store
+    """List or clear packed weights and the disk cache. For downloads, see `hf cache`."""
+    from firstword.checkpoint.store import Entry, Store
+    from firstword.disk_cache.store import KVStore, StoreError
     from firstword.hardware import format_bytes
 
-    store = Store(EngineOptions.resolve({"cache_dir": cache_dir}).cache_folder)
-    entries = [entry for entry in store.entries() if model in (None, entry.model)]
-    if action is Action.clear:
-        for entry in entries:
-            try:
+    folder = EngineOptions.resolve({"cache_dir": cache_dir}).cache_folder
+    kv_store = KVStore(folder)
+    packed = [entry for entry in Store(folder).entries() if model in (None, entry.model)]
+    try:
+        kv = [
+            Entry(kv_store.folder, name, "KV of prompts", size)
+            for name, size in kv_store.bytes_by_model().items()
+            if model in (None, name)
+        ]
+        if action is Action.clear:
+            for entry in packed:
                 entry.path.unlink(missing_ok=True)
-            except OSError as cause:
-                raise FirstwordError(f"Cannot remove {entry.path}: {cause.strerror}.") from None
+            for entry in kv:
+                kv_store.clear(entry.model)
+    except StoreError as cause:
+        raise FirstwordError(f"Cannot {action} the cache in {folder}: {cause}.") from None
+    entries = sorted(packed + kv, key=lambda entry: entry.model)
     if as_json:
         rows = [
             {"model": e.model, "kind": e.kind, "bytes": e.nbytes, "path": str(e.path)}
@@ -49,4 +59,4 @@ def cache(
     elif entries and action is Action.list:
         print_table([[e.model, e.kind, format_bytes(e.nbytes)] for e in entries], left=2)
     total = format_bytes(sum(entry.nbytes for entry in entries))
-    notice(f"{'Removed ' if action is Action.clear else ''}{total} in {store.folder}")
+    notice(f"{'Removed ' if action is Action.clear else ''}{total} in {folder}")

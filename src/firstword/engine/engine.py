@@ -1,21 +1,26 @@
 """A step: schedule, run, record."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from firstword.devices.device import Runner
+from firstword.disk_cache.cache import DiskCache
+from firstword.disk_cache.tier import DiskTier
 from firstword.engine.drafting import propose_drafts
 from firstword.engine.job import Job
-from firstword.errors import RanksLostError
+from firstword.errors import EngineError, RanksLostError, UnavailableError
 from firstword.sampling.sampler import as_logprob
 from firstword.scheduling.batch import Batch
 from firstword.scheduling.scheduler import Scheduler
 from firstword.scheduling.sequence import Chunk, Sequence
 from firstword.speculation.drafter import Drafter
 from firstword.step import Sample
+
+log = logging.getLogger("firstword")
 
 
 @dataclass
@@ -41,16 +46,31 @@ class _StepInFlight:
 class Engine:
     """It is not thread-safe: an EngineLoop owns it."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, drafter: Drafter | None) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        drafter: Drafter | None,
+        disk_cache: DiskCache | None = None,
+    ) -> None:
         self.scheduler, self.runner, self.drafter = scheduler, runner, drafter
         self.counters = Counters()
         self.jobs: dict[Sequence, Job] = {}
         self._in_flight: deque[_StepInFlight] = deque()
         self._restarts = runner.restarts
+        self.disk = DiskTier(disk_cache, scheduler) if disk_cache else None
+        if self.disk:
+            scheduler.is_fetching = partial(self.disk.fetch, runner)
+
+    def close(self) -> None:
+        """Lets go of the weights, the KV memory and the threads."""
+        del self.runner, self.drafter, self.scheduler.is_fetching
 
     def add(self, job: Job) -> None:
         self.jobs[job.sequence] = job
         self.scheduler.add(job.sequence)
+        if self.disk and job.shelf:
+            self.disk.add(job.sequence, job.shelf)
 
     def abort(self, job: Job) -> None:
         if job.sequence in self.jobs:
@@ -59,17 +79,18 @@ class Engine:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.jobs or self._in_flight)
+        return bool(self.jobs or self._in_flight or (self.disk and self.disk.is_reading))
 
     def step(self) -> None:
         """Starts as many steps as the runner takes, and finishes the oldest."""
         self.recover()
+        if self.disk:
+            self.disk.collect()
         while len(self._in_flight) < self.runner.steps_in_flight and self._start_step():
             pass
         if self._in_flight:
-            with suppress(RanksLostError):  # the next step recovers
-                self._finish_step(self._in_flight.popleft())
-        else:  # the pool is held by a transfer between replicas
+            self._finish_step(self._in_flight.popleft())
+        else:  # it waits for blocks from the disk or from another replica
             time.sleep(0.001)
 
     def recover(self) -> None:
@@ -78,6 +99,8 @@ class Engine:
         if self._restarts != self.runner.restarts:
             self._restarts = self.runner.restarts
             self._in_flight.clear()
+            if self.disk:
+                self.disk.finish_reads()
             self.scheduler.start_over()
 
     def _start_step(self) -> bool:
@@ -94,14 +117,25 @@ class Engine:
         for chunk in batch.chunks:
             self._count_start(self.jobs[chunk.sequence], chunk, began)
         counts = [len(chunk.prompt_logprob_positions) + len(chunk.draws) for chunk in batch.chunks]
-        wait = self.runner.start(batch.plan(self.scheduler.caches))
-        self._in_flight.append(_StepInFlight(batch, counts, began, wait))
+        try:
+            wait = self.runner.start(batch.plan(self.scheduler.caches))
+        except UnavailableError:
+            raise
+        except Exception as error:
+            self._fail_step(batch, error)
+        else:
+            self._in_flight.append(_StepInFlight(batch, counts, began, wait))
         return True
 
     def _with_draws(self, batch: Batch) -> Batch:
         """Adds draws, and any draft tokens, to each chunk that reaches its sequence's end."""
         jobs = [self.jobs[chunk.sequence] for chunk in batch.chunks]
-        drafts = propose_drafts(batch, jobs, self.scheduler, self.drafter) if self.drafter else {}
+        drafts: dict[Job, list[int]] = {}
+        try:
+            if self.drafter:
+                drafts = propose_drafts(batch, jobs, self.scheduler, self.drafter)
+        except Exception:  # drafts change no answer, so the step can do without them
+            log.exception("Drafting failed")
         kept = []
         for job, chunk in zip(jobs, batch.chunks, strict=True):
             try:
@@ -125,7 +159,14 @@ class Engine:
         self.counters.drafted_tokens += len(chunk.draft_tokens)
 
     def _finish_step(self, step: _StepInFlight) -> None:
-        samples, size = step.wait(), step.batch.size
+        try:
+            samples, size = step.wait(), step.batch.size
+        except RanksLostError:  # the next step recovers, and computes these sequences again
+            return
+        except UnavailableError:
+            raise
+        except Exception as error:
+            return self._fail_step(step.batch, error)
         self.scheduler.cost.observe(
             size, self.runner.step_seconds(time.perf_counter() - step.began)
         )
@@ -145,6 +186,7 @@ class Engine:
     def _record(self, job: Job, chunk: Chunk, samples: list[Sample]) -> None:
         num_given = len(samples) - len(chunk.draws)
         self.scheduler.record(chunk, list(map(as_logprob, samples[:num_given])))
+        self._save(job, with_states=chunk.end == job.sequence.prompt_length)
         if not chunk.reaches_end:
             return
         job.first_token_at = job.first_token_at or time.perf_counter()
@@ -158,6 +200,24 @@ class Engine:
             self._remove(job)
             job.listener.finish(job, reason)
 
+    def _save(self, job: Job, with_states: bool) -> None:
+        """Whatever goes wrong here costs only a later hit."""
+        try:
+            if self.disk:
+                self.disk.save(self.runner, job.sequence, with_states)
+        except EngineError:  # the ranks are gone, which the next step deals with
+            pass
+        except Exception:
+            log.exception("Copying blocks for the disk cache failed")
+
+    def _fail_step(self, batch: Batch, error: Exception) -> None:
+        """A step that fails has published nothing, so it costs only the jobs that were in it."""
+        log.error("A step failed", exc_info=error)
+        for chunk in batch.chunks:
+            if chunk in chunk.sequence.in_flight:
+                reason = f"The step that computed this request failed: {error!r}"
+                self._fail(self.jobs[chunk.sequence], EngineError(reason))
+
     def _fail(self, job: Job, error: Exception) -> None:
         """An error in one job's own work costs that job alone."""
         self._remove(job)
@@ -165,6 +225,9 @@ class Engine:
 
     def _remove(self, job: Job) -> None:
         if self.jobs.pop(job.sequence, None):
+            if self.disk:
+                self._save(job, with_states=True)
+                self.disk.forget(job.sequence)
             self.scheduler.remove(job.sequence)
             if self.drafter:
                 self.drafter.forget(job.sequence)

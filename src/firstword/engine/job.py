@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from firstword.disk_cache.cache import Shelf
 from firstword.request import FinishReason, Logprob, Timings
 from firstword.scheduling.sequence import Sequence
 from firstword.step import Draw, Sample
@@ -46,6 +47,7 @@ class Job:
     sequence: Sequence
     task: Task
     listener: Listener
+    shelf: Shelf | None = None  # what the disk cache has of its prompt
     arrived_at: float = field(default_factory=time.perf_counter)
     started_at: float | None = None
     first_token_at: float | None = None

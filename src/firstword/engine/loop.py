@@ -99,8 +99,7 @@ class EngineLoop:
         for job in self.open_jobs():
             job.listener.fail(UnavailableError(self._stopped))
         self._wake_readers()
-        # This gives back the weights, the KV memory and the threads.
-        del self.engine.runner, self.engine.drafter
+        self.engine.close()
 
     def _wait_for_work(self) -> bool:
         """Takes in arrivals and aborts. Returns False once the loop is to stop."""

@@ -10,6 +10,8 @@ from functools import partial
 from itertools import zip_longest
 
 from firstword.config import EngineOptions
+from firstword.disk_cache.cache import DiskCache
+from firstword.disk_cache.store import KVStore
 from firstword.engine.engine import Engine
 from firstword.engine.job import Job
 from firstword.engine.router import Router
@@ -43,8 +45,9 @@ class Service:
         self._preparer = Preparer(self.prompts, self.defaults, self.options, self.setup.max_context)
         self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "firstword-prepare")
         self._waker = LoopWaker()
+        self._disk_cache = _open_disk_cache(opened, self.options)
         engines = [
-            Engine(_scheduler(opened, self.options), runner, drafter)
+            Engine(_scheduler(opened, self.options), runner, drafter, self._disk_cache)
             for runner, drafter in zip_longest(opened.runners, drafters)
         ]
         self._router = Router(engines, self.options.prefill_replicas, self._waker.wake)
@@ -52,6 +55,8 @@ class Service:
         # These run in reverse. The cluster must close first, as an engine may be waiting for it.
         closing = ExitStack()
         closing.callback(self._preparing.shutdown, wait=False)
+        if self._disk_cache:
+            closing.callback(self._disk_cache.close)
         closing.callback(self._router.close)
         if opened.cluster:
             closing.callback(opened.cluster.close)
@@ -94,7 +99,8 @@ class Service:
         jobs: list[Job] = []
         turn = object()  # all these answers together get one request's share of the engine
         for request in requests:
-            for index in range(request.params.n):
+            params, shelf = request.params, None
+            for index in range(params.n):
                 answer = Answer(
                     request,
                     self.tokenizer,
@@ -105,11 +111,13 @@ class Service:
                 prompt = sequence.Sequence(
                     list(request.tokens),
                     request.salt,
-                    request.params.prompt_logprobs,
-                    priority=request.params.priority,
+                    params.prompt_logprobs,
+                    priority=params.priority,
                     request=turn,
                 )
-                jobs.append(Job(prompt, request.task.for_choice(index), answer))
+                if self._disk_cache and shelf is None:
+                    shelf = self._disk_cache.look_up(prompt)
+                jobs.append(Job(prompt, request.task.for_choice(index), answer, shelf))
         submission.abort = partial(self._router.abort, jobs)
         try:
             self._router.submit(jobs, max_queue)
@@ -133,7 +141,10 @@ class Service:
             self._router.require_room(max_queue)  # the queue may have filled while this one waited
             requests = self.prepare(prompts, params)
             return self.submit(
-                requests, streamed=streamed, max_queue=max_queue, max_weight=max_weight
+                requests,
+                streamed=streamed,
+                max_queue=max_queue,
+                max_weight=max_weight,
             )
 
         self._router.require_room(max_queue)
@@ -151,12 +162,26 @@ class Service:
             del submitted  # its error refers to this frame, and that cycle would keep the prompts
 
     def stats(self) -> Stats:
-        return Stats(self._router, self._cluster)
+        return Stats(self._router, self._cluster, self._disk_cache)
 
 
 def _close_abandoned(submitted: Future[Submission]) -> None:
     if not submitted.cancelled() and not submitted.exception():
         submitted.result().close()
+
+
+def _open_disk_cache(model: OpenModel, options: EngineOptions) -> DiskCache | None:
+    if not options.disk_cache:
+        return None
+    # The reference's blocks, and those of each layout of ranks, have bytes of their own.
+    layout = options.backend, options.tensor_parallel, options.pipeline_parallel
+    return DiskCache(
+        KVStore(options.cache_folder),
+        model.setup.groups,
+        model=model.name,
+        identity=(str(model.setup.fingerprint), layout),
+        max_bytes=options.disk_cache,
+    )
 
 
 def _scheduler(model: OpenModel, options: EngineOptions) -> Scheduler:

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
+from firstword.disk_cache.cache import DiskCache
 from firstword.engine.router import Router
 from firstword.scheduling.blocks import BlockPool
 from firstword.scheduling.cost import StepSize
@@ -26,7 +27,9 @@ class BlockMap:
 class Stats:
     """The attributes are cheap and are read at once. The methods look when they are called."""
 
-    def __init__(self, router: Router, cluster: "Cluster | None") -> None:
+    def __init__(
+        self, router: Router, cluster: "Cluster | None", disk_cache: DiskCache | None
+    ) -> None:
         self._engines = router.engines
         total = Counter(kv_used_bytes=0, kv_cached_bytes=0, kv_capacity_bytes=0)
         for engine in self._engines:
@@ -47,6 +50,8 @@ class Stats:
             **total,
             "waiting": router.num_waiting,
             "kv_usage": total["kv_used_bytes"] / max(1, total["kv_capacity_bytes"]),
+            "disk_hit_tokens": sum(e.disk.hit_tokens for e in self._engines if e.disk),
+            "disk_written_bytes": disk_cache.written_bytes if disk_cache else 0,
             "restarts": cluster.restarts if cluster else 0,
             "kv_transfer_bytes": router.traffic.moved_bytes,
             "kv_transfer_seconds": router.traffic.seconds,

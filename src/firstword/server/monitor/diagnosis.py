@@ -121,7 +121,8 @@ def _slow_start(
     if not options.prefix_cache:
         return Finding("missed prefixes", title, cause, "Leave out --no-prefix-cache.")
     if hits < 0.25 and pressure.pool_is_full:
-        remedy = "The pool is too small to keep earlier prompts. Raise --kv-memory."
+        remedy = "The pool is too small to keep earlier prompts. Raise --kv-memory"
+        remedy += "." if options.disk_cache else ", or keep them on disk with --disk-cache 20GiB."
         return Finding("missed prefixes", title, cause, remedy)
     remedy = (
         "Put what prompts have in common first, and what changes, such as the time, last. "

@@ -21,6 +21,8 @@ _BUCKETS_S += [20, 40, 80, 160, 320, 640]
 _COUNTERS = [
     ("prompt_tokens", "prompt_tokens", "Prompt tokens admitted, cached or not."),
     ("prefix_hit_tokens", "cached_tokens", "Prompt tokens found in the cache."),
+    ("disk_hit_tokens", "disk_hit_tokens", "Prompt tokens read from the disk cache."),
+    ("disk_written_bytes", "disk_written_bytes", "KV written to the disk cache."),
     ("computed_tokens", "computed_tokens", "Tokens run through the model."),
     ("generated_tokens", "generated_tokens", "Tokens added to answers."),
     ("drafted_tokens", "drafted_tokens", "Draft tokens that were checked."),

@@ -1,0 +1,181 @@
+"""One model's part of the disk cache: its keys, and the threads that read and write for it."""
+
+import hashlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from firstword.arrays import Bytes
+from firstword.disk_cache.store import KVStore, StoreError
+from firstword.scheduling import sequence as sequences
+from firstword.step import CacheGroup
+
+log = logging.getLogger("firstword")
+
+# Raise it whenever the bytes of a block change their meaning.
+FORMAT = 1
+# Blocks that would wait in memory beyond this are not written, so a slow disk slows nothing else.
+_MOST_WAITING_BYTES = 256 << 20
+_CLOSING_TIMEOUT_S = 10
+_USUAL_READ_BYTES_PER_S = 500e6
+
+
+class BlockId(NamedTuple):
+    group: int
+    hash: bytes  # of the salt and all tokens up to the block's end
+
+
+@dataclass
+class Shelf:
+    """What the disk has, or is about to get, of one prompt and its answers."""
+
+    used_at: float
+    blocks: set[BlockId] = field(default_factory=set)
+
+
+class DiskCache:
+    """All the replicas of a model share it. It is safe on any thread."""
+
+    def __init__(
+        self,
+        store: KVStore,
+        groups: Sequence[CacheGroup],
+        *,
+        model: str,
+        identity: object,
+        max_bytes: int,
+    ) -> None:
+        """`identity` must cover all that shapes a prompt's KV, besides its salt and tokens."""
+        self._store, self._groups, self._model, self._max_bytes = store, groups, model, max_bytes
+        self._namespace = hashlib.blake2b(
+            ascii((FORMAT, identity)).encode(), digest_size=32
+        ).digest()
+        self.written_bytes = 0
+        self._lock = threading.Lock()
+        self._waiting_bytes = self._unread_bytes = 0
+        self._read_bytes_per_s = _USUAL_READ_BYTES_PER_S
+        self._has_warned = False
+        # These threads are daemons, unlike an executor's, so they work until the process ends.
+        self._reads: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._read_all, name="firstword-disk-read", daemon=True).start()
+        self._writes: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(
+            target=self._write_all, name="firstword-disk-write", daemon=True
+        )
+        self._writer.start()
+
+    def look_up(self, sequence: sequences.Sequence) -> Shelf:
+        """Finds a prompt's blocks, and marks them as used. It waits for the disk."""
+        shelf, uses = Shelf(time.time()), []
+        length = len(sequence.shareable_blocks(0, len(sequence.tokens)))
+        for number, group in enumerate(self._groups):
+            for index in range(length):
+                block = BlockId(number, sequence.block_hash(index))
+                if self._store.has(key := self._key(block)):
+                    shelf.blocks.add(block)
+                    uses.append((key, _time_of_use(shelf, index)))
+                elif group.kind == "full":  # nothing after a missing block is of any use
+                    length = index
+                    break
+        if uses:
+            self._writes.put(lambda: self._store.touch(uses))
+        return shelf
+
+    def has_room_to_write(self, size: int) -> bool:
+        return self._waiting_bytes + size <= _MOST_WAITING_BYTES
+
+    def write(self, shelf: Shelf, blocks: list[tuple[int, BlockId]], data: Bytes) -> None:
+        """Writes the rows of `data` in the background. Each block comes with its index."""
+
+        def write() -> None:
+            try:
+                entries = [
+                    (self._key(block), row, _time_of_use(shelf, index))
+                    for (index, block), row in zip(blocks, data, strict=True)
+                ]
+                self.written_bytes += self._store.write(entries, self._model, self._max_bytes)
+            finally:
+                with self._lock:
+                    self._waiting_bytes -= data.nbytes
+
+        shelf.blocks.update(block for _, block in blocks)
+        with self._lock:
+            self._waiting_bytes += data.nbytes
+        self._writes.put(write)
+
+    def is_quicker(self, size: int, computing_s: float) -> bool:
+        """Whether reading that many bytes, after the reads under way, beats computing them."""
+        if (self._unread_bytes + size) / self._read_bytes_per_s < computing_s:
+            return True
+        # Only a read would show that the disk has become quick again, so forget a slow one.
+        self._read_bytes_per_s += max(0, _USUAL_READ_BYTES_PER_S - self._read_bytes_per_s) / 16
+        return False
+
+    def read(self, blocks: list[BlockId], put: Callable[[int, Bytes], None]) -> Future[int]:
+        """Calls `put` with each block's place in the list and its bytes, in the background.
+
+        It ends at the first block that is missing or damaged, and gives the number before that.
+        """
+        sizes = [self._groups[block.group].block_bytes for block in blocks]
+
+        done: Future[int] = Future()
+
+        def read() -> None:
+            began, count = time.perf_counter(), 0
+            try:
+                for block in blocks:
+                    if (data := self._store.read(self._key(block))) is None:
+                        break
+                    put(count, data)
+                    count += 1
+            except Exception as error:
+                log.warning("A read from the disk cache ended early: %r", error)
+            with self._lock:
+                self._unread_bytes -= sum(sizes)
+            if count:
+                rate = sum(sizes[:count]) / (time.perf_counter() - began)
+                self._read_bytes_per_s += (rate - self._read_bytes_per_s) / 2
+            done.set_result(count)
+
+        with self._lock:
+            self._unread_bytes += sum(sizes)
+        self._reads.put(read)
+        return done
+
+    def close(self) -> None:
+        """Finishes the writes that are waiting, unless the disk takes too long."""
+        self._reads.put(None)
+        self._writes.put(None)
+        if threading.current_thread() is not self._writer:
+            self._writer.join(_CLOSING_TIMEOUT_S)
+
+    def _key(self, block: BlockId) -> str:
+        text = block.group.to_bytes(4) + block.hash
+        return hashlib.blake2b(text, key=self._namespace, digest_size=20).hexdigest()
+
+    def _read_all(self) -> None:
+        while read := self._reads.get():
+            read()
+            del read  # it holds the runner
+
+    def _write_all(self) -> None:
+        while write := self._writes.get():
+            try:
+                write()
+            except StoreError as cause:
+                if not self._has_warned:
+                    log.warning(
+                        "Cannot write to the disk cache in %s: %s.", self._store.folder, cause
+                    )
+                self._has_warned = True
+            del write  # it holds its blocks
+
+
+def _time_of_use(shelf: Shelf, index: int) -> float:
+    """A prompt's later blocks count as a little older, since they are useless without its first."""
+    return shelf.used_at - index * 1e-6
