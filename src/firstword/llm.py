@@ -45,8 +45,17 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stream(self, requests: list[Request]) -> Generator[Piece, None, None]:
-        with self._service.submit(requests, streamed=True) as submission:
+    def _stream_with_progress(
+        self, prompt: Prompt, params: SamplingParams
+    ) -> Generator[Piece, None, None]:
+        return self._stream(self._service.prepare(prompt, params), with_progress=True)
+
+    def _stream(
+        self, requests: list[Request], with_progress: bool = False
+    ) -> Generator[Piece, None, None]:
+        with self._service.submit(
+            requests, streamed=True, with_progress=with_progress
+        ) as submission:
             yield from submission
 
     @property

@@ -248,6 +248,20 @@ class Piece(str):
         return str(self)
 
 
+class PrefillProgress(Piece):
+    """An empty piece that says how far a long prompt has got. It comes only if it is asked for."""
+
+    total: int  # the prompt's tokens
+    cached: int  # those that were found in the prefix cache
+    processed: int  # those that are done, the cached ones included
+    elapsed_s: float  # since the prompt's first step began
+
+    @property
+    def remaining_s(self) -> float:
+        """Extrapolates the pace so far, although later tokens are a little slower."""
+        return self.elapsed_s * (self.total - self.processed) / max(1, self.processed - self.cached)
+
+
 def result_fields(result: Result) -> dict[str, Any]:
     """Returns a result as the JSON object that `run --json` prints and a batch records."""
     record: dict[str, Any] = {

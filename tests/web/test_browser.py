@@ -114,6 +114,22 @@ def test_chat_with_a_key_markdown_and_alternatives(browser, tmp_path, width):
         assert set(json.loads(status)["maps"][0]["cells"]) == {"c", "f"}
 
 
+def test_a_long_prompt_shows_its_progress(browser, tiny_llama, monkeypatch):
+    with serving(tiny_llama) as server, opened(browser, server.url) as page:
+        run, was_seen = server.engine.runner.run, []
+
+        def pause_after_one_step(plan):
+            wait_until(lambda: plan.positions[0] == 0 or was_seen)
+            return run(plan)
+
+        monkeypatch.setattr(server.engine.runner, "run", pause_after_one_step)
+        say(page, "abc " * 200)
+        progress = page.get_by_text("Reading the prompt: 256 of")
+        expect(progress).to_contain_text("s left")
+        was_seen.append(True)
+        expect(page.get_by_text("Reading the prompt")).to_have_count(0)
+
+
 def test_sampling_controls_stopping_and_errors(browser):
     with serving(SMOL) as server, opened(browser, server.url) as page:
         tab_to(page, "#controls summary")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from firstword.cli import options as flags
+from firstword.cli.prefill_bar import showing_prefill
 from firstword.cli.terminal import has_piped_input, notice, write_reasoning, write_text
 from firstword.errors import RequestError
 from firstword.files import decode_text, read_text
@@ -102,10 +103,12 @@ class _Conversation:
 
     def answer(self, text: str) -> None:
         turn = {"role": "user", "content": text}
-        pieces = self.llm.stream(text if self.raw else [*self.history, turn], self.params)
+        pieces = self.llm._stream_with_progress(
+            text if self.raw else [*self.history, turn], self.params
+        )
         reply, thinking = "", False
         try:
-            for piece in pieces:
+            for piece in showing_prefill(pieces):
                 reply += piece
                 if not self.as_json:
                     if piece.reasoning:

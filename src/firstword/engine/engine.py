@@ -188,7 +188,7 @@ class Engine:
         self.scheduler.record(chunk, list(map(as_logprob, samples[:num_given])))
         self._save(job, with_states=chunk.end == job.sequence.prompt_length)
         if not chunk.reaches_end:
-            return
+            return job.listener.report_progress(job)
         job.first_token_at = job.first_token_at or time.perf_counter()
         accepted_before = job.accepted_tokens
         reason = job.task.advance(job, samples[num_given:], chunk.draft_tokens)

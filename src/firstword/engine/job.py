@@ -31,6 +31,9 @@ class Task(Protocol):
 class Listener(Protocol):
     """It is called on the engine's thread, so it must not block."""
 
+    def report_progress(self, job: "Job") -> None:
+        """A chunk of the prompt has been computed, and more of it remains."""
+
     def take(self, token: int, logprob: Logprob | None) -> bool:
         """Returns True to end the answer at this token."""
 

@@ -78,6 +78,10 @@ class KVTransfer:
             self._open_transfers.discard(self)
             self._prefiller.abort([self._stand_in])
 
+    def report_progress(self, job: Job) -> None:
+        for waiting in self._jobs[:1]:
+            waiting.listener.report_progress(job)
+
     def take(self, token: int, logprob: Logprob | None) -> bool:
         return True
 

@@ -31,7 +31,12 @@ async def generate(
         add_to_log_line(request, _summary(reply) if ending == "completed" else ending)
 
     pieces = await service.submit_async(
-        prompts, params, streamed=streamed, max_queue=state.options.max_queue, max_weight=MAX_WEIGHT
+        prompts,
+        params,
+        streamed=streamed,
+        with_progress=streamed and reply.wants_progress,
+        max_queue=state.options.max_queue,
+        max_weight=MAX_WEIGHT,
     )
     return Delivery(pieces, reply, api=api_of(request), streamed=streamed, on_end=on_end)
 

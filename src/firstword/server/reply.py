@@ -36,6 +36,7 @@ class Reply(ABC):
     """
 
     framing: ClassVar[Framing]
+    wants_progress = False  # `chunks` is then also given `PrefillProgress` pieces
 
     def __init__(self, choices_per_prompt: int) -> None:
         self.results: list[Result] = []

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from firstword.engine.job import Job
-from firstword.request import FinishReason, Logprob, Piece, Result
+from firstword.request import FinishReason, Logprob, Piece, PrefillProgress, Result
 from firstword.service.preparation import Request
 from firstword.text.detokenizer import Detokenizer, StopMatcher
 from firstword.text.parser import Parser, whole_calls
@@ -21,10 +21,11 @@ class Answer:
         choice: int,
         sink: Callable[[Piece | Exception], None],
         streamed: bool,
+        with_progress: bool,
     ) -> None:
         params, answer_format = request.params, request.answer_format
         self._choice, self._params, self._eos_ids = choice, params, request.eos_ids
-        self._sink, self._streamed = sink, streamed
+        self._sink, self._streamed, self._with_progress = sink, streamed, with_progress
         self._detokenizer = Detokenizer(tokenizer)
         self._control, self._markers = tokenizer.control, answer_format.markers
         self._parser, self._stops = Parser(answer_format), StopMatcher(params.stop)
@@ -33,6 +34,13 @@ class Answer:
         self._logprobs: list[Logprob] = []
         self._reasoning_tokens = 0
         self._sent = 0, 0, 0, 0  # how many tokens, texts, pieces of reasoning and calls
+
+    def report_progress(self, job: Job) -> None:
+        if self._with_progress and not self._tokens:  # a preempted answer has begun already
+            piece, sequence = PrefillProgress("", self._choice), job.sequence
+            piece.total, piece.processed = sequence.prompt_length, sequence.num_computed_tokens
+            piece.cached, piece.elapsed_s = sequence.num_cached_tokens or 0, job.timings().prefill_s
+            self._sink(piece)
 
     def take(self, token: int, logprob: Logprob | None) -> bool:
         self._tokens.append(token)

@@ -80,6 +80,7 @@ class Service:
         requests: Sequence[Request],
         *,
         streamed: bool = False,
+        with_progress: bool = False,
         max_queue: int | None = None,
         max_weight: float = math.inf,
         on_done: Callable[[], None] | None = None,
@@ -87,7 +88,8 @@ class Service:
         """Starts the requests' answers, which are numbered through all of them as `choice`.
 
         Unless `streamed`, an answer comes as one piece. `on_done` is called at least once, on an
-        engine's thread, when all the answers have finished or one has failed.
+        engine's thread, when all the answers have finished or one has failed. `with_progress` adds
+        a `PrefillProgress` piece after each step that leaves part of a prompt to do.
         """
         if sum(request.weight for request in requests) > max_weight:
             raise RequestError(
@@ -107,6 +109,7 @@ class Service:
                     choice=len(jobs),
                     sink=submission.put,
                     streamed=streamed,
+                    with_progress=with_progress,
                 )
                 prompt = sequence.Sequence(
                     list(request.tokens),
@@ -132,6 +135,7 @@ class Service:
         params: Params,
         *,
         streamed: bool = False,
+        with_progress: bool = False,
         max_queue: int | None = None,
         max_weight: float = math.inf,
     ) -> Submission:
@@ -143,6 +147,7 @@ class Service:
             return self.submit(
                 requests,
                 streamed=streamed,
+                with_progress=with_progress,
                 max_queue=max_queue,
                 max_weight=max_weight,
             )

@@ -39,6 +39,13 @@ class Answer {
     if (performance.now() - this.drawn > 80 + this.tokens.length / 10) this.draw();
   }
 
+  showProgress({ total, cache, processed, time_ms }) {
+    const left = Math.ceil(((time_ms / 1000) * (total - processed)) / (processed - cache));
+    this.footer.replaceChildren(
+      `Reading the prompt: ${processed} of ${total} tokens, about ${left} s left`,
+    );
+  }
+
   draw() {
     let index = 0;
     const spans = (start, end) => {
@@ -122,6 +129,7 @@ class Chat {
       messages: [...(system ? [{ role: "system", content: system }] : []), ...this.history, turn],
       ...Object.fromEntries(given.map(([name, value]) => [name, Number(value)])),
       stream: true,
+      return_progress: true,
       stream_options: { include_usage: true },
       logprobs: true,
       top_logprobs: 5,
@@ -149,6 +157,11 @@ class Chat {
       );
       for await (last of events(response)) {
         if (last.error) throw new Error(last.error.message);
+        if (last.prompt_progress) {
+          answer.showProgress(last.prompt_progress);
+          continue;
+        }
+        if (!first) answer.footer.replaceChildren("…");
         first ??= performance.now();
         truncated ||= last.choices[0]?.finish_reason === "length";
         const following = this.log.scrollHeight - this.log.scrollTop < this.log.clientHeight + 60;

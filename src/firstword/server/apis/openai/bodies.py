@@ -25,6 +25,7 @@ class GenerationBody(Body):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    return_progress: bool | None = None
     max_completion_tokens: int | None = None
 
     max_tokens: int | None = None

@@ -1,5 +1,7 @@
 """Shapes the replies of /v1/chat/completions."""
 
+from typing import ClassVar
+
 from firstword.request import Piece, ToolCall
 from firstword.server.apis.openai.bodies import ChatBody
 from firstword.server.apis.openai.replies import ChoicesReply
@@ -11,6 +13,7 @@ class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    no_text: ClassVar[Json] = {"delta": {}}
 
     def __init__(self, service: Service, body: ChatBody) -> None:
         super().__init__(service, body)

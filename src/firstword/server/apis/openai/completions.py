@@ -1,6 +1,7 @@
 """Shapes the replies of /v1/completions."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from firstword.request import Logprob, Piece
 from firstword.server.apis.openai.bodies import CompletionBody
@@ -22,6 +23,7 @@ class _Cursor:
 class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    no_text: ClassVar[Json] = {"text": ""}
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
         super().__init__(service, body)

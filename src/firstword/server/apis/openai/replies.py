@@ -4,8 +4,9 @@ import secrets
 import time
 from abc import abstractmethod
 from dataclasses import asdict, replace
+from typing import ClassVar
 
-from firstword.request import Logprob, Piece
+from firstword.request import Logprob, Piece, PrefillProgress
 from firstword.server.apis.openai.bodies import GenerationBody
 from firstword.server.apis.openai.sse import DATA_EVENTS
 from firstword.server.json_text import Json
@@ -52,10 +53,12 @@ class ChoicesReply(OpenAIReply):
     id_prefix: str
     whole_object: str  # the "object" field of a whole reply
     chunk_object: str  # the "object" field of a chunk
+    no_text: ClassVar[Json]  # the fields of a chunk's choice that adds nothing to its answer
 
     def __init__(self, service: Service, body: GenerationBody) -> None:
         super().__init__(service, body.n or 1)
         self._wants_ids = body.return_token_ids
+        self.wants_progress = bool(body.return_progress)
         self._wants_usage = body.stream_options and body.stream_options.include_usage
         self._envelope = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
@@ -84,6 +87,8 @@ class ChoicesReply(OpenAIReply):
         return self._envelope | fields | self._prompt_fields(pieces[0])
 
     def chunks(self, piece: Piece) -> list[Json]:
+        if isinstance(piece, PrefillProgress):
+            return [self._progress_chunk(piece)]
         chunks = [self._chunk([delta]) for delta in self._deltas(piece)]
         if piece.prompt_token_ids and chunks:
             chunks[0] |= self._prompt_fields(piece)
@@ -94,6 +99,17 @@ class ChoicesReply(OpenAIReply):
 
     def last_chunks(self) -> list[Json]:
         return [self._chunk([]) | self._totals()] if self._wants_usage else []
+
+    def _progress_chunk(self, piece: PrefillProgress) -> Json:
+        """It has llama.cpp's shape. Its empty choice suits clients that always read the first."""
+        choice = {"index": piece.choice, **self.no_text, "logprobs": None, "finish_reason": None}
+        progress = {
+            "total": piece.total,
+            "cache": piece.cached,
+            "processed": piece.processed,
+            "time_ms": round(1000 * piece.elapsed_s),
+        }
+        return self._chunk([choice]) | {"prompt_progress": progress}
 
     def _chunk(self, choices: list[Json]) -> Json:
         chunk: Json = {**self._envelope, "object": self.chunk_object, "choices": choices}
