@@ -66,6 +66,19 @@ def test_untouched_pools_do_not_keep_the_process_from_forking():
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.parametrize(
+    "stat",
+    [
+        f"rss {GIB}\nshmem 4096\ntotal_rss {6 * GIB - 4096}\ntotal_shmem 4096",
+        f"anon {6 * GIB - 4096}\nfile {GIB}\nshmem 4096",
+    ],
+    ids=["version 1", "version 2"],
+)
+def test_shared_memory_counts_beside_anonymous_memory(machine, stat):
+    root = machine({"sys/fs/cgroup/pod/memory.max": 8 * GIB, "sys/fs/cgroup/pod/memory.stat": stat})
+    assert hardware.available_bytes(root) == 2 * GIB
+
+
 def test_ranks_take_shares_of_the_mask_within_a_node(machine, monkeypatch):
     nodes = {f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 8 // 4}/a": "" for cpu in range(16)}
     root, taken = machine(nodes), []

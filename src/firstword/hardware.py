@@ -114,9 +114,8 @@ def available_bytes(root: Path = _ROOT) -> int:
             # A cgroup's usage includes the file cache, which the kernel can reclaim. Count only the
             # memory that it cannot.
             stat = _read(folder / "memory.stat")
-            held = (_named_number(stat, "anon") + _named_number(stat, "shmem")) or _named_number(
-                stat, "total_rss"
-            )
+            names = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
+            held = sum(_named_number(stat, name) for name in names)
             limits.append(int(limit) - held)
     return max(0, min(limits))
 
