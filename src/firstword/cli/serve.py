@@ -7,8 +7,21 @@ from typing import Annotated
 import typer
 
 from firstword.cli.options import Model, with_engine_options
+from firstword.cli.terminal import notice
 from firstword.config import EngineOptions
 from firstword.errors import OptionError
+
+_DEFAULT_PORT = 8000
+
+
+def _port(value: str | int) -> int:
+    text = str(value)
+    if text.startswith("tcp://") and text == os.environ.get("FIRSTWORD_PORT"):
+        notice("Ignoring FIRSTWORD_PORT, which Kubernetes sets for a Service named firstword.")
+        return _DEFAULT_PORT
+    if not 0 <= (port := int(text)) <= 65535:
+        raise typer.BadParameter("A port is a number from 0 to 65535.")
+    return port
 
 
 @with_engine_options
@@ -16,8 +29,11 @@ def serve(
     model: Model,
     host: Annotated[str, typer.Option(envvar="FIRSTWORD_HOST", help="Address.")] = "127.0.0.1",
     port: Annotated[
-        int, typer.Option(envvar="FIRSTWORD_PORT", min=0, max=65535, help="0 takes a free one.")
-    ] = 8000,
+        int,
+        typer.Option(
+            envvar="FIRSTWORD_PORT", parser=_port, metavar="PORT", help="0 takes a free one."
+        ),
+    ] = _DEFAULT_PORT,
     api_key: Annotated[
         str | None, typer.Option(envvar="FIRSTWORD_API_KEY", help="Require this bearer token.")
     ] = None,
