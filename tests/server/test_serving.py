@@ -200,6 +200,33 @@ def test_api_key_and_cors(tiny_llama, server):
             guarded.complete("the")
 
 
+def test_a_keyless_server_refuses_foreign_pages(tiny_llama):
+    body, page = {"prompt": "a", "max_tokens": 1}, "http://page.example"
+    with serving(tiny_llama, {"cors_origins": ("https://friend.example",)}) as server:
+        for headers in [
+            {"Origin": page},
+            {"Origin": page, "Host": "page.example"},
+            {"Origin": "http://localhost.page.example", "Host": "localhost.page.example"},
+            {"Origin": "http://localhost:3000"},
+            {"Origin": "null"},
+        ]:
+            response = server.fetch(PATH, body, **headers)
+            assert response.status == 403 and "--cors-origin" in response.text
+        assert server.engine.counters.steps == 0
+        for headers in [
+            {},
+            {"Host": "proxy.example"},
+            {"Origin": server.url},
+            {"Origin": "http://localhost:9000", "Host": "localhost:9000"},  # through a tunnel
+            {"Origin": "https://friend.example"},
+        ]:
+            assert server.fetch(PATH, body, **headers).status == 200
+    for settings in ({"api_key": "secret"}, {"cors_origins": ("*",)}):
+        with serving(tiny_llama, settings) as server:
+            response = server.fetch(PATH, body, Origin=page, Authorization="Bearer secret")
+            assert response.status == 200
+
+
 @contextlib.contextmanager
 def command(*flags):
     arguments = [*FIRSTWORD, "serve", SMOL, "--port=0", *flags]

@@ -1,7 +1,8 @@
-"""The middleware that checks each request's API key, answers its errors, counts it and logs it."""
+"""The middleware that checks a request's key and origin, answers its errors, counts and logs it."""
 
 import hmac
 import logging
+import re
 import time
 from collections.abc import Sequence
 from urllib.parse import quote
@@ -20,6 +21,7 @@ log = logging.getLogger("firstword")
 _API, _LOG_NOTE = "firstword.api", "firstword.note"  # keys in a request's ASGI scope
 _PATHS_WITHOUT_KEY = ("/live", "/health", *web.FILES)
 _UNLOGGED_PATHS = (*_PATHS_WITHOUT_KEY, "/metrics", web.STATUS_PATH)
+_LOOPBACK_HOST = re.compile(r"(localhost|[\w.-]+\.localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
 _CLIENT_LEFT = 499  # nginx's status for a request that was never answered
 
 
@@ -54,6 +56,7 @@ class Gate:
         self._state.open_requests += 1
         try:
             self._check_key(scope, api.credential)
+            self._check_origin(scope)
             await self._app(scope, receive, send_and_note_status)
         except ClientDisconnect:
             pass
@@ -82,4 +85,18 @@ class Gate:
                 401,
                 f"The API key is missing or wrong. Send it as `{credential.usage}`.",
                 {"WWW-Authenticate": credential.challenge},
+            )
+
+    def _check_origin(self, scope: Scope) -> None:
+        """Any web page can make a browser POST to loopback, where no key would stop it."""
+        options, headers = self._state.options, Headers(scope=scope)
+        is_exposed = self._state.is_loopback and options.api_key is None
+        if not is_exposed or scope["method"] != "POST" or "origin" not in headers:
+            return
+        origin, host = headers["origin"], headers.get("host", "")
+        # A matching host proves nothing by itself, since a page can point its own name at us.
+        is_own_page = origin.partition("://")[2] == host and _LOOPBACK_HOST.fullmatch(host)
+        if not is_own_page and {origin, "*"}.isdisjoint(options.cors_origins):
+            raise HTTPException(
+                403, "Pages of this origin may not use the server. --cors-origin allows them."
             )

@@ -44,6 +44,7 @@ class Server(uvicorn.Server):
         self._listener = _bind(options)
         self._failure: Exception | None = None
         host, port = self._listener.getsockname()[:2]
+        self.state.is_loopback = ipaddress.ip_address(host).is_loopback
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
             create_app(self.state),

@@ -24,6 +24,7 @@ class ServerOptions:
 class State:
     options: ServerOptions
     service: Service | None = None  # None while the model loads
+    is_loopback: bool = False  # only this machine can reach the port
     draining: bool = False  # the server finishes its open requests, and takes no new ones
     open_requests: int = 0
     metrics: Metrics = field(default_factory=Metrics)
