@@ -82,6 +82,20 @@ def test_stops_do_not_depend_on_the_cuts(pieces, stops):
     assert matcher.stopped == bool(ends)
 
 
+def test_a_stop_that_nearly_matches_is_compared_a_few_times_for_each_character():
+    comparisons = []
+
+    class Counted(str):
+        def startswith(self, text):
+            comparisons.append(text)
+            return super().startswith(text)
+
+    # The second keeps a long text held back, in which the first could begin almost anywhere.
+    matcher = StopMatcher([Counted("ab" + "c" * 1000), "a" * 1000 + "b"])
+    passed = "".join(matcher.feed("a") for _ in range(3000))
+    assert passed == "a" * 2000 and len(comparisons) <= 2 * 3000
+
+
 def test_chat_prompt_equals_transformers(smol):
     theirs = transformers.AutoTokenizer.from_pretrained(SMOL)
     for chat in (CHAT, CHAT[1:2]):

@@ -29,31 +29,36 @@ class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
+        # Where in the held text each stop may still begin. No place is ruled out twice, so the
+        # work is linear in the text, however nearly the stops match it.
+        self._starts = [0] * len(stops)
         self.stopped = False
 
     def feed(self, new: str, may_stop: bool = True) -> str:
-        text, searched = self._held + new, len(self._held)
+        text, candidates = self._held + new, list(zip(self._stops, self._starts, strict=True))
         matches = [
             (start + len(stop), start)
-            for stop in self._stops
-            if may_stop and (start := text.find(stop, max(0, searched - len(stop) + 1))) >= 0
+            for stop, earliest in candidates
+            if may_stop and (start := text.find(stop, earliest)) >= 0
         ]
         if matches:
-            self.stopped, self._held = True, ""
+            self.stopped = True
+            self.release()
             return text[: min(matches)[1]]
-        safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
+        starts = [start_of_partial(text, stop, earliest) for stop, earliest in candidates]
+        safe = min(starts, default=len(text))
+        self._held, self._starts = text[safe:], [start - safe for start in starts]
         return text[:safe]
 
     def release(self) -> str:
         """Returns the text that is still held back. Call it when the answer has ended."""
-        held, self._held = self._held, ""
+        held, self._held, self._starts = self._held, "", [0] * len(self._stops)
         return held
 
 
-def start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str, earliest: int = 0) -> int:
     """Returns where the text ends in an incomplete `stop`, or its length if it does not."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start
