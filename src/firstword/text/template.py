@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,9 +12,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from firstword.errors import ModelError, RequestError
+from firstword.errors import EngineError, ModelError, RequestError
 
 MAX_CPU_S = 3.0
+_DEADLINE_S = 20.0  # by the clock, for a process that is frozen and so uses no CPU time
 _MAX_RENDERERS = 4
 _SCRIPT = Path(__file__).with_name("renderer.py")
 
@@ -32,22 +34,34 @@ class _RendererPool:
     def ask(self, job: bytes) -> dict[str, str]:
         """Sends one line of JSON to a process, and returns its `text` or its `error`."""
         with self._slots:
-            process = self._take()
-            assert process.stdin and process.stdout
-            line = b""
-            try:
-                with contextlib.suppress(OSError):
-                    process.stdin.write(job)
-                    process.stdin.flush()
-                line = process.stdout.readline()
-            finally:
-                if line.endswith(b"\n"):
-                    self._idle.append(process)
-                else:
-                    self._stop(process)
-        if not line.endswith(b"\n"):
-            return {"error": f"it ran for more than {MAX_CPU_S:g} s, or was killed."}
+            line, was_too_slow = self._exchange(self._take(), job)
+            if not line and not was_too_slow:  # the fault lay with the process, not the template
+                line, was_too_slow = self._exchange(self._start(), job)
+        if was_too_slow:
+            return {"error": f"it ran for more than {MAX_CPU_S:g} s."}
+        if not line:
+            raise EngineError("The process that renders chat templates was killed or froze.")
         return dict(json.loads(line))
+
+    def _exchange(self, process: "subprocess.Popen[bytes]", job: bytes) -> tuple[bytes, bool]:
+        """Gives the answer, which is empty if there was none, and whether its CPU time ran out."""
+        assert process.stdin and process.stdout
+        line, deadline = b"", threading.Timer(_DEADLINE_S, process.kill)
+        deadline.daemon = True
+        deadline.start()
+        try:
+            with contextlib.suppress(OSError):
+                process.stdin.write(job)
+                process.stdin.flush()
+            line = process.stdout.readline()
+        finally:
+            deadline.cancel()
+            if line.endswith(b"\n"):
+                self._idle.append(process)
+            else:
+                line = b""
+                self._stop(process)
+        return line, process.returncode == -signal.SIGPROF
 
     def stop_all(self) -> None:
         while self._idle:
