@@ -169,7 +169,7 @@ def test_a_reader_that_never_reads_stalls_nobody(server):
 
 
 def test_a_dead_engine_shows_in_health_and_in_open_streams(server):
-    server.engine.runner.run = None
+    server.engine.scheduler.schedule = None
     with pytest.raises(openai.APIError, match="engine stopped"):
         list(server.complete("the", stream=True))
     assert (server.fetch("/health").status, server.fetch("/live").status) == (503, 200)

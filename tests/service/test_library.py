@@ -150,7 +150,7 @@ def test_a_fault_in_sampling_fails_that_request_only(smol):
 
 
 def test_a_dead_engine_fails_its_callers(llm):
-    engine_of(llm).runner.run = None
+    engine_of(llm).scheduler.schedule = None
     for _ in range(2):
         with pytest.raises(EngineError, match="stopped"):
             llm.generate("the")
