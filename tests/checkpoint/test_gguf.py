@@ -26,6 +26,8 @@ from support.logits import (
     their_model,
 )
 
+pytestmark = pytest.mark.slow
+
 TOKENS = random_tokens(60)
 DECODABLE = [kind.name.lower() for kind in gguf.quants._type_traits if kind != Type.BF16]
 

@@ -10,6 +10,8 @@ from firstword import LLM, ModelError
 from support.checkpoints import SMOL, copy_of, edit_json, save_tiny
 from support.logits import assert_same_bits, our_logits, random_tokens
 
+pytestmark = pytest.mark.slow
+
 TOKENS = random_tokens(10)
 DOWN = "model.layers.1.mlp.down_proj.weight"
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"

@@ -24,6 +24,8 @@ from support.checkpoints import copy_of, edit_json
 from support.commands import assert_short_error, firstword
 from support.serving import serving
 
+pytestmark = pytest.mark.slow
+
 LONG = {"max_tokens": 900, "seed": 1, "extra_body": {"ignore_eos": True}}
 
 

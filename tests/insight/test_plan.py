@@ -26,6 +26,8 @@ from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
 from support.gguf_files import convert
 
+pytestmark = pytest.mark.slow
+
 MIB, GIB = 1 << 20, 1 << 30
 
 

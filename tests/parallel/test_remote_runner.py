@@ -10,6 +10,8 @@ from firstword.parallel.mpi_job import MpiJob
 from support.checkpoints import save_tiny
 from support.logits import assert_same_bits, engine_of, plan_for, random_tokens
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = pytest.mark.parametrize("layout", ["tensor_parallel", "pipeline_parallel"])
 
 

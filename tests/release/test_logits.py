@@ -8,6 +8,8 @@ from firstword import LLM
 from release.cases import SETTINGS, SMOL_LOGITS, TINY_LOGITS, logits_digest, sampled
 from release.models import DATA, SMOL
 
+pytestmark = pytest.mark.slow
+
 LOGITS = json.loads((DATA / "logits.json").read_text())
 SAMPLING = json.loads((DATA / "sampling.json").read_text())
 

@@ -18,6 +18,8 @@ from release.shapes import assert_shape
 from support.commands import FIRSTWORD, firstword
 from support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 KEY, ORIGIN = "secret", "http://localhost:3000"

@@ -19,6 +19,8 @@ from support.simulation import (
     window,
 )
 
+pytestmark = pytest.mark.slow
+
 ARRIVAL = st.tuples(
     st.lists(st.integers(0, 1), min_size=6, max_size=6),
     st.integers(1, 90),
@@ -36,7 +38,6 @@ SMALL_GROUPS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kinds", ["none", *COMBINATIONS])
 @settings(max_examples=200)
 @given(

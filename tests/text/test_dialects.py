@@ -15,6 +15,8 @@ from firstword.text.parser import AnswerFormat, Parser, Thinking, whole_calls
 from support.acting import ARGUMENTS, MARKERS, TOOLS, save_actor, saying
 from support.checkpoints import TEMPLATE
 
+pytestmark = pytest.mark.slow
+
 JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
 XML = "".join(
     f"<parameter={key}>\n{json.dumps(value) if key == 'stops' else value}\n</parameter>\n"
