@@ -103,10 +103,19 @@ def test_rows_are_grouped_by_prefix(tiny_llama, tmp_path):
 
 def test_what_results_record_stays_the_same_between_releases(smol, tmp_path):
     """If these change, users' half-finished batches no longer resume."""
-    batch = BatchRun(smol._service, tmp_path / "out", SamplingParams(seed=1, max_tokens=1), None)
-    batch.run(list(read_rows('{"id": 1, "prompt": "Hi"}')), lambda: None)
-    assert json.loads((tmp_path / "out").read_text())["resume"] == {
+    output = tmp_path / "out"
+
+    def run():
+        batch = BatchRun(smol._service, output, SamplingParams(seed=1, max_tokens=1), None)
+        batch.run(list(read_rows('{"id": 1, "prompt": "Hi"}')), lambda: None)
+        return json.loads(output.read_text())
+
+    record = run()
+    assert record["resume"] == {
         "format": 1,
-        "settings": "78a1e12caf866e11",
+        "settings": "e7e66bc190c97216",
         "row": "15b2d95401480459",
     }
+    record["resume"]["settings"] = "78a1e12caf866e11"  # as with the partial fingerprint
+    output.write_text(json.dumps(record) + "\n")
+    assert run() == record
