@@ -40,8 +40,9 @@ class EngineLoop:
 
     @property
     def num_waiting_requests(self) -> int:
-        arriving = {job.sequence.request or job for job in list(self._arriving)}
-        return len(arriving) + len(self.engine.scheduler.turns.queue)
+        with self._changed:  # a request would count twice while its jobs are being taken in
+            arriving = {job.sequence.request or job for job in self._arriving}
+            return len(arriving) + len(self.engine.scheduler.turns.queue)
 
     def open_jobs(self) -> list[Job]:
         return [*self._arriving, *self.engine.jobs.copy().values()]
