@@ -57,6 +57,7 @@ def results(model, folder, save):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_a_way_of_saving(tiny_llama, tmp_path, way):
     clean = results(tiny_llama, tmp_path / "clean", str.encode)
     assert results(tiny_llama, tmp_path / "mon modèle (2)", WAYS[way]) == clean
@@ -74,6 +75,7 @@ def test_short_texts_in_every_encoding(encoding, bom):
         assert decode_text((bom + text).encode(encoding), "text", FirstwordError) == text
 
 
+@pytest.mark.slow
 def test_a_read_only_mount(tiny_llama, tmp_path):
     require(shutil.which("unshare") and os.geteuid() == 0, "unshare, and root")
     folder = shutil.copytree(tiny_llama, tmp_path / "read only")

@@ -238,6 +238,7 @@ def test_mixing_heads(bench, sizes):
 @pytest.mark.parametrize("keys", KV_FORMATS)
 @pytest.mark.parametrize("values", KV_FORMATS)
 @pytest.mark.parametrize(("head_dim", "chunk"), [(32, 1), (96, 7), (128, 256)])
+@pytest.mark.slow
 def test_attention_reads_compressed_pages(bench, keys, values, head_dim, chunk):
     sizes = np.random.default_rng(0).choice(np.float32([0, 1e-3, 0.5, 1, 2]), (270, 1))
     q = bench.matrix(normal(270, 2 * head_dim))
@@ -257,6 +258,7 @@ def test_attention_reads_compressed_pages(bench, keys, values, head_dim, chunk):
 )
 @pytest.mark.parametrize("head_dim", [64, 80, 96, 128])
 @pytest.mark.parametrize("outlier", [1, 30])
+@pytest.mark.slow
 def test_relative_squared_error_of_the_cache(bench, kv_format, error, head_dim, outlier):
     vectors = normal(1000, head_dim)
     vectors[:, -1] *= outlier  # the rotation must spread it

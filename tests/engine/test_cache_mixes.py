@@ -42,6 +42,7 @@ def run(model, batched=True, rounds=1, **options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_sliding_windows_and_recurrent_layers_together(windows, kinds, tmp_path, monkeypatch):
     layers = ["linear_attention", "full_attention"] * 2
     model = save_tiny("qwen3_5_text", tmp_path, num_hidden_layers=4, layer_types=layers)

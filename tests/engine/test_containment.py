@@ -66,6 +66,7 @@ def outcome(results):
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_5_text"])
 @pytest.mark.parametrize("draft", ["lookup", "itself"])
+@pytest.mark.slow
 def test_odd_requests_together_end_as_each_does_alone(tiny_of, family, draft, monkeypatch, caplog):
     """The prompts reach the context's edge, where gpt2 has no more learned positions."""
     monkeypatch.setattr(

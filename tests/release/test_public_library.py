@@ -292,6 +292,7 @@ def test_the_reference_backend_gives_the_same_greedy_tokens(model_named):
     ],
     ids="+".join,
 )
+@pytest.mark.slow
 def test_several_processes_sample_as_one_does(layout, llm, model_named):
     require(importlib.util.find_spec("mpi4py"), "mpi4py")
     with LLM(model_named("llama"), threads=1, **layout) as other:

@@ -109,6 +109,7 @@ def test_batches_with_choices(server):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
+@pytest.mark.slow
 def test_echo_scores_the_prompt_as_a_forward_pass_does(max_tokens):
     texts = ["The fox 🦊 jumps over the lazy dog, " * 3, "Hello there"]
     ids = transformers.AutoTokenizer.from_pretrained(SMOL)(texts).input_ids
