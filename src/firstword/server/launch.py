@@ -31,8 +31,6 @@ def _bind(options: ServerOptions) -> socket.socket:
         ) from None
     # Accepted connections inherit TCP_NODELAY. Without it a token can wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if options.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
-        log.warning("Anybody who can reach this port can use the model. --api-key prevents that.")
     return listener
 
 
@@ -45,6 +43,10 @@ class Server(uvicorn.Server):
         self._failure: Exception | None = None
         host, port = self._listener.getsockname()[:2]
         self.state.is_loopback = ipaddress.ip_address(host).is_loopback
+        if options.api_key is None and not self.state.is_loopback:
+            log.warning(
+                "Anybody who can reach this port can use the model. --api-key prevents that."
+            )
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
             create_app(self.state),
