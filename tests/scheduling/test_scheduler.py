@@ -179,16 +179,6 @@ def test_the_use_of_windows_and_states_stops_growing(groups):
             assert max(counts) <= (11 if group.kind == "window" else 2)
 
 
-def test_an_aborted_recurrent_prefill_leaves_a_snapshot():
-    simulation = Simulation([FULL, state(4)])
-    first = simulation.add(range(1000))
-    simulation.step()
-    simulation.remove(first)
-    retry = simulation.add(range(1000))
-    simulation.finish()
-    assert retry.num_cached_tokens == 256
-
-
 def test_no_hit_after_another_prefix_or_under_another_salt():
     simulation, a, b, c = Simulation(), [1] * 16, [2] * 16, [3] * 16
     simulation.add([*a, *b, 0])
@@ -205,8 +195,9 @@ def test_no_hit_after_another_prefix_or_under_another_salt():
     assert [sequence.num_cached_tokens for sequence in later] == [32, 16, 16, 0, 0]
 
 
-def test_an_aborted_prefill_leaves_its_blocks_for_the_retry():
-    simulation = Simulation()
+@pytest.mark.parametrize("groups", [[FULL], [FULL, state(4)]], ids=["full", "full+state"])
+def test_an_aborted_prefill_leaves_its_blocks_and_snapshot_for_the_retry(groups):
+    simulation = Simulation(groups)
     first = simulation.add(range(1000))
     simulation.step()
     simulation.remove(first)
