@@ -1,0 +1,1 @@
+../../../../../csrc/kernels/math.h
