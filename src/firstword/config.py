@@ -92,6 +92,12 @@ def _kv_format(text: str) -> str:
     return match[1] if match[1] == match[2] else text
 
 
+def _device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", text):
+        raise ValueError("cpu, cuda, or a GPU's number such as cuda:1")
+    return text
+
+
 def _hosts(text: str) -> tuple[str, ...]:
     hosts = tuple(host.strip() for host in text.split(",")) if text else ()
     if not all(re.fullmatch(r"\w[\w.-]*", host, re.ASCII) for host in hosts):
@@ -112,6 +118,7 @@ def _option(default: object, parse: Callable[[str], object], metavar: str, help:
 
 @dataclass(frozen=True)
 class EngineOptions:
+    device: str = _option("cpu", _device, "NAME", "cpu, cuda (the first NVIDIA GPU) or cuda:N.")
     weights: str = _option(
         "auto",
         _WEIGHTS,
@@ -185,6 +192,11 @@ class EngineOptions:
     )
 
     @property
+    def gpu_index(self) -> int | None:
+        """The number of the GPU to run on, or None for the CPU."""
+        return None if self.device == "cpu" else int(self.device.partition(":")[2] or 0)
+
+    @property
     def is_parallel(self) -> bool:
         ranks = self.tensor_parallel * self.pipeline_parallel * self.replicas
         return ranks > 1 or self.prefill_replicas > 0 or bool(self.hosts)
@@ -227,6 +239,10 @@ class EngineOptions:
         options = cls(**values)
         if options.disk_cache and not options.prefix_cache:
             raise OptionError("disk-cache is part of the prefix cache. Leave out no-prefix-cache.")
+        if options.backend == "reference" and options.device != "cpu":
+            raise OptionError(
+                "The reference backend runs on the CPU. Leave out --backend, or use --device cpu."
+            )
         return options
 
 

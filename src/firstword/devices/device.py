@@ -130,6 +130,11 @@ class Device(ABC):
     limits: DeviceLimits
 
     @property
+    def has_own_memory(self) -> bool:
+        """Such memory is taken when a runner is compiled. The host's is taken as it is touched."""
+        return self.memory_kind != "host"
+
+    @property
     @abstractmethod
     def name(self) -> str:
         """The device as the start-up line describes it."""

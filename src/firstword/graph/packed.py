@@ -83,17 +83,21 @@ class Weights:
         matrices = sum(matrix.panels.nbytes for matrix in self.matrices.values())
         return matrices + sum(vector.nbytes for vector in self.vectors.values())
 
+    def view_for(self, graph: Graph) -> "Weights":
+        """Gives the parts that a rank's graph uses, without copying them."""
+        vectors = {
+            part: self.vectors[whole][part.first_row - whole.first_row :][: part.rows]
+            for part, whole in find_wholes(graph.vectors, self.vectors).items()
+        }
+        return Weights(_parts(graph.matrices, self.matrices), vectors)
+
     def copy_for(self, graph: Graph) -> "Weights":
         """Copies the parts that a rank's graph uses into new memory, which is on its NUMA node."""
         held = layouts_in(graph, {matrix: own.layout for matrix, own in self.matrices.items()})
         copies = lay_out(held, reserve(packed_bytes(held)))
         for matrix, original in _parts(held, self.matrices).items():
             copies[matrix].panels[:] = original.panels
-        vectors = {
-            part: self.vectors[whole][part.first_row - whole.first_row :][: part.rows]
-            for part, whole in find_wholes(graph.vectors, self.vectors).items()
-        }
-        return Weights(_parts(graph.matrices, copies), vectors)
+        return Weights(copies, self.vectors).view_for(graph)
 
 
 def _parts(

@@ -23,6 +23,7 @@ from firstword.parallel.mpi import Peers
 from firstword.parallel.share import share_of
 from firstword.parallel.wire import read_draws, read_plan
 from firstword.worker.building import RankContext, Setup, build_runner
+from firstword.worker.gpus import with_own_gpu
 from firstword.worker.model_files import read_model
 
 
@@ -63,6 +64,7 @@ class _Rank:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.ERROR if peers.rank else logging.WARNING)
         options = replace(self._options, threads=self._options.threads or threads)
+        options = with_own_gpu(options, *peers.place_on_host)
         weights = read_model(order["model"], options, order["refresh"]).weights(options)
         earlier = order.get("earlier_setup")
         context = RankContext(

@@ -4,13 +4,13 @@ import logging
 from dataclasses import replace
 from functools import partial
 
-from firstword import hardware
 from firstword.config import EngineOptions, KVMemory
 from firstword.service.model import OpenModel, Rewrite, open_model
 from firstword.speculation.draft_model import ModelDrafter
 from firstword.speculation.drafter import Drafter
 from firstword.speculation.lookup import LookupDrafter
 from firstword.worker.model_files import is_recurrent
+from firstword.worker.resources import resources
 
 log = logging.getLogger("firstword")
 
@@ -38,7 +38,7 @@ def open_with_drafters(
             log.warning(_NO_DRAFTS, each)
             return open_target(), []
 
-    pool = options.kv_memory or KVMemory(hardware.available_bytes(), in_tokens=False)
+    pool = options.kv_memory or KVMemory(resources().device(options).free_bytes(), in_tokens=False)
     if not pool.in_tokens:
         pool = KVMemory(
             max(pool.amount // _DRAFT_POOL_SHARE // options.replicas, 16 << 20), in_tokens=False

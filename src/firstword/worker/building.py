@@ -108,14 +108,14 @@ def build_runner(
     available = owner.unclaimed_bytes(device)
     if options.kv_memory:  # the user has chosen, perhaps to replace a model that is still open
         available = device.free_bytes()
-    left = available // (rank.ranks_on_host if rank else 1) - scratch_bytes
+    if rank and not device.has_own_memory:
+        available //= rank.ranks_on_host
+    left = available - scratch_bytes
     who = f"Each rank of {source.name}" if rank else source.name
     # The first check comes before the download, which asking for the real layouts starts.
-    require_room(
-        who, packed_bytes(layouts_in(graph, source.smallest_layouts)), left, options.weights
-    )
+    require_room(who, packed_bytes(layouts_in(graph, source.smallest_layouts)), left, options)
     weight_bytes = packed_bytes(layouts_in(graph, source.layouts))
-    require_room(who, weight_bytes, left, options.weights)
+    require_room(who, weight_bytes, left, options)
     left -= weight_bytes
 
     groups = cache_groups(whole.caches)
@@ -137,14 +137,18 @@ def build_runner(
 
     fixed_bytes = weight_bytes + scratch_bytes
     assured = [blocks_for_one_sequence(group, max_context, step_rows) for group in groups]
-    claim = Claim(owner, device, fixed_bytes, groups, assured, at_once=bool(options.kv_memory))
+    at_once = bool(options.kv_memory) or device.has_own_memory
+    claim = Claim(owner, device, fixed_bytes, groups, assured, at_once=at_once)
     owner.hold(claim)
     try:
         weights = source.load()
         if needs_statistics(options.kv_cache):
             statistics = source.head_statistics(weights)
             graph = rewrite(with_kv_format(source.graph, options.kv_cache, statistics))
-        runner = device.compile(graph, weights.copy_for(graph) if rank else weights, groups)
+        own = weights
+        if rank:
+            own = weights.view_for(graph) if device.has_own_memory else weights.copy_for(graph)
+        runner = device.compile(graph, own, groups)
     except BaseException:
         owner.release(claim)
         raise
@@ -164,6 +168,4 @@ def build_runner(
         max_context=max_context,
         fingerprint=source.fingerprint,
     )
-    return BuiltRunner(
-        runner, setup, weight_bytes, grant=None if options.kv_memory else claim.grant
-    )
+    return BuiltRunner(runner, setup, weight_bytes, grant=None if at_once else claim.grant)

@@ -17,20 +17,29 @@ _POOL_SHARE = 0.8
 _MAX_BLOCKS = 1 << 22
 _LEAST_STATES = 2  # a sequence that starts from a snapshot reads one state and writes another
 _SOME_STATES = 8
+# A pool on a GPU takes its memory at once, so by default a small model's stops at this many tokens.
+_MOST_GPU_TOKENS = 1 << 20
 
 
 def room_for_pools(left: int) -> int:
     return int((left - _HEADROOM_BYTES) * _POOL_SHARE)
 
 
-def require_room(model: str, weight_bytes: int, available: int, weight_format: str) -> None:
-    if weight_bytes + _HEADROOM_BYTES > available:
-        smaller = {"full": "--weights q8 or ", "q4": ""}.get(weight_format, "--weights q4 or ")
-        raise ModelError(
-            f"{model} needs {format_bytes(weight_bytes)} of memory for its weights, but only "
-            f"{format_bytes(max(0, available - _HEADROOM_BYTES))} is available for them. "
-            f"Try {smaller}a smaller model."
+def require_room(model: str, weight_bytes: int, available: int, options: EngineOptions) -> None:
+    if weight_bytes + _HEADROOM_BYTES <= available:
+        return
+    smaller = {"full": "--weights q8 or ", "q4": ""}.get(options.weights, "--weights q4 or ")
+    memory, remedy = "memory", f"Try {smaller}a smaller model."
+    if options.gpu_index is not None:
+        memory = f"memory on cuda:{options.gpu_index}"
+        remedy += (
+            " --pipeline-parallel divides it among GPUs. If another model is on this GPU, close it"
+            " or give it less --kv-memory."
         )
+    raise ModelError(
+        f"{model} needs {format_bytes(weight_bytes)} of {memory} for its weights, but only "
+        f"{format_bytes(max(0, available - _HEADROOM_BYTES))} is available for them. {remedy}"
+    )
 
 
 def blocks_for_one_sequence(group: CacheGroup, tokens: int, step_rows: int) -> int:
@@ -65,6 +74,9 @@ def size_groups(
         capacity = min(capacity, blocks_for(asked.amount) * BLOCK_TOKENS)
     else:
         size = asked.amount if asked else max(least, room_for_pools(left))
+        if not asked and options.gpu_index is not None:
+            plenty = _counts_for_tokens(groups, max(_MOST_GPU_TOKENS, context))
+            size = min(size, sum(n * g.block_bytes for n, g in zip(plenty, groups, strict=True)))
         if size < least:
             raise OptionError(
                 f"kv-memory must hold at least {BLOCK_TOKENS} tokens, "

@@ -13,6 +13,7 @@ from firstword.devices.cpu.isa import choose_isa
 from firstword.devices.device import Device
 from firstword.devices.reference import ReferenceDevice
 from firstword.step import CacheGroup
+from firstword.worker.gpus import open_gpu
 from firstword.worker.memory import room_for_pools
 
 
@@ -22,7 +23,7 @@ class Claim:
     A pool's memory costs nothing until a block is first used. So a pool of the default size claims
     its blocks as it needs them, from a budget that all models share. Even past that budget, each
     is sure of `assured` blocks, enough for one whole context, so none can stall for good.
-    Pools whose size was asked for are claimed `at_once` instead.
+    Pools on a GPU, and those whose size was asked for, are claimed `at_once` instead.
     """
 
     def __init__(
@@ -75,6 +76,8 @@ class Resources:
     def device(self, options: EngineOptions) -> Device:
         """The device that the options ask for."""
         cpu = self.cpu(options)
+        if options.gpu_index is not None:
+            return open_gpu(options.gpu_index, cpu, options.cache_folder)
         return ReferenceDevice(cpu.isa, cpu.pool) if options.backend == "reference" else cpu
 
     def _thread_pool(self, threads: int | None) -> ThreadPool:
