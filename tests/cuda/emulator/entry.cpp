@@ -5,10 +5,10 @@ namespace emulator {
 
 template <class Parameter>
 Parameter parameter_of(void (*)(Parameter));
-using Parameter = decltype(parameter_of(::KERNEL_NAME));
+using Parameter = decltype(parameter_of(firstword::cuda::KERNEL_NAME));
 
 __attribute__((no_sanitize("thread"))) static void run(const void* parameter) {
-  ::KERNEL_NAME(*static_cast<const Parameter*>(parameter));
+  firstword::cuda::KERNEL_NAME(*static_cast<const Parameter*>(parameter));
 }
 
 extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];

@@ -1,6 +1,8 @@
 // Small kernels for testing the emulator. Most of them are faulty on purpose.
 #include "intrinsics.cuh"
 
+namespace firstword::cuda {
+
 struct Sample {
   int* data;  // 1,024 numbers
   int which;
@@ -141,3 +143,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const __grid_consta
     case kWideShift: data[t] = 1u << t; break;
   }
 }
+
+}  // namespace firstword::cuda
