@@ -81,13 +81,14 @@ class Engine:
     def is_busy(self) -> bool:
         return bool(self.jobs or self._in_flight or (self.disk and self.disk.is_reading))
 
-    def step(self) -> None:
-        """Starts as many steps as the runner takes, and finishes the oldest."""
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Starts as many steps as the runner takes, calls `meanwhile`, and finishes the oldest."""
         self.recover()
         if self.disk:
             self.disk.collect()
         while len(self._in_flight) < self.runner.steps_in_flight and self._start_step():
             pass
+        meanwhile()
         if self._in_flight:
             self._finish_step(self._in_flight.popleft())
         else:  # it waits for blocks from the disk or from another replica

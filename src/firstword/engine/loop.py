@@ -88,7 +88,9 @@ class EngineLoop:
                     self._callbacks[0].run()  # it stays listed, so that it is told if it fails
                     del self._callbacks[0]
                 if self.engine.is_busy:
-                    self.engine.step()
+                    self.engine.step(meanwhile=self._wake_readers)
+                # Woken readers take the GIL. A GPU gets its next step first, and works as they do.
+                if not (self.engine.is_busy and self.engine.runner.works_in_background):
                     self._wake_readers()
         except UnavailableError as error:
             self.close(str(error))
