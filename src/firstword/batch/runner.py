@@ -15,8 +15,9 @@ from firstword.service.preparation import Request
 from firstword.service.service import Service
 from firstword.service.submission import Submission
 
-# This is enough to keep every step full, and few enough that answers finish as the run goes.
-_OPEN_ROWS = 64
+# The rows of the file that are open at once, as a share of a step's rows. This is enough to keep
+# the device busy, and few enough that answers finish as the run goes.
+_OPEN_SHARE = 0.25
 
 
 class BatchRun:
@@ -67,7 +68,7 @@ class BatchRun:
         done: queue.SimpleQueue[Row] = queue.SimpleQueue()
         open_rows: dict[int, Submission] = {}
         while stack or open_rows:
-            while stack and len(open_rows) < _OPEN_ROWS:
+            while stack and len(open_rows) < _OPEN_SHARE * self._service.setup.step_rows:
                 row = stack.pop()
                 open_rows[row.line] = self._service.submit(
                     [self._prepare(row)], on_done=partial(done.put, row)

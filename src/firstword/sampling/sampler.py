@@ -81,8 +81,10 @@ class Sampler:
         return self.guide is not None and self.guide.finished
 
     def next_draw(self) -> Draw:
-        stream = struct.pack("<QI", self._seed, self._choice) + self._position.to_bytes(8)
-        key = int.from_bytes(hashlib.blake2b(stream, digest_size=8).digest())
+        key = 0
+        if self._params.temperature:  # a greedy draw has no noise
+            stream = struct.pack("<QI", self._seed, self._choice) + self._position.to_bytes(8)
+            key = int.from_bytes(hashlib.blake2b(stream, digest_size=8).digest())
         return Draw(*self._filters, key, top_logprobs=self._params.logprobs, edits=self._edits())
 
     def draws(self, draft_tokens: Sequence[int]) -> list[Draw]:

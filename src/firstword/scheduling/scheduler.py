@@ -30,6 +30,8 @@ _PREFILL_SHARE = 0.25
 _KEPT_SEQUENCES = 4
 # Admission ends for the step once this many prompts have been found not to fit.
 _MOST_BLOCKED = 4
+# A step looks at no more waiting requests than this, since a GPU would stand idle meanwhile.
+_MOST_CONSIDERED = 512
 
 
 class Scheduler:
@@ -215,7 +217,7 @@ class Scheduler:
             room.upcoming.add_next_block(sequence)
             prompts[self.turns.of(sequence)].append(sequence)
         # Both slices are bounded, so that the cost of a step does not grow with the queue.
-        queue = self.turns.queue[: 2 * self.step_rows]
+        queue = self.turns.queue[: min(2 * self.step_rows, _MOST_CONSIDERED)]
         if self._reserved and self.turns.of(self._reserved) not in queue:
             queue.append(self.turns.of(self._reserved))
         for turn in queue:

@@ -14,7 +14,7 @@ from firstword.scheduling.caches.full import FullCache
 from firstword.scheduling.cost import CostModel, StepSize
 from firstword.scheduling.sequence import Chunk, Sequence
 from firstword.speculation.drafter import Acceptance, Draft, DraftBudget
-from firstword.step import BLOCK_TOKENS, StepPlan, blocks_for
+from firstword.step import BLOCK_TOKENS, Draw, StepPlan, blocks_for
 
 # A draft token's level of confidence is its probability under the draft model. One more level
 # stands for a token that has not been drafted yet.
@@ -59,9 +59,10 @@ class ModelDrafter:
         self._cost = CostModel()
         self._shadows: dict[Sequence, _Shadow] = {}
         self._idle_steps = 0
+        plan = replace(StepPlan.side_by_side(runner.groups, [[0]], 0, [0]), draws=[Draw()])
         for _ in range(4):  # without a first timing, a long prompt would make it look slow
             began = time.perf_counter()
-            list(runner.outputs(StepPlan.side_by_side(runner.groups, [[0]], 0, [0])))
+            runner.run(plan)
             self._cost.observe(StepSize().plus(0, 1, 1), time.perf_counter() - began)
 
     def propose(self, drafts: list[Draft], budget: DraftBudget) -> None:
