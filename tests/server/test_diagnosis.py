@@ -28,8 +28,11 @@ CALM = Pressure(preemptions=0, refusals=0, pool_is_full=False, batch_slowdown=1)
         ({}, {"preemptions": 3}, {"kv_cache": "q8"}, "preemption", "--kv-cache turbo4"),
     ],
 )
-def test_a_finding(smol, sample, pressure, options, kind, flag):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_finding(smol, sample, pressure, options, kind, flag, device):
     samples = [replace(QUICK, **sample)] * 2 + [QUICK]
-    setting = replace(CALM, **pressure), smol._service.setup, EngineOptions(**options)
+    setting = replace(CALM, **pressure), smol._service.setup, EngineOptions(device, **options)
     [finding] = diagnose(samples, *setting)
     assert finding.kind == kind and flag in finding.remedy
+    if device == "cuda":
+        assert "--threads" not in finding.remedy and "cores" not in finding.cause

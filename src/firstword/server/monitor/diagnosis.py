@@ -53,7 +53,7 @@ def diagnose(
 
     running, tpot_s = median(lambda s: s.running), median(lambda s: s.tpot_s)
     smaller_kv = "--kv-cache q8" if options.kv_cache == "f16" else "--kv-cache turbo4"
-    found = []
+    on_gpu, found = options.gpu_index is not None, []
     if pressure.preemptions:
         cause = (
             f"The KV pool ran out {pressure.preemptions} times, and answers were computed again."
@@ -64,12 +64,13 @@ def diagnose(
     if compute_bound or pressure.refusals:
         cause = (
             f"With {running:.0f} answers at once, a step takes {pressure.batch_slowdown:.1f} times "
-            "as long as for one: the cores are the limit."
+            f"as long as for one: the {'GPU is' if on_gpu else 'cores are'} the limit."
         )
         if pressure.refusals:
             refused = f"{pressure.refusals} requests were turned away from a full queue."
             cause = f"{refused} {cause}" if compute_bound else refused
-        remedy = "Add --threads, or hosts with --replicas. --max-queue sets how many may wait."
+        more = "GPUs" if on_gpu else "--threads, or hosts"
+        remedy = f"Add {more} with --replicas. --max-queue sets how many may wait."
         found.append(Finding("compute", "Collapsing under load", cause, remedy))
     if median(lambda s: s.ttft_s) > SLOW_START_S:
         found.append(_slow_start(samples, median, pressure, options))
@@ -124,8 +125,9 @@ def _slow_start(
         remedy = "The pool is too small to keep earlier prompts. Raise --kv-memory"
         remedy += "." if options.disk_cache else ", or keep them on disk with --disk-cache 20GiB."
         return Finding("missed prefixes", title, cause, remedy)
+    more = "--threads or" if options.gpu_index is None else "GPUs with"
     remedy = (
         "Put what prompts have in common first, and what changes, such as the time, last. "
-        "More --threads or --prefill-replicas compute the rest sooner."
+        f"More {more} --prefill-replicas compute the rest sooner."
     )
     return Finding("long prompts", title, cause, remedy)
