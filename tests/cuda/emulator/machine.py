@@ -184,6 +184,7 @@ class Machine:
             "COMPUTE_CAPABILITY_MAJOR": self.settings.capability[0],
             "COMPUTE_CAPABILITY_MINOR": self.settings.capability[1],
             "MULTIPROCESSOR_COUNT": self.settings.multiprocessors,
+            "CLOCK_RATE": 1_000_000,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.shared_bytes,
             "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": self.shared_bytes + 1024,
         }[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]

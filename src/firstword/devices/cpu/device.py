@@ -7,8 +7,9 @@ from firstword.arrays import Bytes, Floats
 from firstword.devices.cpu import _native, memory
 from firstword.devices.cpu.isa import Isa
 from firstword.devices.cpu.runner import CpuRunner
-from firstword.devices.cpu.stages import STEP_ROWS, into_stages, place_values
+from firstword.devices.cpu.stages import STEP_ROWS, buffer_bytes, into_stages
 from firstword.devices.device import Device, DeviceLimits, Runner
+from firstword.devices.stages import place_values
 from firstword.graph.caches import LayerCache
 from firstword.graph.graph import Graph
 from firstword.graph.packed import PackedMatrix, Weights
@@ -47,7 +48,7 @@ class CpuDevice(Device):
     def scratch_bytes(self, graph: Graph) -> int:
         """It is asked before the weights' formats are known, so it counts activations as floats."""
         graph = lowered(graph, is_quantized=lambda _: False)
-        return place_values(into_stages(graph), graph.output)[1]
+        return place_values(into_stages(graph), graph.output, buffer_bytes)[1]
 
     def compile(self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup]) -> Runner:
         graph = lowered(graph, weights.is_quantized)

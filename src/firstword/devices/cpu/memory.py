@@ -20,6 +20,10 @@ def cache_bytes(cache: LayerCache) -> int:
     return 4 * cache.value_heads * floats
 
 
+def key_page_bytes(cache: KVCache) -> int:
+    return _native.page_bytes(cache.key_format, cache.head_dim)
+
+
 def block_stride(caches: Sequence[LayerCache]) -> int:
     """At a multiple of 8 KiB, one head's pages would compete for the same few sets of the L2."""
     size = sum(map(cache_bytes, caches))

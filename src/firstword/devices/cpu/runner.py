@@ -11,12 +11,13 @@ from firstword.devices.cpu.memory import allocate_blocks, by_layer
 from firstword.devices.cpu.stages import (
     HEAD_ROWS,
     STEP_ROWS,
+    buffer_bytes,
     buffer_shape,
     into_stages,
-    place_values,
     stage_fanout,
 )
 from firstword.devices.device import Runner, StageProfile
+from firstword.devices.stages import label_of, place_values
 from firstword.graph.caches import LayerCache, members
 from firstword.graph.graph import Call, Graph
 from firstword.graph.ops.base import Op, Value
@@ -62,7 +63,7 @@ class CpuRunner(Runner):
             layers |= by_layer(caches, self._pools[-1])
 
         stages = into_stages(graph)
-        offsets, scratch_bytes = place_values(stages, graph.output)
+        offsets, scratch_bytes = place_values(stages, graph.output, buffer_bytes)
         scratch = reserve(scratch_bytes)
 
         def buffer(value: Value) -> Bytes:
@@ -76,7 +77,7 @@ class CpuRunner(Runner):
             for call in stage:
                 binder.write(self._program, call)
         self._stages: list[tuple[str, Op | None]] = [
-            (" + ".join(dict.fromkeys(call.label for call in stage)), stage[0].op)
+            (label_of(stage), stage[0].op)
             for stage in stages
             if not isinstance(stage[0].op, HostCall)
         ]

@@ -1,8 +1,9 @@
-"""Groups a lowered graph's calls into the stages that threads share, and places their buffers."""
+"""Groups a lowered graph's calls into the stages that threads share, and sizes their buffers."""
 
-from collections import defaultdict
+import math
 
 from firstword.devices.cpu import _native
+from firstword.devices.stages import Stage, group_calls
 from firstword.graph.graph import Call, Graph
 from firstword.graph.ops.base import RowOp, Value
 from firstword.graph.ops.control import Select
@@ -14,8 +15,6 @@ STEP_ROWS = 256
 HEAD_ROWS = 48
 _LINE_BYTES = 64
 
-Stage = list[Call]
-
 
 def stage_fanout(call: Call) -> int:
     """How many rows each token has in the stage that runs this call."""
@@ -23,13 +22,7 @@ def stage_fanout(call: Call) -> int:
 
 
 def into_stages(graph: Graph) -> list[Stage]:
-    stages: list[Stage] = []
-    for call in graph.calls:
-        if stages and _joins(stages[-1], call):
-            stages[-1].append(call)
-        else:
-            stages.append([call])
-    return stages
+    return group_calls(graph, _joins)
 
 
 def _joins(stage: Stage, call: Call) -> bool:
@@ -58,34 +51,5 @@ def buffer_shape(value: Value) -> tuple[int, int]:
     return HEAD_ROWS if value.in_head else STEP_ROWS * value.fanout, row_bytes(value)
 
 
-def place_values(stages: list[Stage], output: Value | None) -> tuple[dict[Value, int], int]:
-    """Gives each value's offset in the scratch memory, and that memory's size.
-
-    A value's place is reused from the stage after its last reader on.
-    """
-    last_use = {
-        value: index
-        for index, stage in enumerate(stages)
-        for call in stage
-        for value in (*call.inputs, call.output)
-    }
-    # The head's input is kept too, because the head may run again on other rows of it.
-    kept = {output, *(stage[0].inputs[0] for stage in stages if isinstance(stage[0].op, Select))}
-    dying = defaultdict(list)
-    for value in (value for value in last_use if value not in kept):
-        dying[last_use[value]].append(value)
-
-    offsets: dict[Value, int] = {}
-    free: dict[tuple[int, int], list[int]] = defaultdict(list)
-    size = 0
-    for index, stage in enumerate(stages):
-        for call in stage:
-            shape = buffer_shape(call.output)
-            if free[shape]:
-                offsets[call.output] = free[shape].pop()
-            else:
-                offsets[call.output] = size
-                size += -(-shape[0] * shape[1] // _LINE_BYTES) * _LINE_BYTES
-        for value in dying[index]:
-            free[buffer_shape(value)].append(offsets[value])
-    return offsets, size
+def buffer_bytes(value: Value) -> int:
+    return -(-math.prod(buffer_shape(value)) // _LINE_BYTES) * _LINE_BYTES

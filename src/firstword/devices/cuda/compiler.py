@@ -29,6 +29,11 @@ class Kernel:
     shared_bytes: int = 0
     constants: tuple[tuple[str, int | str], ...] = ()
 
+    @classmethod
+    def of(cls, name: str, threads: int, shared_bytes: int = 0, **constants: int | str) -> "Kernel":
+        """The source knows each constant as a macro, in capitals."""
+        return cls(name, threads, shared_bytes, tuple((k.upper(), v) for k, v in constants.items()))
+
     @property
     def macros(self) -> list[str]:
         sizes = ("THREADS", self.threads), ("SHARED_BYTES", self.shared_bytes)

@@ -1,4 +1,4 @@
-"""The few calls of NVIDIA's driver that we use. It is kept thin, because emulation cannot test it."""
+"""The few calls of NVIDIA's driver that we use. It stays thin, since emulation cannot test it."""
 
 import ctypes
 import weakref
@@ -69,6 +69,7 @@ class Gpu:
         self.architecture = f"sm_{major}{minor}"
         self.overlaps_kernels = (major, minor) >= _OVERLAP_CAPABILITY
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.clock_hz = 1000 * attribute("CLOCK_RATE")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = _checked("cuDevicePrimaryCtxRetain", device)
 
@@ -80,8 +81,10 @@ class Gpu:
         """Frees a handle when its owner is collected. A driver that has failed may refuse."""
 
         def free() -> None:
-            cu.cuCtxSetCurrent(self._context)
+            # A collection can interrupt a call to another GPU, whose context must stay current.
+            cu.cuCtxPushCurrent(self._context)
             getattr(cu, call)(handle)
+            cu.cuCtxPopCurrent()
 
         weakref.finalize(owner, free).atexit = False
 

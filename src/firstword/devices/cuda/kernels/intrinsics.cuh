@@ -12,6 +12,7 @@ using uint64_t = unsigned long long;
 
 #define FW_INLINE __forceinline__
 #define FW_UNROLL _Pragma("unroll")
+#define __builtin_huge_valf() __builtin_bit_cast(float, 0x7f800000)  // NVRTC lacks it.
 
 // The block's shared memory, which has SHARED_BYTES bytes.
 FW_INLINE uint8_t* shared_memory() {

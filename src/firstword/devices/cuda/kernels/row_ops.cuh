@@ -1,0 +1,357 @@
+// The operations on one row. Each does the arithmetic of its namesake in csrc/kernels, in the same
+// order. All the threads of a block call it, and it may use all of the shared memory.
+#pragma once
+
+#include "layouts.cuh"
+#include "pages.cuh"
+#include "softmax.cuh"
+
+namespace firstword::cuda {
+
+constexpr int kHalfWarps = THREADS / kLanes;
+constexpr int kSharedFloats = SHARED_BYTES / 4;
+
+// A block's piece of a row.
+struct Piece {
+  const int* step;
+  const float* partials;
+  int row;
+  StepRow record;
+
+  // These give its share of so many columns or heads.
+  FW_INLINE static int count(int whole) { return gridDim.y == 1 ? whole : whole / gridDim.y; }
+  FW_INLINE static int first(int whole) { return count(whole) * blockIdx.y; }
+
+  template <class Body>
+  FW_INLINE static void each_column(int width, Body body) {
+    for (int i = thread(); i < count(width); i += THREADS) body(first(width) + i);
+  }
+
+  // Fills `out` four columns at a time. `function` gets the same column of each input.
+  template <class Function, class... Inputs>
+  FW_INLINE void map(const Rows& out, Function function, const Inputs&... inputs) const {
+    for (int i = 4 * thread(); i < count(out.width); i += 4 * THREADS) {
+      const int at = first(out.width) + i;
+      const auto apply = [&](auto... quads) {
+        Quad result;
+        FW_UNROLL for (int j = 0; j < 4; ++j) result.at[j] = function(quads.at[j]...);
+        return result;
+      };
+      store(row_of(out, row) + at, apply(load<Quad>(row_of(inputs, row) + at)...));
+    }
+  }
+};
+
+FW_INLINE float* shared_floats() { return reinterpret_cast<float*>(shared_memory()); }
+
+FW_INLINE void run(const Embed& op, const Piece& piece) {
+  const int index = op.by_position ? piece.record.position : piece.record.token;
+  float* out = row_of(op.out, piece.row);
+  piece.each_column(op.out.width, [&](int i) { out[i] = weight_at(op.table, index, i); });
+}
+
+FW_INLINE void run(const Add& op, const Piece& piece) {
+  piece.map(
+      op.out, [](float a, float b) { return a + b; }, op.a, op.b);
+}
+
+FW_INLINE void run(const Scale& op, const Piece& piece) {
+  piece.map(
+      op.out, [&](float x) { return x * op.gain; }, op.x);
+}
+
+FW_INLINE void run(const SoftCap& op, const Piece& piece) {
+  const auto cap = [&](float x) {
+    const float power = exp(x * (2 / op.limit));
+    return (power - 1.0f) / (power + 1.0f) * op.limit;
+  };
+  piece.map(op.out, cap, op.x);
+}
+
+FW_INLINE void run(const Columns& op, const Piece& piece) {
+  const float* x = row_of(op.x, piece.row) + op.first;
+  float* out = row_of(op.out, piece.row);
+  piece.each_column(op.out.width,
+                    [&](int i) { out[i] = x[i / op.count * op.period + i % op.count]; });
+}
+
+// Without this, a norm would wait for its weights to come from memory after its sums.
+FW_INLINE void prefetch(const Norm& op) {
+  for (int i = 8 * thread(); op.weight && i < op.head_dim; i += 8 * THREADS) {
+    prefetch_to_l2(op.weight + i);
+  }
+}
+
+// A half-warp finds the mean and the gain of one head.
+FW_INLINE Run<float, 2> statistics_of(const Norm& op, const float* x) {
+  const int lane = thread() % kLanes, dim = op.head_dim;
+  float mean = 0, squares = 0;
+  if (op.centre) {
+#pragma unroll 16
+    for (int i = lane; i < dim; i += kLanes) mean += x[i];
+    mean = sum_of(mean) / static_cast<float>(dim);
+  }
+#pragma unroll 32
+  for (int i = lane; i < dim; i += kLanes) squares = fma(x[i] - mean, x[i] - mean, squares);
+  return {mean, 1 / sqrtf(sum_of(squares) / static_cast<float>(dim) + op.epsilon)};
+}
+
+// kCount columns go at a time, and the heads in batches that fit the shared memory.
+template <int kCount>
+FW_INLINE void normalize(const Norm& op, const Piece& piece) {
+  using Some = Run<float, kCount>;
+  auto* statistics = reinterpret_cast<Run<float, 2>*>(shared_floats());
+  float* copy = shared_floats() + 2 * kHalfWarps;
+  const int dim = op.head_dim, width = piece.count(op.x.width);
+  const int batch =
+      width == dim ? dim : min(kHalfWarps, (kSharedFloats - 2 * kHalfWarps) / dim) * dim;
+  for (int done = 0; done < width; done += batch) {
+    const int first = piece.first(op.x.width) + done, count = min(batch, width - done);
+    if (done) __syncthreads();
+    for (int i = kCount * thread(); i < count; i += kCount * THREADS) {
+      store(copy + i, load<Some>(row_of(op.x, piece.row) + first + i));
+    }
+    __syncthreads();
+    if (const int head = thread() / kLanes; head * dim < count) {
+      const auto found = statistics_of(op, copy + head * dim);
+      if (thread() % kLanes == 0) statistics[head] = found;
+    }
+    __syncthreads();
+    for (int i = kCount * thread(); i < count; i += kCount * THREADS) {
+      const int head = i < dim ? 0 : i / dim, column = i - head * dim;
+      const Some weight = op.weight ? load<Some>(op.weight + column) : Some{};
+      const Some bias = op.bias ? load<Some>(op.bias + column) : Some{};
+      Some y = load<Some>(copy + i);
+      FW_UNROLL for (int j = 0; j < kCount; ++j) {
+        y.at[j] = (y.at[j] - statistics[head].at[0]) * statistics[head].at[1];
+        if (op.weight) y.at[j] *= weight.at[j];
+        if (op.bias) y.at[j] += bias.at[j];
+      }
+      store(row_of(op.out, piece.row) + first + i, y);
+    }
+  }
+}
+
+FW_INLINE void run(const Norm& op, const Piece& piece) {
+  op.head_dim % 4 == 0 ? normalize<4>(op, piece) : normalize<1>(op, piece);
+}
+
+FW_INLINE float activated(Activation function, float x) {
+  if (function == Activation::relu) return max(0.0f, x);
+  if (function == Activation::gelu) return x * normal_cdf(x);
+  const float gate =
+      function == Activation::gelu_tanh ? fma(x * x * 0.044715f, x, x) * 1.59576912f : x;
+  return times_sigmoid(function == Activation::sigmoid ? 1.0f : x, gate);
+}
+
+FW_INLINE void run(const Activate& op, const Piece& piece) {
+  if (!op.factor.data) {
+    piece.map(
+        op.out, [&](float x) { return activated(op.function, x); }, op.x);
+  } else if (op.x.width == 1) {
+    const float gate = activated(op.function, *row_of(op.x, piece.row));
+    piece.map(
+        op.out, [&](float factor) { return gate * factor; }, op.factor);
+  } else {
+    const auto gated = [&](float x, float factor) { return activated(op.function, x) * factor; };
+    piece.map(op.out, gated, op.x, op.factor);
+  }
+}
+
+FW_INLINE void run(const Angles& op, const Piece& piece) {
+  const int pairs = op.out.width / 2;
+  float* out = row_of(op.out, piece.row);
+  for (int i = thread(); i < pairs; i += THREADS) {
+    const Turn by = turn(static_cast<float>(piece.record.position) * op.frequencies[i]);
+    out[i] = static_cast<float>(by.cos) * op.gain;
+    out[pairs + i] = static_cast<float>(by.sin) * op.gain;
+  }
+}
+
+template <int kCount>
+FW_INLINE void rotate(const Rotate& op, const Piece& piece) {
+  using Some = Run<float, kCount>;
+  const float *x = row_of(op.x, piece.row), *turns = row_of(op.angles, piece.row);
+  for (int i = kCount * thread(); i < piece.count(op.x.width); i += kCount * THREADS) {
+    const int at = piece.first(op.x.width) + i, column = i % op.head_dim;
+    Some y = load<Some>(x + at);
+    if (column < 2 * op.pairs) {
+      const bool is_first = column < op.pairs;
+      const float* turn = turns + (is_first ? column : column - op.pairs);
+      const Some cos = load<Some>(turn), sin = load<Some>(turn + op.pairs);
+      const Some other = load<Some>(x + (is_first ? at + op.pairs : at - op.pairs));
+      FW_UNROLL for (int j = 0; j < kCount; ++j) {
+        const float own = y.at[j] * cos.at[j], turned = other.at[j] * sin.at[j];
+        y.at[j] = is_first ? own - turned : own + turned;
+      }
+    }
+    store(row_of(op.out, piece.row) + at, y);
+  }
+}
+
+FW_INLINE void run(const Rotate& op, const Piece& piece) {
+  (op.pairs | op.head_dim) % 4 == 0 ? rotate<4>(op, piece) : rotate<1>(op, piece);
+}
+
+// A thread computes one column of four heads, which share its loads of the matrix.
+FW_INLINE void run(const MixHeads& op, const Piece& piece) {
+  const int from = op.from_dim, to = op.to_dim, all_heads = op.x.width / from;
+  const int end = piece.first(all_heads) + piece.count(all_heads);
+  const int batch = kSharedFloats / from / 4 * 4;
+  float* inputs = shared_floats();  // [head / 4][dimension][head % 4]
+  for (int first = piece.first(all_heads); first < end; first += batch) {
+    const int heads = min(batch, end - first);
+    __syncthreads();
+    for (int i = thread(); i < heads * from; i += THREADS) {
+      const int at = first * from + i, head = i / from;
+      inputs[(head / 4 * from + i % from) * 4 + head % 4] =
+          (row_of(op.x, piece.row)[at] - op.centres[at]) * op.gains[at];
+    }
+    __syncthreads();
+    for (int i = thread(); i < divide_up(heads, 4) * to; i += THREADS) {
+      const int head = i / to * 4, column = i % to;
+      float sums[4] = {};
+#pragma unroll 16
+      for (int d = 0; d < from; ++d) {
+        const Quad x = load<Quad>(inputs + head * from + 4 * d);
+        const float weight = op.matrix[d * to + column];
+        FW_UNROLL for (int j = 0; j < 4; ++j) sums[j] = fma(weight, x.at[j], sums[j]);
+      }
+      FW_UNROLL for (int j = 0; j < 4; ++j) {
+        if (head + j < heads) row_of(op.out, piece.row)[(first + head + j) * to + column] = sums[j];
+      }
+    }
+  }
+}
+
+// Eight threads share a group.
+FW_INLINE void run(const Quantize& op, const Piece& piece) {
+  const int width = op.x.width;
+  auto* codes = reinterpret_cast<uint8_t*>(row_of(op.out, piece.row));
+  auto* factors = reinterpret_cast<float*>(codes + round_up(width, kSliceBytes));
+  for (int i = 4 * thread(); i < round_up(piece.count(width), kGroup); i += 4 * THREADS) {
+    const int at = piece.first(width) + i;
+    Quad x = load<Quad>(row_of(op.x, piece.row) + at);
+    int magnitude = 0;  // Compared as integers, so that a NaN wins.
+    FW_UNROLL for (int j = 0; j < 4; ++j) {
+      if (at + j >= width) x.at[j] = 0;
+      magnitude = max(magnitude, as<int>(abs(x.at[j])));
+    }
+    const float largest = as<float>(max_of<8>(magnitude)), scale = largest * (1.0f / 127);
+    uint32_t word = 0;
+    int sum = 0;
+    if (largest > 1e-30f && largest < kInfinity) {
+      const float inverse = 127 / largest;
+      FW_UNROLL for (int j = 0; j < 4; ++j) {
+        const int code = round_to_int(x.at[j] * inverse);
+        word |= (code & 0xffu) << 8 * j;
+        sum += code;
+      }
+    }
+    store(codes + at, word);
+    sum = sum_of<8>(sum);
+    if (const int group = at / kGroup; at % kGroup == 0) {
+      factors[group / 4 * 8 + group % 4] = scale;
+      factors[group / 4 * 8 + group % 4 + 4] = scale * static_cast<float>(sum);
+    }
+  }
+}
+
+FW_INLINE void run(const Route& op, const Piece& piece) {
+  const int experts = op.logits.width;
+  float* logits = shared_floats();
+  int* best = reinterpret_cast<int*>(logits + experts);
+  for (int e = thread(); e < experts; e += THREADS) {
+    logits[e] = row_of(op.logits, piece.row)[e];
+    best[e] = 0;
+  }
+  __syncthreads();
+  // An expert's rank is the number of those that beat it. A NaN has none, and spoils the weights.
+  for (int e = thread(); e < experts; e += THREADS) {
+    int rank = 0;
+    for (int other = 0; other < experts; ++other) {
+      rank += logits[other] > logits[e] || (logits[other] == logits[e] && other < e);
+    }
+    if (logits[e] == logits[e]) best[rank] = e;
+  }
+  __syncthreads();
+  if (thread() >= kLanes) return;
+  const auto share = [&](int expert) { return exp(logits[expert] - logits[best[0]]); };
+  float total = 0;
+  for (int e = thread(); e < experts; e += kLanes) total += share(e);
+  total = sum_of(total);
+  if (op.normalize) {
+    total *= 0;  // a NaN stays
+    for (int i = 0; i < op.choices; ++i) total += share(best[i]);
+  }
+  float* out = row_of(op.out, piece.row);
+  for (int i = thread(); i < op.choices; i += kLanes) {
+    out[i] = static_cast<float>(best[i]);
+    out[op.choices + i] = share(best[i]) / total * (op.gains ? op.gains[best[i]] : 1);
+  }
+}
+
+FW_INLINE void run(const Select& op, const Piece& piece) {
+  const Rows chosen{row_of(op.x, record_of<Draw>(piece.step, piece.row).row), op.x.width, 0};
+  piece.map(
+      op.out, [](float x) { return x; }, chosen);
+}
+
+FW_INLINE void run(const Combine& op, const Piece& piece) {
+  const int choices = op.routes.width / 2;
+  const float* weights = row_of(op.routes, piece.row) + choices;
+  piece.each_column(op.out.width, [&](int i) {
+    float sum = 0;
+#pragma unroll 8
+    for (int c = 0; c < choices; ++c) {
+      sum = fma(row_of(op.x, piece.row * choices + c)[i], weights[c], sum);
+    }
+    row_of(op.out, piece.row)[i] = sum;
+  });
+}
+
+FW_INLINE void run(const StoreKV& op, const Piece& piece) {
+  const Pages& cache = op.cache;
+  const int dim = cache.head_dim, padded = round_up(dim, kLanes);
+  const int position = piece.record.position, slot = position % kLanes;
+  const int block = table_of(piece.step, piece.record, cache.cache_group)[position / kLanes];
+  const int first = piece.first(cache.kv_heads), heads = piece.count(cache.kv_heads);
+  // The keys of all heads come first, and then their values. A half-warp stays within one of them.
+  for (int i = thread(); i < 2 * heads * padded; i += THREADS) {
+    const int index = i / padded, d = i % padded;
+    const bool is_key = index < heads;
+    const int head = first + (is_key ? index : index - heads);
+    const float* x = row_of(is_key ? op.keys : op.values, piece.row) + head * dim;
+    uint8_t* page = key_page(cache, block, head) + (is_key ? 0 : cache.key_bytes);
+    const KVFormat format = is_key ? cache.key_format : cache.value_format;
+    if (format != KVFormat::f16) {
+      if (d < kLanes) Entry{x, page, dim, slot, is_key}.put(format);
+    } else if (d < dim || !is_key) {
+      const uint16_t half = float_to_half(d < dim ? clamp(x[d], -kLargestHalf, kLargestHalf) : 0);
+      store(page + 2 * (is_key ? d * kLanes + slot : slot * padded + d), half);
+    }
+  }
+}
+
+// Finishes attention for a row whose spans several blocks took. Other rows are finished already.
+FW_INLINE void run(const MergeSpans& op, const Piece& piece) {
+  const StepRow& row = piece.record;
+  if (row.first_partial < 0)
+    return piece.map(
+        op.out, [](float x) { return x; }, op.x);
+  const int dim = op.head_dim, first_span = first_seen(op.window, row.position) / kSpanTokens;
+  piece.each_column(op.out.width, [&](int i) {
+    const auto partial = [&](int span) {
+      return partial_of(piece.partials, row.first_partial + span, op.out.width / dim, i / dim, dim);
+    };
+    Softmax softmax = load<Softmax>(partial(first_span));
+    float sum = partial(first_span)[2 + i % dim];
+#pragma unroll 4
+    for (int span = first_span + 1; span <= row.position / kSpanTokens; ++span) {
+      sum = Merger(softmax, load<Softmax>(partial(span)))(sum, partial(span)[2 + i % dim]);
+    }
+    row_of(op.out, piece.row)[i] = sum * (1 / softmax.sum);
+  });
+}
+
+}  // namespace firstword::cuda

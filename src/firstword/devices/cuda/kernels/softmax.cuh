@@ -1,0 +1,34 @@
+// Joins the results of attention's spans, from first to last, as the CPU does.
+#pragma once
+
+#include "common.cuh"
+
+namespace firstword::cuda {
+
+// The state of a softmax over some positions: their largest score, and the sum of their weights.
+struct Softmax {
+  float max, sum;
+};
+
+// Adds the next span to a running softmax, and then to each of its outputs.
+struct Merger {
+  float keep, take;
+
+  FW_INLINE Merger(Softmax& running, Softmax next) {
+    const float largest = max(running.max, next.max);
+    keep = exp2_of_negative(running.max - largest);
+    take = exp2_of_negative(next.max - largest);
+    running = {largest, fma(running.sum, keep, take * next.sum)};
+  }
+  FW_INLINE float operator()(float running, float next) const {
+    return fma(running, keep, next * take);
+  }
+};
+
+// Where blocks that share a query's spans leave their results: a Softmax, and then the outputs.
+template <class Float>
+FW_INLINE Float* partial_of(Float* partials, int index, int heads, int head, int dim) {
+  return partials + (static_cast<int64_t>(index) * heads + head) * (2 + dim);
+}
+
+}  // namespace firstword::cuda

@@ -1,0 +1,309 @@
+"""Turns a stage into kernels with their arguments, and with grids for a size of step."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from firstword.devices.cpu.memory import cache_bytes
+from firstword.devices.cuda import tiles
+from firstword.devices.cuda.compiler import Kernel
+from firstword.devices.cuda.memory import Buffers, Constants, Pools, rows_at
+from firstword.devices.cuda.stages import (
+    GROUP,
+    STEP_ROWS,
+    buffer_bytes,
+    divide_up,
+    is_chain,
+    most_pieces,
+    round_up,
+)
+from firstword.devices.cuda.step_data import PARTIALS, AttentionTasks, TaskList
+from firstword.devices.cuda.structs import ENUMS, ROW_OPS, TYPES, struct
+from firstword.devices.stages import Stage
+from firstword.errors import ModelError
+from firstword.graph.caches import Recurrence
+from firstword.graph.graph import Call, Graph
+from firstword.graph.layouts import PANEL_ROWS
+from firstword.graph.ops.attention import Attention
+from firstword.graph.ops.base import Value
+from firstword.graph.ops.delta_net import DeltaNet
+from firstword.graph.ops.products import ExpertLinear, Linear
+from firstword.graph.ops.rows import Norm
+
+MAX_EXPERTS = 1024
+STOP_CLOCK = Kernel.of("stop_clock", threads=32)
+SAMPLE = Kernel.of("sample", threads=1024, shared_bytes=9 << 10)
+_TOKEN_STAGES = 8
+
+
+class StepShape(NamedTuple):
+    """All that the launches of a step depend on."""
+
+    rows: int  # a power of two; the step may have fewer
+    has_long_chunks: bool = False
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int]
+    arguments: Any  # its `launch` field is still to be filled in
+
+
+Launcher = Callable[[StepShape], Iterator[Launch]]
+
+
+def spare_bytes(graph: Graph) -> int:
+    """What stages need besides their values. Only the next stage may read what one leaves here."""
+    sizes = [2 * buffer_bytes(graph.output) if graph.output else 0]
+    for attention, call in graph.calls_of(Attention):
+        dim = attention.cache.head_dim
+        sizes.append(4 * PARTIALS * call.output.width // dim * (2 + dim))
+    for delta_net, _ in graph.calls_of(DeltaNet):
+        sizes.append(buffer_bytes(_tokens_of(delta_net.recurrence)))
+    for _, call in graph.calls_of(ExpertLinear):
+        sizes.append(16 * STEP_ROWS * call.output.fanout)  # the sorted rows, and a tile for each
+    return max(sizes)
+
+
+def _token_floats(layer: Recurrence) -> int:
+    """The size of a Token in kernels/delta_net.cuh."""
+    return 2 * round_up(layer.key_dim, PANEL_ROWS) + round_up(layer.value_dim, GROUP) + 4
+
+
+def _tokens_of(layer: Recurrence) -> Value:
+    return Value(layer.value_heads * _token_floats(layer))
+
+
+class Binder:
+    """Gives each description in a stage the memory that it stands for."""
+
+    def __init__(
+        self, gpu: tiles.Size, graph: Graph, constants: Constants, buffers: Buffers, pools: Pools
+    ) -> None:
+        self._gpu, self._constants, self._buffers, self._pools = gpu, constants, buffers, pools
+        self.task_lists: list[TaskList] = []  # those that a step must bring
+        # A norm's whole head must fit the shared memory, beside two numbers for each half-warp.
+        widest = max((norm.head_dim for norm, _ in graph.calls_of(Norm)), default=0)
+        self._chain_bytes = round_up(4 * max(widest, 4096), 16 << 10) + 512
+
+    def bind(self, stage: Stage) -> Launcher:
+        if is_chain(stage):
+            return self._chain(stage)
+        match op := stage[0].op:
+            case Linear():
+                return self._products(stage)
+            case ExpertLinear():
+                return self._experts(stage)
+            case Attention():
+                return self._attention(op, stage[0])
+            case DeltaNet():
+                return self._delta_net(op.recurrence, stage[0])
+        raise NotImplementedError(f"The GPU has no kernel for {type(op).__name__}.")
+
+    def sampling(self, logits: Value, results: Callable[[], int]) -> Launcher:
+        def launches(shape: StepShape) -> Iterator[Launch]:
+            arguments = struct(
+                "Sampling",
+                logits=self._buffers.rows(logits),
+                edited=rows_at(self._buffers.spare, logits),
+                candidates=rows_at(self._buffers.spare + buffer_bytes(logits), logits),
+                results=results(),
+            )
+            yield Launch(SAMPLE, (shape.rows, 1), arguments)
+
+        return launches
+
+    def _task_list(self, kind: TaskList) -> int:
+        if kind not in self.task_lists:
+            self.task_lists.append(kind)
+        return self.task_lists.index(kind)
+
+    def _chain(self, stage: Stage) -> Launcher:
+        output = stage[0].output
+        chain = struct(
+            "RowChain",
+            partials=self._buffers.spare,
+            fanout=output.fanout,
+            has_step_rows=not output.in_head,
+            count=len(stage),
+        )
+        for call, entry in zip(stage, chain.calls, strict=False):
+            op = self._row_op(call)
+            entry.kind = ROW_OPS.index(type(op).__name__)
+            ctypes.memmove(entry.op, ctypes.byref(op), ctypes.sizeof(op))
+        width = max(value.width for call in stage for value in (*call.inputs, call.output))
+        parts = most_pieces(stage)
+
+        def launches(shape: StepShape) -> Iterator[Launch]:
+            rows = shape.rows * output.fanout
+            threads, pieces = tiles.chain_tile(self._gpu, rows, width, parts)
+            yield Launch(Kernel.of("rows", threads, self._chain_bytes), (rows, pieces), chain)
+
+        return launches
+
+    def _row_op(self, call: Call) -> Any:
+        """Fills the struct that has the operation's name, as arguments.cuh describes."""
+        name, inputs = type(call.op).__name__, iter(call.inputs)
+        if name not in ROW_OPS:
+            raise NotImplementedError(f"The GPU has no kernel for {name}.")
+        converters: dict[object, Callable[[Any], object]] = {
+            ctypes.c_void_p: self._constants.floats,
+            ctypes.c_float: self._constants.number,
+            TYPES["Matrix"]: self._constants.matrix,
+            TYPES["Pages"]: self._pools.pages,
+        }
+        values: dict[str, object] = {}
+        for field, kind in TYPES[name]._fields_:
+            if kind is not TYPES["Rows"]:
+                values[field] = converters.get(kind, lambda same: same)(getattr(call.op, field))
+            elif value := call.output if field == "out" else next(inputs, None):
+                values[field] = self._buffers.rows(value)
+        return struct(name, **values)
+
+    def _shared_arguments(self, stage: Stage) -> tuple[Any, str]:
+        """Gives what products of either kind have in common, and their layout."""
+        x, matrix = stage[0].inputs[0], self._constants.matrix(stage[0].matrices[0])
+        arguments = struct(
+            "Products",
+            x=self._buffers.rows(x),
+            panel_bytes=matrix.panel_bytes,
+            count=len(stage),
+            rows_per_input=stage[0].output.fanout // x.fanout,
+        )
+        for call, product in zip(stage, arguments.products, strict=False):
+            product.out = self._buffers.rows(call.output)
+        return arguments, ENUMS["Layout"][matrix.layout.value]
+
+    def _product_launch(
+        self, arguments: Any, layout: str, tile: tiles.ProductTile, row_tiles: int
+    ) -> Launch:
+        output_tiles = 0
+        for product in arguments.products[: arguments.count]:
+            product.first_tile = output_tiles
+            output_tiles += divide_up(product.out.width, PANEL_ROWS * tile.panels)
+        kernel = tiles.product_kernel(self._gpu, layout, tile)
+        return Launch(kernel, (row_tiles, output_tiles), arguments)
+
+    def _products(self, stage: Stage) -> Launcher:
+        arguments, layout = self._shared_arguments(stage)
+        for call, product in zip(stage, arguments.products, strict=False):
+            assert isinstance(call.op, Linear)
+            product.weights = self._constants.matrix(call.op.weight).data
+            product.bias = self._constants.floats(call.op.bias)
+        outputs = sum(call.output.width for call in stage)
+
+        def launches(shape: StepShape) -> Iterator[Launch]:
+            tile = tiles.product_tile(self._gpu, layout, shape.rows, outputs)
+            yield self._product_launch(arguments, layout, tile, divide_up(shape.rows, tile.rows))
+
+        return launches
+
+    def _experts(self, stage: Stage) -> Launcher:
+        arguments, layout = self._shared_arguments(stage)
+        for call, product in zip(stage, arguments.products, strict=False):
+            matrices = [self._constants.matrix(matrix) for matrix in call.matrices]
+            if len({matrix.layout.value for matrix in matrices}) > 1:
+                raise ModelError(f"The experts of {call.matrices[0].name} differ in their type.")
+            product.weights = self._constants.array(np.array([m.data for m in matrices], np.uint64))
+        experts, choices = len(stage[0].matrices), stage[0].output.fanout
+        outputs = sum(call.output.width for call in stage)
+        arguments.sorted_rows = self._buffers.spare
+        arguments.tiles = self._buffers.spare + 4 * STEP_ROWS * choices
+        sorting = struct(
+            "Sorting",
+            routes=self._buffers.rows(stage[0].inputs[1]),
+            tiles=arguments.tiles,
+            sorted_rows=arguments.sorted_rows,
+            experts=experts,
+        )
+
+        def launches(shape: StepShape) -> Iterator[Launch]:
+            rows = shape.rows * choices
+            chosen = min(rows, experts)
+            # Popular experts get more than the mean number of rows.
+            usual = min(shape.rows, divide_up(2 * rows, chosen))
+            tile = tiles.product_tile(self._gpu, layout, usual, outputs * chosen)
+            sorting.tile_rows = tile.rows
+            sorting.most_tiles = chosen + (rows - chosen) // tile.rows
+            sort = Kernel.of("sort_experts", 256, 8 * MAX_EXPERTS, max_experts=MAX_EXPERTS)
+            yield Launch(sort, (1, 1), sorting)
+            yield self._product_launch(arguments, layout, tile, sorting.most_tiles)
+
+        return launches
+
+    def _attention(self, op: Attention, call: Call) -> Launcher:
+        cache = op.cache
+        group = call.output.width // cache.head_dim // cache.kv_heads
+
+        def for_chunks(is_long: bool) -> Callable[[int], Launch]:
+            tile = tiles.attention_tile(cache, group, is_long)
+            kernel = tiles.attention_kernel(cache, tile)
+            arguments = struct(
+                "Attention",
+                queries=self._buffers.rows(call.inputs[0]),
+                out=self._buffers.rows(call.output),
+                cache=self._pools.pages(cache),
+                partials=self._buffers.spare,
+                scale=op.scale,
+                task_list=self._task_list(
+                    AttentionTasks(is_long, group, tile.queries, cache.window)
+                ),
+            )
+
+            def launch(rows: int) -> Launch:
+                # The grid is a guess at the number of tasks. Its blocks take any more in turns.
+                tasks = divide_up((rows if is_long else 4 * min(rows, 128)) * group, tile.queries)
+                blocks = max(tasks * cache.kv_heads, 2 * self._gpu.multiprocessors)
+                return Launch(kernel, (blocks, 1), arguments)
+
+            return launch
+
+        short, long = for_chunks(False), for_chunks(True)
+
+        def launches(shape: StepShape) -> Iterator[Launch]:
+            yield short(shape.rows)
+            if shape.has_long_chunks:
+                yield long(shape.rows)
+
+        return launches
+
+    def _delta_net(self, layer: Recurrence, call: Call) -> Launcher:
+        address, block_bytes, group = self._pools.locate(layer)
+        qkv, forgetting, writing = map(self._buffers.rows, call.inputs)
+        arguments = struct(
+            "DeltaNet",
+            qkv=qkv,
+            forgetting=forgetting,
+            writing=writing,
+            out=self._buffers.rows(call.output),
+            tokens=rows_at(self._buffers.spare, _tokens_of(layer)),
+            filter=self._constants.floats(layer.filter),
+            rates=self._constants.floats(layer.rates),
+            biases=self._constants.floats(layer.biases),
+            states=address,
+            slot_stride=block_bytes // 4,
+            head_stride=cache_bytes(layer) // 4 // layer.value_heads,
+            key_heads=layer.key_heads,
+            value_heads=layer.value_heads,
+            taps=layer.filter.taps,
+            tiled=layer.tiled,
+            cache_group=group,
+            task_list=self._task_list(None),
+        )
+        sizes, token_bytes = (
+            {"key_dim": layer.key_dim, "value_dim": layer.value_dim},
+            4 * _token_floats(layer),
+        )
+        tokens = Kernel.of("delta_tokens", 128, token_bytes, **sizes)
+        threads = round_up(layer.value_dim, GROUP)
+        rule = Kernel.of(
+            "delta_rule", threads, _TOKEN_STAGES * token_bytes, stages=_TOKEN_STAGES, **sizes
+        )
+
+        def launches(shape: StepShape) -> Iterator[Launch]:
+            yield Launch(tokens, (shape.rows, layer.value_heads), arguments)
+            yield Launch(rule, (min(shape.rows, 64), layer.value_heads), arguments)
+
+        return launches

@@ -1,0 +1,109 @@
+"""Adapts a graph to the GPU's kernels, groups its calls into launches, and sizes their buffers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from firstword.arrays import Floats
+from firstword.devices.cuda.structs import CONSTANTS, capacity
+from firstword.devices.stages import Stage, group_calls
+from firstword.graph.graph import Call, Graph, GraphBuilder, rewritten
+from firstword.graph.ops.attention import Attention, StoreKV
+from firstword.graph.ops.base import ReferenceStep, RowOp, Value
+from firstword.graph.ops.control import Select
+from firstword.graph.ops.products import Combine, Product, Scatter
+from firstword.graph.ops.rows import Activate, Add, Quantize, Scale, SoftCap
+from firstword.graph.ops.split_rules import ByHead, SplitRule
+from firstword.graph.rewrites.lowering import lowered
+from firstword.graph.weights import Matrix
+
+STEP_ROWS = 2048
+# The head runs on slices of this many rows, since a row of logits can take a megabyte.
+HEAD_ROWS = 128
+GROUP, SLICE_BYTES = CONSTANTS["kGroup"], CONSTANTS["kSliceBytes"]
+FACTOR_BYTES = CONSTANTS["kFactorBytes"]
+
+_CHAINED = RowOp, Select, Combine, StoreKV
+_CHAIN_CALLS, _SHARED_PRODUCTS = capacity("RowChain", "calls"), capacity("Products", "products")
+
+
+@dataclass(frozen=True)
+class MergeSpans(RowOp):
+    """Finishes attention for the rows whose spans were shared among several blocks."""
+
+    head_dim: int
+    window: int
+
+    @property
+    def split_rule(self) -> SplitRule:
+        return ByHead(self.head_dim, self.head_dim)
+
+    def reference(self, step: ReferenceStep, x: Floats) -> Floats:
+        return x
+
+
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return divide_up(a, b) * b
+
+
+def lowered_for_gpu(graph: Graph, is_quantized: Callable[[Matrix], bool]) -> Graph:
+    def emit(builder: GraphBuilder, call: Call, inputs: list[Value]) -> Value:
+        if isinstance(call.op, Scatter):  # the experts' products fetch their rows themselves
+            return inputs[0]
+        output = builder.apply(call.op, *inputs)
+        if isinstance(call.op, Attention):
+            return builder.apply(MergeSpans(call.op.cache.head_dim, call.op.cache.window), output)
+        return output
+
+    return rewritten(lowered(graph, is_quantized), emit)
+
+
+def is_chain(stage: Stage) -> bool:
+    return isinstance(stage[0].op, _CHAINED)
+
+
+def into_stages(graph: Graph, layout_of: Callable[[Matrix], str]) -> list[Stage]:
+    """A stage is a chain of row operations, or products of one input, or one other call."""
+
+    def joins(stage: Stage, call: Call) -> bool:
+        last = stage[-1]
+        if is_chain(stage) and isinstance(call.op, _CHAINED) and not isinstance(call.op, Select):
+            return last.output.fanout == call.output.fanout and len(stage) < _CHAIN_CALLS
+        if isinstance(call.op, Product) and type(call.op) is type(last.op):
+            is_alike = layout_of(call.matrices[0]) == layout_of(last.matrices[0])
+            return is_alike and call.inputs == last.inputs and len(stage) < _SHARED_PRODUCTS
+        return False
+
+    return group_calls(graph, joins)
+
+
+def most_pieces(chain: Stage) -> int:
+    """A chain's rows can be cut into any number of equal pieces that divides this."""
+    return math.gcd(*map(_independent_parts, chain))
+
+
+def _independent_parts(call: Call) -> int:
+    op, width = call.op, call.output.width
+    if isinstance(op, StoreKV):
+        return op.cache.kv_heads
+    if isinstance(op, Add | Scale | SoftCap | Activate | Quantize | Select | Combine):
+        return 1 if width % GROUP else width // GROUP
+    if isinstance(rule := op.split_rule, ByHead) and rule.out_dim % 4 == 0:
+        return width // rule.out_dim
+    return 1
+
+
+def row_bytes(value: Value) -> int:
+    """kernels/arguments.cuh describes a quantized row."""
+    if value.quantized:
+        size = divide_up(value.width, SLICE_BYTES) * (SLICE_BYTES + FACTOR_BYTES)
+        return round_up(size, SLICE_BYTES)
+    return round_up(4 * value.width, SLICE_BYTES)
+
+
+def buffer_bytes(value: Value) -> int:
+    return (HEAD_ROWS if value.in_head else STEP_ROWS * value.fanout) * row_bytes(value)
