@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from firstword.config import EngineOptions
 from firstword.devices.cpu.device import CpuDevice
-from firstword.devices.device import Device
 from firstword.errors import OptionError
+
+if TYPE_CHECKING:
+    from firstword.devices.cuda.device import CudaDevice
 
 
 @contextmanager
@@ -23,11 +26,10 @@ def _needing_the_extra() -> Iterator[None]:
         ) from None
 
 
-def open_gpu(index: int, cpu: CpuDevice, cache_folder: Path) -> Device:
+def open_gpu(index: int, cpu: CpuDevice, cache_folder: Path) -> "CudaDevice":
     with _needing_the_extra():
-        from firstword.devices.cuda import device  # type: ignore[attr-defined, unused-ignore]
-    opened: Device = device.CudaDevice(index, cpu, cache_folder)
-    return opened
+        from firstword.devices.cuda.device import CudaDevice
+    return CudaDevice(index, cpu, cache_folder)
 
 
 def with_own_gpu(options: EngineOptions, index_on_host: int, ranks_on_host: int) -> EngineOptions:
