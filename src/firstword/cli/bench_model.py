@@ -10,7 +10,7 @@ from firstword.config import EngineOptions
 from firstword.devices.cpu.isa import choose_isa
 from firstword.errors import OptionError
 from firstword.hardware import format_bytes
-from firstword.insight.limits import Probe
+from firstword.insight.limits import probe_device
 from firstword.insight.speed import Stopwatch, Work
 from firstword.progress import progress
 from firstword.service.model import OpenModel, open_model
@@ -21,18 +21,20 @@ def bench_model(
     name: str, options: EngineOptions, works: list[Work], repeats: int, profile: bool, as_json: bool
 ) -> None:
     model = open_model(name, options)
-    setup, isa = model.setup, choose_isa()
+    setup, on_gpu = model.setup, options.gpu_index is not None
     works = [fitted for work in works if (fitted := _fitted(work, model))]
     if not works:
         raise OptionError("Nothing fits the context. Lower --prompt-tokens and --output-tokens.")
-    stopwatch, timings = Stopwatch(model), []
+    stopwatch, timings = Stopwatch(model, on_gpu), []
     with progress("Timing", len(works)) as advance:
         for work in works:
             timings.append(stopwatch.time(work, repeats))
             advance()
     peak_bytes = hardware.peak_resident_bytes()
     del model, stopwatch  # the probe needs the room
-    limits = Probe(isa, setup.threads).limits(setup.step)
+    device_name, limits = probe_device(options, setup.threads, setup.step)
+    if on_gpu:  # only the ranks of one stage work on a step at the same time
+        limits = limits.times(options.tensor_parallel)
 
     rows = []
     for work, timing in zip(works, timings, strict=True):
@@ -48,7 +50,8 @@ def bench_model(
         "weights": setup.weight_format,
         "kv_cache": options.kv_cache,
         "cpu": hardware.cpu_name(),
-        "isa": isa.name,
+        **({"gpu": device_name} if on_gpu else {}),
+        "isa": choose_isa().name,
         "threads": setup.threads,
         **asdict(limits),
         "weight_bytes": setup.weight_bytes,
@@ -77,9 +80,9 @@ def _fitted(work: Work, model: OpenModel) -> Work | None:
 
 
 def _print(report: dict[str, Any]) -> None:
+    device = report.get("gpu") or f"{report['cpu']}, {report['threads']} threads, {report['isa']}"
     print(
-        f"{report['cpu']}, {report['threads']} threads, {report['isa']}: "
-        f"{report['bandwidth_bytes_per_s'] / 1e9:.1f} GB/s; "
+        f"{device}: {report['bandwidth_bytes_per_s'] / 1e9:.1f} GB/s; "
         f"{report['int8_multiply_adds_per_s'] / 1e9:.0f} G multiply-adds/s in int8, "
         f"{report['float_multiply_adds_per_s'] / 1e9:.0f} G in fp32\n"
     )
@@ -89,7 +92,8 @@ def _print(report: dict[str, Any]) -> None:
         table.append([row["name"], *speeds, f"{row['share_of_limit']:.0%}", row["bound"]])
     print_table(table)
     sizes = [format_bytes(report[f"{part}_bytes"]) for part in ("peak_resident", "weight", "kv")]
-    print("\nPeak resident memory {}, of which weights {} and KV {}".format(*sizes))
+    where = " on the host; on the GPU," if "gpu" in report else ", of which"
+    print(f"\nPeak resident memory {sizes[0]}{where} weights {sizes[1]} and KV {sizes[2]}")
     for row in report["results"]:
         if spent := row.get("seconds_by_operation"):
             print()

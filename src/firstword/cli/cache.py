@@ -1,6 +1,7 @@
-"""`firstword cache`: the packed weights and the KV on disk."""
+"""`firstword cache`: the packed weights, the KV and the GPU's kernels on disk."""
 
 import json
+import shutil
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +12,8 @@ from firstword.cli.options import AsJson
 from firstword.cli.terminal import notice, print_table
 from firstword.config import EngineOptions
 from firstword.errors import FirstwordError
+
+_ANY_MODEL = "(any)"
 
 
 class Action(StrEnum):
@@ -28,7 +31,7 @@ def cache(
     cache_dir: Annotated[Path | None, typer.Option(metavar="FOLDER")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List or clear packed weights and the disk cache. For downloads, see `hf cache`."""
+    """List or clear packed weights, the disk cache and GPU kernels. For downloads: `hf cache`."""
     from firstword.checkpoint.store import Entry, Store
     from firstword.disk_cache.store import KVStore, StoreError
     from firstword.hardware import format_bytes
@@ -36,6 +39,10 @@ def cache(
     folder = EngineOptions.resolve({"cache_dir": cache_dir}).cache_folder
     kv_store = KVStore(folder)
     packed = [entry for entry in Store(folder).entries() if model in (None, entry.model)]
+    kernels = []
+    if model in (None, _ANY_MODEL) and (files := list((folder / "kernels").glob("*"))):
+        size = sum(file.stat().st_size for file in files)
+        kernels = [Entry(folder / "kernels", _ANY_MODEL, "GPU kernels", size)]
     try:
         kv = [
             Entry(kv_store.folder, name, "KV of prompts", size)
@@ -47,9 +54,11 @@ def cache(
                 entry.path.unlink(missing_ok=True)
             for entry in kv:
                 kv_store.clear(entry.model)
+            for entry in kernels:
+                shutil.rmtree(entry.path)
     except StoreError as cause:
         raise FirstwordError(f"Cannot {action} the cache in {folder}: {cause}.") from None
-    entries = sorted(packed + kv, key=lambda entry: entry.model)
+    entries = sorted(packed + kv + kernels, key=lambda entry: entry.model)
     if as_json:
         rows = [
             {"model": e.model, "kind": e.kind, "bytes": e.nbytes, "path": str(e.path)}

@@ -48,9 +48,8 @@ def explain(
     chat = [*flags.opening_messages(system, raw), {"role": "user", "content": prompt}]
 
     from firstword.cli.explain_text import print_report
-    from firstword.devices.cpu.isa import choose_isa
     from firstword.insight.explain import as_page, make_report
-    from firstword.insight.limits import Probe
+    from firstword.insight.limits import probe_device
     from firstword.insight.recording import Recorder
 
     recorder = Recorder(model, options)
@@ -60,7 +59,7 @@ def explain(
         recorder.run(prompt if plain else chat, params)
     finally:
         service.close()
-    limits = Probe(choose_isa(), service.setup.threads).limits(service.setup.step)
+    limits = probe_device(service.options, service.setup.threads, service.setup.step).limits
     report = make_report(recorder, limits, layer, head)
     if as_json:
         print(json.dumps(report))

@@ -137,7 +137,7 @@ def _draws(report: Json) -> None:
 
 def _time(report: Json) -> None:
     """Where the time went
-    The limit is what this machine's measured bandwidth and arithmetic allow."""
+    The limit is what the device's bandwidth and arithmetic allow."""
     total, table = sum(phase["seconds"] for phase in report["phases"]), []
     for phase in report["phases"]:
         about = ""

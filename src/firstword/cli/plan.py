@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -75,6 +75,8 @@ def plan(
         _rate(bandwidth, "--bandwidth", "b|b/s", "g"),
         _rate(flops, "--flops", "flops?|flop/s", "t"),
     )
+    if hardware or all(rates):  # the plan is for another machine, so this one needs no GPU
+        settings = replace(settings, device="cpu")
     memory_bytes = parse_bytes(re.sub(r"^\d{1,5}(\.\d+)?$", r"\g<0>GB", memory or ""))
     if memory is not None and not memory_bytes:
         raise OptionError(f"--memory must be a size such as 80GB or 64GiB, not {memory!r}.")
@@ -89,7 +91,7 @@ def plan(
     demand = Demand(max(room, prompt + output), users, prompt, output)
     if demand.context > limit:
         notice(f"The model's own context limit is {limit} tokens.")
-    machine = choose_machine(hardware, *rates, memory_bytes, settings.threads, shape.work)
+    machine = choose_machine(hardware, *rates, memory_bytes, settings, shape.work)
     found = make_plan(shape, demand, machine, settings)
     about = {"model": model, "weights": shape.weight_format, "kv_cache": settings.kv_cache}
     if as_json:
@@ -149,5 +151,6 @@ _VERDICTS = {
     "shorter --context, or more hosts.",
     "bandwidth": "Bandwidth binds: steps wait for memory. Smaller --weights or --kv-cache speed up "
     "each user, and more users cost little.",
-    "compute": "Compute binds: each further user slows the others. More cores or --replicas help.",
+    "compute": "Compute binds: each further user slows the others. More cores, GPUs or --replicas "
+    "help.",
 }

@@ -1,16 +1,29 @@
 """What hardware can do at best, and how close that lets a step come to taking no time."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from firstword import hardware
 from firstword.arrays import Bytes
-from firstword.devices.cpu.isa import Isa
+from firstword.config import EngineOptions
+from firstword.devices.cpu.isa import Isa, choose_isa
 from firstword.scheduling.cost import StepSize
+from firstword.worker.gpus import open_gpu
+from firstword.worker.resources import resources
 from firstword.worker.work import StepWork
 
 _STREAM_BYTES = 1 << 30  # far beyond any cache
+# A multiprocessor's multiply-adds in a cycle: in dense int8 on its tensor cores, and in fp32.
+_GPU_RATES = {
+    "sm_80": (2048, 64),
+    "sm_86": (1024, 128),
+    "sm_89": (1024, 128),
+    "sm_90": (4096, 128),
+    "sm_120": (1024, 128),
+}
+_OTHER_GPU_RATES = 8192, 128  # generous, so that a limit made from them is still a limit
 
 
 @dataclass(frozen=True)
@@ -18,6 +31,9 @@ class Limits:
     bandwidth_bytes_per_s: float
     int8_multiply_adds_per_s: float
     float_multiply_adds_per_s: float
+
+    def times(self, factor: float) -> "Limits":
+        return Limits(*(rate * factor for rate in vars(self).values()))
 
     def reading_seconds(self, work: StepWork, size: StepSize) -> float:
         read = size.steps * work.matrix_bytes(size.rows / size.steps) + size.context * work.kv_bytes
@@ -68,3 +84,21 @@ class Probe:
             for bits in (8 if is_wide else 4, 32)
         )
         return Limits(self.bandwidth(rounds=5), int8, floats)
+
+
+class ProbedDevice(NamedTuple):
+    name: str
+    limits: Limits
+
+
+def probe_device(options: EngineOptions, threads: int | None, work: StepWork) -> ProbedDevice:
+    """Measures the device that the options choose. A GPU's arithmetic is its nominal peak."""
+    if options.gpu_index is None:
+        probe = Probe(choose_isa(), threads or hardware.usable_cores())
+        return ProbedDevice(hardware.cpu_name(), probe.limits(work))
+    device = open_gpu(options.gpu_index, resources().cpu(options), options.cache_folder)
+    gpu = device.gpu
+    int8, floats = _GPU_RATES.get(gpu.architecture, _OTHER_GPU_RATES)
+    cycles_per_s = gpu.multiprocessors * gpu.clock_hz
+    limits = Limits(device.bandwidth(), int8 * cycles_per_s, floats * cycles_per_s)
+    return ProbedDevice(gpu.name, limits)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from firstword import hardware
-from firstword.devices.cpu.isa import choose_isa
+from firstword.config import EngineOptions
 from firstword.errors import OptionError
-from firstword.insight.limits import Limits, Probe
+from firstword.insight.limits import Limits, probe_device
+from firstword.worker.resources import resources
 from firstword.worker.work import StepWork
 
 # GB/s; fp32 TFLOP/s, or dense f16 on a GPU; how many times faster int8 is; GB of memory.
@@ -26,7 +27,7 @@ class Machine:
     name: str
     limits: Limits
     memory_bytes: int
-    measured: Limits | None = None  # if it is this one: what it showed, before any figure was given
+    measured: Limits | None = None  # what this machine's CPU showed, before any figure was given
 
 
 def choose_machine(
@@ -34,7 +35,7 @@ def choose_machine(
     bandwidth: float | None,
     flops: float | None,
     memory_bytes: int | None,
-    threads: int | None,
+    options: EngineOptions,
     work: StepWork,
 ) -> Machine:
     """Figures that are given replace the named machine's, or this one's."""
@@ -47,8 +48,10 @@ def choose_machine(
     elif bandwidth and flops:
         machine = Machine("as given", Limits(0, 0, 0), hardware.available_bytes())
     else:
-        limits = Probe(choose_isa(), threads or hardware.usable_cores()).limits(work)
-        machine = Machine(hardware.cpu_name(), limits, hardware.available_bytes(), measured=limits)
+        own_name, limits = probe_device(options, options.threads, work)
+        # A stand-in model is too small to fill a GPU, so a GPU's times are limits, not estimates.
+        measured = limits if options.gpu_index is None else None
+        machine = Machine(own_name, limits, resources().device(options).free_bytes(), measured)
     limits = machine.limits
     if bandwidth:
         limits = replace(limits, bandwidth_bytes_per_s=bandwidth)

@@ -8,7 +8,6 @@ from firstword.graph.ops.attention import Attention
 from firstword.graph.ops.base import CacheOp
 from firstword.graph.ops.rows import Activate, Add
 from firstword.insight.estimate import SpeedEstimator
-from firstword.insight.limits import Limits
 from firstword.insight.machines import Machine
 from firstword.insight.shapes import Shape
 from firstword.insight.speed import Work
@@ -65,7 +64,7 @@ def make_plan(shape: Shape, demand: Demand, machine: Machine, options: EngineOpt
     # Each rank has a machine to itself, except that ranks divide the machines that were measured.
     hosts = len(options.hosts) or 1
     share = hosts / layout.size if machine.measured else 1
-    limits = Limits(*(rate * share * layout.tensor for rate in vars(machine.limits).values()))
+    limits = machine.limits.times(share * layout.tensor)
     users = -(-demand.users // options.replicas)
 
     def seconds(job: Work, rows: int) -> tuple[float, str]:
@@ -97,7 +96,7 @@ def make_plan(shape: Shape, demand: Demand, machine: Machine, options: EngineOpt
         ungrouped += cache_bytes * (width // cache.head_dim // cache.kv_heads)
     memory = int(machine.memory_bytes * share * layout.replica_size)
     left = memory - shape.weight_bytes
-    if machine.measured:  # as the engine would size its pools
+    if machine.measured or device.has_own_memory:  # as the engine would size its pools
         left = room_for_pools(left - device.scratch_bytes(graph))
     fitting = max(0, left // per_user) * options.replicas
     idle = sum(m.rows * m.columns for c in graph.calls for m in c.matrices[c.output.fanout :])

@@ -1,14 +1,14 @@
-"""Times a model's forward passes on random tokens, without the scheduler, sampling or text."""
+"""Times a model's forward passes on random tokens, without the scheduler or text."""
 
 import random
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from firstword.devices.device import Runner
 from firstword.scheduling.cost import StepSize
 from firstword.service.model import OpenModel
-from firstword.step import BLOCK_TOKENS, StepPlan, blocks_for
+from firstword.step import BLOCK_TOKENS, Draw, StepPlan, blocks_for
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ class Timing:
 
 
 class Stopwatch:
-    def __init__(self, model: OpenModel) -> None:
+    def __init__(self, model: OpenModel, on_gpu: bool = False) -> None:
+        """On a GPU the steps also take the likeliest tokens, so that no logits are downloaded."""
+        self._on_gpu = on_gpu
         self._runner, self._vocab_size = model.runner, model.prompts.vocab_size
         self._filled = 0  # positions of the first sequence that hold real keys
 
@@ -71,13 +73,15 @@ class Stopwatch:
         if work.depth and (work.sequences > 1 or self._filled < work.depth):
             self._run(Work(False, work.depth, work.sequences))
         self._run(Work(False, work.tokens, work.sequences, work.depth))  # touches its memory
+        if self._on_gpu:  # the first steps of each size compile and capture their kernels
+            self._run(work)
         self._filled = max(self._filled, work.depth)
         before = self._runner.seconds_by_operation()
         seconds = statistics.median(self._run(work) for _ in range(repeats))
         spent = {
             name: (total - before[name]) / repeats
             for name, total in self._runner.seconds_by_operation().items()
-            if name != "sampling"  # these steps have no draws, so that stage does nothing
+            if self._on_gpu or name != "sampling"  # without draws, that stage does nothing
         }
         return Timing(seconds, spent)
 
@@ -85,6 +89,9 @@ class Stopwatch:
         plans = work.plans(self._runner, self._vocab_size)
         began = time.perf_counter()
         for plan in plans:
-            for _ in self._runner.outputs(plan):
-                pass
+            if self._on_gpu:
+                self._runner.run(replace(plan, draws=[Draw()] * len(plan.logit_rows)))
+            else:
+                for _ in self._runner.outputs(plan):
+                    pass
         return time.perf_counter() - began

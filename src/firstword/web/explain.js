@@ -322,7 +322,7 @@ function timeline() {
   const { bandwidth_bytes_per_s: bandwidth, int8_multiply_adds_per_s: products } = report.limits;
   section(
     "Where the time went",
-    `This machine reads ${count(bandwidth / 1e9)} GB and does ${count(products / 1e9)} billion int8 multiply-adds a second. ` +
+    `This device reads ${count(bandwidth / 1e9)} GB and does ${count(products / 1e9)} billion int8 multiply-adds a second. ` +
       "Prefill is mostly arithmetic. Decode reads all the weights for each token, so it waits for memory.",
     table(["Phase", "Time", "Speed"], rows),
     h("div", { class: "pair" }, report.phases.filter((phase) => phase.operations).map(operations)),
