@@ -12,10 +12,12 @@ from firstword.devices.cuda.driver import Gpu, Memory, Stream
 from firstword.devices.cuda.launches import MAX_EXPERTS, spare_bytes
 from firstword.devices.cuda.library import KernelLibrary
 from firstword.devices.cuda.runner import CudaRunner
+from firstword.devices.cuda.self_check import Needs, digest
 from firstword.devices.cuda.stages import STEP_ROWS, buffer_bytes, into_stages, lowered_for_gpu
 from firstword.devices.cuda.structs import struct
 from firstword.devices.device import Device, Runner
 from firstword.devices.stages import place_values
+from firstword.errors import OptionError
 from firstword.graph.caches import LayerCache
 from firstword.graph.graph import Graph
 from firstword.graph.packed import Weights
@@ -23,6 +25,7 @@ from firstword.step import CacheGroup
 
 _READ_MEMORY = Kernel.of("read_memory", threads=512, loads=8)
 _READ_BLOCK_BYTES = 512 * 8 * 16
+_checked: set[tuple[Gpu, Needs]] = set()
 
 
 @functools.cache
@@ -64,10 +67,24 @@ class CudaDevice(Device):
         return max(size(False), size(True)) + spare_bytes(graph)
 
     def compile(self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup]) -> Runner:
-        graph = lowered_for_gpu(graph, weights.is_quantized)
-        runner = CudaRunner(graph, weights, groups, gpu=self.gpu, library=self._library)
+        runner = self._runner(graph, weights, groups)
         self._library.load(runner.kernels())  # so that no request waits for the compiler
+        self._check(Needs.of(graph, weights))
         return runner
+
+    def _runner(self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup]) -> CudaRunner:
+        graph = lowered_for_gpu(graph, weights.is_quantized)
+        return CudaRunner(graph, weights, groups, gpu=self.gpu, library=self._library)
+
+    def _check(self, needs: Needs) -> None:
+        if (self.gpu, needs) in _checked:
+            return
+        if digest(needs, self._runner) != digest(needs, self._cpu.compile):
+            raise OptionError(
+                f"The {self.name} gave other results than the CPU in the check at start-up, so its "
+                "answers could be wrong. Update NVIDIA's driver, or use --device cpu."
+            )
+        _checked.add((self.gpu, needs))
 
     def bandwidth(self) -> float:
         """Measures how many bytes a second the GPU reads from its memory."""

@@ -157,7 +157,8 @@ class Binder:
         values: dict[str, object] = {}
         for field, kind in TYPES[name]._fields_:
             if kind is not TYPES["Rows"]:
-                values[field] = converters.get(kind, lambda same: same)(getattr(call.op, field))
+                attribute = getattr(call.op, field)
+                values[field] = converters[kind](attribute) if kind in converters else attribute
             elif value := call.output if field == "out" else next(inputs, None):
                 values[field] = self._buffers.rows(value)
         return struct(name, **values)
@@ -239,7 +240,7 @@ class Binder:
 
         def for_chunks(is_long: bool) -> Callable[[int], Launch]:
             tile = tiles.attention_tile(cache, group, is_long)
-            kernel = tiles.attention_kernel(cache, tile)
+            kernel = tiles.attention_kernel(cache, group, tile)
             arguments = struct(
                 "Attention",
                 queries=self._buffers.rows(call.inputs[0]),

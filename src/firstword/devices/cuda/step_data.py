@@ -97,7 +97,8 @@ class BodyEncoder:
                 partials += spans * is_split
             chunks.append(_Chunk(first, end, start, is_split))
 
-        header, tasks = [rows, 0], []
+        header = [rows, 0]
+        tasks: list[int] = []
         for kind in self._lists:
             listed = _attention_tasks(kind, chunks) if kind else _sequence_tasks(chunks)
             header += tables_at + len(tables) + len(tasks), len(listed) // 4

@@ -33,6 +33,7 @@ class ProductTile(NamedTuple):
     ring_kib: int  # the shared memory for its stages, of which it takes at least two
     copiers: int = 0  # threads that only copy; without any, the workers copy too
     resident_blocks: int = 1  # registers are limited so that a multiprocessor holds this many
+    unrolled_groups: int = 16
 
 
 # For steps of up to so many rows, the tiles from the most efficient to the smallest.
@@ -93,6 +94,7 @@ def _product_kernel(shared_bytes: int, layout: str, tile: ProductTile) -> Kernel
         warp_rows=tile.warp_rows,
         slices=slices,
         stages=stages,
+        unrolled_groups=tile.unrolled_groups,
         resident_blocks=tile.resident_blocks,
     )
 
@@ -120,7 +122,7 @@ def attention_tile(cache: KVCache, group: int, is_long: bool) -> AttentionTile:
     return AttentionTile(128, 32, queries, chunk_kib=8, stages=3, resident_blocks=2)
 
 
-def attention_kernel(cache: KVCache, tile: AttentionTile) -> Kernel:
+def attention_kernel(cache: KVCache, group: int, tile: AttentionTile) -> Kernel:
     dim = round_up(cache.head_dim, PANEL_ROWS)
     value_bytes = 2 * dim * _KV_BITS[cache.value_format]
     chunk_bytes = max(value_bytes, (tile.chunk_kib << 10) + 512)  # keys need gaps between pages
@@ -132,6 +134,7 @@ def attention_kernel(cache: KVCache, tile: AttentionTile) -> Kernel:
         key_format=cache.key_format,
         value_format=cache.value_format,
         head_dim=cache.head_dim,
+        group_heads=group,
         sharing_threads=tile.sharing_threads,
         own_queries=tile.own_queries,
         own_dims=1 << (divide_up(dim, tile.sharing_threads) - 1).bit_length(),

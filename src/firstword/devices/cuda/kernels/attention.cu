@@ -217,12 +217,15 @@ struct Span {
 
 FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_head, bool is_first) {
   const int* step = op.launch.step;
-  const int heads = op.queries.width / kDim, group = heads / op.cache.kv_heads;
+  constexpr unsigned group = GROUP_HEADS;  // the query heads of a KV head
+  const int heads = op.cache.kv_heads * group;
   const int count = task.end_query - task.first_query, first_row = task.first_query / group;
   const StepRow record = record_of(step, first_row);
   const int* table = table_of(step, record, op.cache.cache_group);
-  const auto row_at = [&](int query) { return (task.first_query + min(query, count - 1)) / group; };
-  const auto head_at = [&](int query) {
+  const auto row_at = [&](int query) -> int {
+    return (task.first_query + min(query, count - 1)) / group;
+  };
+  const auto head_at = [&](int query) -> int {
     return kv_head * group + (task.first_query + query) % group;
   };
   const int last_position = record.position + row_at(count - 1) - first_row;
@@ -255,16 +258,17 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
       }
       begin(op.launch);
     }
-#pragma unroll 1
-    for (int chunk = 0; chunk < kStages - 1; ++chunk) span.copy(chunk);
     if (number == task.first_span) {
-#pragma unroll 4
-      for (int i = thread(); i < kQueries * kDim; i += THREADS) {
+      constexpr int kStep = kDim % 4 ? 1 : 4;
+      for (int i = kStep * thread(); i < kQueries * kDim; i += kStep * THREADS) {
         const int query = i / kDim;
-        shared.queries[query][i % kDim] =
-            row_of(op.queries, row_at(query))[head_at(query) * kDim + i % kDim];
+        const float* from = row_of(op.queries, row_at(query)) + head_at(query) * kDim + i % kDim;
+        float* to = shared.queries[query] + i % kDim;
+        kStep == 4 ? copy_async(to, from) : store(to, *from);
       }
     }
+#pragma unroll 1
+    for (int chunk = 0; chunk < kStages - 1; ++chunk) span.copy(chunk);
     span.score();
     __syncthreads();
 #pragma unroll 1

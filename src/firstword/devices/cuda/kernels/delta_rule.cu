@@ -38,6 +38,7 @@ FW_INLINE void advance(const Head& head, int end_row, Shared& shared) {
       recalled = fma(state[i], token.key[i], recalled);
       answered = fma(state[i], token.query[i], answered);
     }
+    __syncwarp();  // This makes the compiler read the key again. It has no registers to keep it in.
     const float decay = token.decay;
     const float change = (token.value[column] - recalled * decay) * token.strength;
     if (column < kValueDim) {

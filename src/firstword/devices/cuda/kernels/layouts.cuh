@@ -65,7 +65,7 @@ struct Panel {
   }
 
   // Reads the columns from 8 * eighth on of those two rows.
-  FW_INLINE static Fragment fragment(const uint8_t* panel, int group, int pair, int eighth) {
+  FW_INLINE static Fragment fragment(const uint8_t* panel, unsigned group, int pair, int eighth) {
     const uint8_t* header = panel + group / kBundleGroups * kBundleLines * kLineStride;
     const int member = group % kBundleGroups;
     Fragment out{};

@@ -21,6 +21,8 @@ constexpr int kCopiers = THREADS > kWorkers ? THREADS - kWorkers : THREADS;
 constexpr int kStages = STAGES, kSlices = SLICES;
 constexpr int kSliceGroups = Weights::kQuantized ? 4 : 1, kStageGroups = kSlices * kSliceGroups;
 constexpr int kStageLines = kStageGroups / Weights::kBundleGroups * Weights::kBundleLines;
+constexpr int kUnrolled = min(UNROLLED_GROUPS, kStageGroups);
+static_assert(kStageGroups % kUnrolled == 0);
 static_assert(kStageGroups % Weights::kBundleGroups == 0 && kStages >= 2);
 
 struct Stage {
@@ -92,7 +94,7 @@ FW_INLINE void copy_inputs(Shared& shared, Stage& to, const Rows& x, int stage) 
 }
 
 template <class L>
-FW_INLINE void add_group(const Stage& stage, Place place, int group, Sums& sums) {
+FW_INLINE void add_group(const Stage& stage, Place place, unsigned group, Sums& sums) {
   // An integer sum that starts from this float's bits becomes a float by one exact subtraction,
   // which also undoes the codes' shift.
   constexpr float kStart = kRounder / (1 << L::kShift);
@@ -156,7 +158,12 @@ FW_INLINE void add_stage(const Stage& stage, Place place, int columns_left, Sums
   const bool is_whole = columns_left >= kStageGroups * kGroup;
   if constexpr (L::kQuantized) {
     if (is_whole) {
-      FW_UNROLL for (int g = 0; g < kStageGroups; ++g) add_group<L>(stage, place, g, sums);
+#pragma unroll 1
+      for (unsigned run = 0; run < kStageGroups / kUnrolled; ++run) {
+        FW_UNROLL for (int g = 0; g < kUnrolled; ++g) {
+          add_group<L>(stage, place, run * kUnrolled + g, sums);
+        }
+      }
     } else {
 #pragma unroll 1
       for (int g = 0; g * kGroup < columns_left; ++g) add_group<L>(stage, place, g, sums);
@@ -225,8 +232,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const int own_panel = first_panel + thread() % kCopiers / (kCopiers / kPanels);
   weights +=
       static_cast<int64_t>(min(own_panel, (product.out.width - 1) / kLanes)) * all.panel_bytes;
-  const bool copies = thread() < kCopiers;
-  const int worker = thread() - (THREADS - kWorkers), warp = worker / 32, lane = thread() % 32;
+  const bool copies = kCopiers == THREADS || thread() < kCopiers;
+  const bool works = thread() >= THREADS - kWorkers;
+  const int warp = max(0, thread() - (THREADS - kWorkers)) / 32, lane = thread() % 32;
   const Place place{warp % (kPanels / kWarpPanels) * kWarpPanels,
                     warp / (kPanels / kWarpPanels) * kWarpRows, lane / 4, lane % 4};
 
@@ -253,13 +261,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       copy_inputs(shared, shared.stages[free_slot], all.x, ahead);
       commit_copies();
     }
-    if (worker >= 0 && place.first_row < rows.count) {
+    if (works && place.first_row < rows.count) {
       add_stage<Weights>(shared.stages[slot], place, left, sums);
     }
     free_slot = slot;
     slot = slot + 1 < kStages ? slot + 1 : 0;
   }
-  if (worker >= 0) store_sums(product, shared, first_panel, place, sums);
+  if (works) store_sums(product, shared, first_panel, place, sums);
 }
 
 }  // namespace firstword::cuda

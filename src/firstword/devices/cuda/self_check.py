@@ -1,0 +1,139 @@
+"""Digests what a device makes of a small graph, so that a GPU can be held against the CPU.
+
+The graph has every row operation, and each weight layout and kind of cache that a model uses.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import get_args
+
+import numpy as np
+
+from firstword.arrays import Bytes, Floats
+from firstword.devices.device import Runner
+from firstword.graph.caches import KVCache, Recurrence, cache_groups
+from firstword.graph.graph import Graph
+from firstword.graph.layouts import panels_shape
+from firstword.graph.ops.attention import Attention
+from firstword.graph.ops.base import Value
+from firstword.graph.ops.delta_net import DeltaNet
+from firstword.graph.ops.products import ExpertLinear
+from firstword.graph.ops.rows import Activation, MixHeads, Route, SoftCap
+from firstword.graph.packed import PackedMatrix, Weights
+from firstword.graph.tracer import Ops, Rope, trace
+from firstword.graph.weights import Filter, Matrix, Vector
+from firstword.step import CacheGroup, Draw, StepPlan, blocks_for
+
+Compile = Callable[[Graph, Weights, Sequence[CacheGroup]], Runner]
+
+_WIDTH = 96
+# A long chunk that crosses the edge of attention's first span, and then a step of decoding.
+_CHUNKS = range(250, 260), range(260, 261)
+_DRAW = Draw(temperature=1.5, top_k=50, top_p=0.95, key=1, top_logprobs=2)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What decides the kernels of a model."""
+
+    layouts: tuple[str, ...]
+    attention: tuple[tuple[KVCache, int], ...]  # each cache has one head, for so many query heads
+    states: tuple[tuple[int, int], ...]  # the sizes of a recurrent head's keys and values
+    has_experts: bool
+
+    @classmethod
+    def of(cls, graph: Graph, weights: Weights) -> "Needs":
+        attention = dict.fromkeys(
+            (
+                replace(op.cache, layer=0, kv_heads=1),
+                call.output.width // op.cache.head_dim // op.cache.kv_heads,
+            )
+            for op, call in graph.calls_of(Attention)
+        )
+        layers = [op.recurrence for op, _ in graph.calls_of(DeltaNet)]
+        return cls(
+            layouts=tuple(sorted({weights.matrices[m].layout for m in graph.matrices} or {"q8"})),
+            attention=tuple(attention),
+            states=tuple(sorted({(layer.key_dim, layer.value_dim) for layer in layers})),
+            has_experts=any(graph.calls_of(ExpertLinear)),
+        )
+
+
+def _noise(*shape: int) -> Bytes:
+    """These bytes are moderate numbers whether they are read as codes, f16, bf16 or f32."""
+    data = hashlib.shake_128(repr(shape).encode()).digest(math.prod(shape))
+    return (np.frombuffer(data, np.uint16) & 0x83FF | 0x3800).view(np.uint8).reshape(shape)
+
+
+class _Model:
+    def __init__(self, needs: Needs) -> None:
+        self._needs, self.weights = needs, Weights()
+
+    def _matrix(self, rows: int, columns: int, layout: str | None = None) -> Matrix:
+        layout = layout or self._needs.layouts[-1]
+        matrix = Matrix(f"matrix {len(self.weights.matrices)}", rows, columns=columns)
+        panels = _noise(*panels_shape(layout, rows, columns))
+        self.weights.matrices[matrix] = PackedMatrix(layout, rows, columns, panels)
+        return matrix
+
+    def _floats(self, *shape: int) -> Floats:
+        return _noise(*shape[:-1], 2 * shape[-1]).view(np.float16).astype(np.float32)
+
+    def _vector(self, size: int) -> Vector:
+        vector = Vector(f"vector of {size}", size)
+        self.weights.vectors[vector] = self._floats(size)
+        return vector
+
+    def _project(self, ops: Ops, x: Value, width: int = _WIDTH, layout: str | None = None) -> Value:
+        y = ops.linear(x, self._matrix(width, x.width, layout))
+        return ops.rms_norm(y, self._vector(width), 1e-12)
+
+    def forward(self, ops: Ops) -> Value:
+        needs, gains = self._needs, self._vector(_WIDTH)
+        x = ops.layer_norm(ops.embed(self._matrix(_WIDTH, _WIDTH)), gains, gains, 1e-12)
+        for function in get_args(Activation):
+            x = ops.add(x, ops.scale(ops.activate(function, x, x), 0.1))
+        x = ops.rope(ops.apply(SoftCap(5), x), Rope((1, 0.1, 0.01, 0.001)))
+        x = ops.apply(MixHeads(*self._floats(2, _WIDTH), self._floats(32, 32)), x)
+        parts = [self._project(ops, x, layout=layout) for layout in needs.layouts]
+        parts += [self._attend(ops, x, *each) for each in needs.attention]
+        parts += [self._recur(ops, x, *sizes) for sizes in needs.states]
+        if needs.has_experts:
+            routes = ops.route(ops.columns(x, 1, 3, _WIDTH), Route(2))
+            experts = [self._matrix(_WIDTH, _WIDTH) for _ in range(3)]
+            parts.append(ops.combine(ops.expert_linear(x, experts, routes), routes))
+        for part in parts:
+            x = ops.add(x, self._project(ops, part))
+        return self._project(ops, ops.logit_rows(x))
+
+    def _attend(self, ops: Ops, x: Value, cache: KVCache, heads: int) -> Value:
+        stored = self._project(ops, x, cache.head_dim)
+        ops.store_kv(stored, stored, cache)
+        return ops.attend(self._project(ops, x, heads * cache.head_dim), cache, 0.01)
+
+    def _recur(self, ops: Ops, x: Value, key_dim: int, value_dim: int) -> Value:
+        taps = Filter(f"filter {key_dim} {value_dim}", 2 * key_dim + value_dim, taps=4)
+        self.weights.vectors[taps] = self._floats(taps.rows, taps.taps)
+        one, gate = self._vector(1), ops.columns(x, 0, 1, _WIDTH)
+        sizes = {"key_heads": 1, "value_heads": 1, "key_dim": key_dim, "value_dim": value_dim}
+        layer = Recurrence(**sizes, tiled=False, filter=taps, rates=one, biases=one)
+        gate = ops.apply(SoftCap(1), gate)
+        return ops.delta_net(self._project(ops, x, taps.rows), gate, gate, layer)
+
+
+def digest(needs: Needs, compile_graph: Compile) -> bytes:
+    model, blocks = _Model(needs), range(blocks_for(_CHUNKS[-1].stop))
+    graph = trace(model.forward)
+    groups = [replace(group, num_blocks=len(blocks)) for group in cache_groups(graph.caches)]
+    runner, found = compile_graph(graph, model.weights, groups), hashlib.sha256()
+    for group in range(len(groups)):
+        block_bytes = runner.read_blocks(group, []).shape[1]
+        runner.write_blocks(group, blocks, _noise(len(blocks), block_bytes))
+    for chunk in _CHUNKS:
+        plan = StepPlan.side_by_side(groups, [range(len(chunk))], chunk.start, range(len(chunk)))
+        for row in runner.outputs(plan):
+            found.update(row.tobytes())
+    found.update(repr(runner.run(replace(plan, draws=[_DRAW]))).encode())
+    return found.digest()
