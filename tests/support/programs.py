@@ -9,7 +9,7 @@ from firstword.checkpoint.gguf.blocks import KEPT
 from firstword.devices.cpu.device import CpuDevice, ThreadPool
 from firstword.devices.reference import ReferenceDevice
 from firstword.graph.caches import cache_groups
-from firstword.graph.layouts import panels_shape
+from firstword.graph.layouts import PANEL_ROWS, panels_shape
 from firstword.graph.packed import PackedMatrix, Weights
 from firstword.graph.tracer import trace
 from firstword.graph.weights import Filter, Matrix, Vector
@@ -91,12 +91,20 @@ def poison(runner, group, count):
 class Bench:
     """Inputs enter as embedding tables, with token i at position `start` + i."""
 
-    def __init__(self, isa):
-        self.isa, self.weights = isa, Weights()
+    def __init__(self, isa, device=None):
+        self.isa, self.device, self.weights = isa, device or cpu(isa), Weights()
 
     def matrix(self, values, layout="f32"):
         matrix = Matrix(f"m{len(self.weights.matrices)}", len(values), columns=values.shape[1])
         self.weights.matrices[matrix] = pack(self.isa, values, layout)
+        return matrix
+
+    def table(self, values):
+        """An f32 matrix that may hold NaN and infinities, which packing refuses."""
+        matrix = self.matrix(np.zeros_like(values))
+        padded = np.pad(values, ((0, -len(values) % PANEL_ROWS), (0, 0)))
+        panels = self.weights.matrices[matrix].panels.view(np.float32)
+        panels[:] = padded.reshape(len(panels), PANEL_ROWS, -1).mT.reshape(panels.shape)
         return matrix
 
     def vector(self, values):
@@ -110,7 +118,7 @@ class Bench:
         graph = rewrite(trace(lambda ops: ops.logit_rows(body(ops))))
         table = range((start + rows) // BLOCK_TOKENS + 1)
         groups = sized_groups(graph, len(table))
-        native = cpu(self.isa).compile(graph, self.weights, groups)
+        native = self.device.compile(graph, self.weights, groups)
         in_numpy = reference(self.isa).compile(graph, self.weights, groups)
         for index, group in enumerate(groups):
             poison(native, index, group.num_blocks)

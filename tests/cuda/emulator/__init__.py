@@ -5,17 +5,19 @@ kernels/intrinsics.cuh. The C++ files run a block's threads and check their memo
 """
 
 import contextlib
+import dataclasses
+import functools
 import json
 import os
 from pathlib import Path
 from unittest import mock
 
-from firstword.devices.cuda import compiler, driver
+from firstword.devices.cuda import compiler, device, driver
 
 from .bindings import Bindings, checking_parameter_size, has_real_gpu
 from .machine import ORDERS, Machine, Settings, compile_kernel
 
-__all__ = ["ORDERS", "emulated", "has_real_gpu", "settings_from_environment"]
+__all__ = ["ORDERS", "emulated", "has_real_gpu", "installed", "settings_from_environment"]
 
 VARIABLE = "EMULATED_GPU"  # fields of Settings, as a JSON object
 STARTUP = Path(__file__).with_name("startup")
@@ -25,19 +27,25 @@ def settings_from_environment():
     return json.loads(os.environ.get(VARIABLE, "{}"))
 
 
-@contextlib.contextmanager
 def emulated(**settings):
     """Gives this process, and the Python processes that it starts, a new machine with GPUs."""
+    return installed(Machine(Settings(**settings)))
+
+
+@contextlib.contextmanager
+def installed(machine):
     if not isinstance(driver.cu, Bindings):
         driver.cu = Bindings()
         driver.Stream.launch = checking_parameter_size(driver.Stream.launch)
-    machine = Machine(Settings(**settings))
+    # The product opens each GPU once, and must not find those of another machine.
+    machine.open = machine.open or functools.cache(device._open.__wrapped__)
     paths = [str(STARTUP), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    variables = {VARIABLE: json.dumps(settings), "PYTHONPATH": os.pathsep.join(paths)}
+    settings = json.dumps(dataclasses.asdict(machine.settings))
     with (
         mock.patch.object(driver.cu, "machine", machine),
+        mock.patch.object(device, "_open", machine.open),
         mock.patch.object(compiler, "compile_kernel", compile_kernel),
         mock.patch.object(compiler, "compiler_version", lambda: "emulated"),
-        mock.patch.dict(os.environ, variables),
+        mock.patch.dict(os.environ, {VARIABLE: settings, "PYTHONPATH": os.pathsep.join(paths)}),
     ):
         yield machine

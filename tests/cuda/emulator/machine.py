@@ -122,9 +122,9 @@ class Machine:
     def __init__(self, settings):
         self.settings = settings
         self.violations = []  # the message of each call that failed
-        self.launches = 0
+        self.open = None  # the product's cache of this machine's GPUs
+        self.fault = None  # the status with which all calls fail
         self._started = False
-        self._fault = None
         self._primary = {}
         self._random = random.Random(settings.seed)
 
@@ -133,8 +133,8 @@ class Machine:
         with lock:
             try:
                 require(self._started or name == "cuInit", "cuInit comes first", "NOT_INITIALIZED")
-                if self._fault and not name.startswith("cuCtx"):
-                    return (self._fault,)
+                if self.fault and not name.startswith("cuCtx"):
+                    return (self.fault,)
                 result = getattr(self, name)(*arguments)
             except DriverError as error:
                 self.violations.append(str(error))
@@ -145,7 +145,7 @@ class Machine:
 
     def break_down(self, status="ECC_UNCORRECTABLE"):
         """Makes every later call fail."""
-        self._fault = DriverError(status, "").status
+        self.fault = DriverError(status, "").status
 
     @property
     def context(self):
@@ -305,7 +305,6 @@ class Machine:
     def _run(self, function, launch):
         order = self.settings.order or self._random.choice(ORDERS)
         launch.order, launch.seed = ORDERS.index(order), self._random.randrange(1, 2**31)
-        self.launches += 1
         report = build.Report()
         build.runtime().run_grid(launch, report)
         if report.fault:
@@ -320,11 +319,11 @@ class Machine:
     # Streams and graphs
 
     def _finish(self, stream):
-        if stream.work and not self._fault:
+        if stream.work and not self.fault:
             try:
                 _device.run(stream.work)
             except DriverError as error:
-                self._fault = error.status
+                self.fault = error.status
                 raise
 
     def cuStreamCreate(self, flags):
