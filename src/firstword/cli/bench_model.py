@@ -33,8 +33,8 @@ def bench_model(
     peak_bytes = hardware.peak_resident_bytes()
     del model, stopwatch  # the probe needs the room
     device_name, limits = probe_device(options, setup.threads, setup.step)
-    if on_gpu:  # only the ranks of one stage work on a step at the same time
-        limits = limits.times(options.tensor_parallel)
+    if on_gpu and (ranks := options.tensor_parallel) > 1:  # only they share the work of a step
+        device_name, limits = f"{ranks} x {device_name}", limits.times(ranks)
 
     rows = []
     for work, timing in zip(works, timings, strict=True):
