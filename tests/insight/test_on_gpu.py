@@ -32,7 +32,10 @@ def report(*arguments):
 
 def test_bench_has_the_limits_of_the_gpu_and_downloads_no_logits(tiny_llama):
     sizes = "--prompt-tokens 20 --output-tokens 2 --users 2 --depth 0 --repeats 1 --profile"
-    with mock.patch.object(CudaRunner, "outputs", side_effect=AssertionError):
+    with (
+        mock.patch.object(CudaDevice, "_check"),  # the self-check at the start does compare logits
+        mock.patch.object(CudaRunner, "outputs", side_effect=AssertionError),
+    ):
         found = report("bench", tiny_llama, *ON_GPU, *sizes.split())
         text = output("bench", tiny_llama, *ON_GPU, *sizes.split())
     assert found["gpu"] == "Emulated GPU" and found["bandwidth_bytes_per_s"] == BANDWIDTH
