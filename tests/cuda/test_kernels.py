@@ -1,5 +1,7 @@
 """Each kernel gives the CPU's bits. Here `bench` compares the two devices after every step."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from devices import test_kernels as shared
@@ -23,12 +25,35 @@ test_add_and_norms = shared.test_add_and_norms
 test_activations = shared.test_activations
 test_rope = shared.test_rope
 test_attention = shared.test_attention
-test_attention_in_a_window = shared.test_attention_in_a_window
 test_scales_caps_columns_and_norms_of_heads = shared.test_scales_caps_columns_and_norms_of_heads
 test_experts = shared.test_experts
 test_delta_net = shared.test_delta_net
 test_mixing_heads = shared.test_mixing_heads
-test_attention_reads_compressed_pages = shared.test_attention_reads_compressed_pages
+
+
+@pytest.mark.parametrize(
+    ("window", "heads", "chunk", "kv_format"),
+    [
+        (1, 7, 29, "q8"),
+        (3, 4, 5, "f16"),
+        (16, 1, 256, "f16"),
+        (70, 4, 1, "f16"),
+        (256, 7, 29, "q8"),
+        (300, 1, 256, "f16"),
+        (300, 4, 5, "f16"),
+    ],
+)
+def test_attention_in_a_window(bench, window, heads, chunk, kv_format):
+    shared.test_attention_in_a_window(bench, window, heads, chunk, kv_format)
+
+
+@pytest.mark.parametrize(("keys", "values"), list(product(range(4), repeat=2)))
+def test_attention_reads_compressed_pages(bench, keys, values):
+    """Each format meets each shape once for keys, and once for values."""
+    shape = [(32, 2), (96, 7), (128, 256), (64, 100)][(keys + values) % 4]
+    formats = shared.KV_FORMATS[keys], shared.KV_FORMATS[values]
+    shared.test_attention_reads_compressed_pages(bench, *formats, *shape)
+
 
 EXTREMES = np.float32([0, -0.0, 1e-45, -1e-39, 1e-30, 65520, -1e19, 3e38, np.inf, -np.inf, np.nan])
 

@@ -2,18 +2,22 @@
 
 from dataclasses import replace
 
+import emulator
 import numpy as np
 import pytest
 from devices.test_runner import MIXED, compiled, model_of, shuffled_tables, step
-from twins import assert_same_floats
+from twins import TwinRunner, assert_same_floats
 
+from firstword.devices.cpu.device import CpuDevice
+from firstword.devices.cpu.isa import choose_isa
+from firstword.devices.cuda.device import CudaDevice
 from firstword.graph.caches import KVCache
 from firstword.graph.ops.control import HostCall
 from firstword.graph.rewrites.kv_compression import with_kv_format
 from firstword.graph.tracer import trace
 from firstword.step import BLOCK_TOKENS, Draw, blocks_for
-from support.logits import plan_for, random_tokens
-from support.programs import family_graph, normal, poison, random_weights, sized_groups
+from support.logits import plan_for, random_tokens, run_chunks
+from support.programs import cpu, family_graph, normal, poison, random_weights, sized_groups
 from support.ranks import logits_of, logits_on_ranks
 
 pytestmark = pytest.mark.slow
@@ -142,3 +146,55 @@ def test_the_shares_of_ranks_equal_the_whole(bench, twin, family, tensor, stages
     shares = logits_on_ranks(lambda: twin.gpu, graph, weights, chunks, tensor=tensor, stages=stages)
     for logits in shares:
         assert_same_floats(logits, whole)
+
+
+WIDE = {"hidden_size": 1280, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "layout", "kv_format"),
+    [
+        ("qwen3", {"intermediate_size": 2100}, "q8", "f16"),
+        ("mixtral", {"num_local_experts": 3}, "q4_offset", "turbo4"),
+    ],
+)
+def test_wide_rows_are_cut_into_pieces(bench, family, settings, layout, kv_format):
+    graph = family_graph(family, num_hidden_layers=1, **WIDE, **settings)
+    graph = with_kv_format(graph, kv_format, {})
+    weights = random_weights(bench.isa, graph, layout)
+    runner = bench.device.compile(graph, weights, sized_groups(graph))
+    assert np.isfinite(run_chunks(runner, random_tokens(5), (1, 2, 1))).all()
+
+
+@pytest.mark.parametrize(
+    ("capability", "multiprocessors", "order"),
+    [((8, 0), 1, "forward"), ((9, 0), 132, "reverse"), ((12, 0), 20, "shuffled")],
+)
+def test_other_gpus_run_the_largest_layers(capability, multiprocessors, order, tmp_path):
+    """They differ in their shared memory, in their tiles and in whether kernels overlap."""
+    limits, isa = CudaDevice.limits, choose_isa()
+    graph = family_graph(
+        "qwen3_5_moe_text",
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
+        num_attention_heads=8,
+        num_key_value_heads=1,
+        head_dim=limits.head_dim,
+        linear_num_value_heads=2,
+        linear_key_head_dim=limits.state_dim,
+        linear_value_head_dim=limits.state_dim,
+        linear_conv_kernel_dim=limits.filter_taps,
+        num_experts=CpuDevice.limits.experts,
+    )
+    weights = random_weights(isa, graph, "q8")
+    with emulator.emulated(capability=capability, multiprocessors=multiprocessors, order=order):
+        gpu = CudaDevice(0, cpu(isa), tmp_path)
+        runner = TwinRunner(
+            *(x.compile(graph, weights, sized_groups(graph)) for x in (gpu, cpu(isa)))
+        )
+        assert np.isfinite(run_chunks(runner, random_tokens(11), (10, 1))).all()
+
+
+def test_the_bandwidth_probe_stays_in_its_memory(tmp_path):
+    with emulator.emulated(memory_bytes=2 << 20):
+        assert CudaDevice(0, cpu(choose_isa()), tmp_path).bandwidth() > 0

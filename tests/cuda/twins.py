@@ -65,4 +65,6 @@ class TwinDevice:
     cpu: Device
 
     def compile(self, graph, weights, groups):
-        return TwinRunner(*(x.compile(graph, weights, groups) for x in (self.gpu, self.cpu)))
+        """It skips the check at start-up, and compiles only the kernels that steps launch."""
+        on_gpu = self.gpu._runner(graph, weights, groups)
+        return TwinRunner(on_gpu, self.cpu.compile(graph, weights, groups))

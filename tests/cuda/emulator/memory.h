@@ -71,7 +71,7 @@ __attribute__((always_inline)) inline void check_shared(size_t at, size_t size, 
 // Global memory is one range of addresses, which are never used twice. The host can touch it only
 // while the emulator copies or runs kernels.
 
-constexpr size_t kGlobalBytes = size_t{1} << 39, kPageBytes = 4096, kGapBytes = 64 << 10;
+constexpr size_t kGlobalBytes = size_t{1} << 40, kPageBytes = 4096, kGapBytes = 64 << 10;
 
 struct Page {
   uint16_t bytes;  // how many belong to an allocation
@@ -84,8 +84,10 @@ inline void* reserve(size_t bytes, int protection, void* at = nullptr) {
   return mmap(at, bytes, protection, flags, -1, 0);
 }
 
+// An allocation has whole page tables, so that freeing it leaves none for mprotect to walk.
+constexpr size_t kTableBytes = 2 << 20;
 inline char* const global_start = static_cast<char*>(reserve(kGlobalBytes, PROT_NONE));
-inline size_t global_used = kGapBytes;
+inline size_t global_used = kTableBytes + -reinterpret_cast<uintptr_t>(global_start) % kTableBytes;
 inline Page* const pages =
     static_cast<Page*>(reserve(kGlobalBytes / kPageBytes * sizeof(Page), PROT_READ | PROT_WRITE));
 // For each word, twice the number of the block that last wrote it, plus one if only in part or

@@ -69,12 +69,12 @@ EXPORT unsigned long long clock_nanoseconds() {
 // What the driver calls.
 
 static size_t whole_pages(size_t bytes) { return (bytes + kPageBytes - 1) & -kPageBytes; }
-static size_t whole_gaps(size_t bytes) { return (bytes + kGapBytes - 1) & -kGapBytes; }
+static size_t with_gap(size_t bytes) { return (bytes + kGapBytes + kTableBytes) & -kTableBytes; }
 
 EXPORT char* allocate(size_t bytes) {
   const size_t at = global_used;
-  if (at + bytes + 2 * kGapBytes > kGlobalBytes) return nullptr;
-  global_used += whole_gaps(bytes) + kGapBytes;
+  if (at + with_gap(bytes) > kGlobalBytes) return nullptr;
+  global_used += with_gap(bytes);
   for (size_t done = 0; done < bytes; done += kPageBytes) {
     pages[(at + done) / kPageBytes].bytes = std::min(kPageBytes, bytes - done);
   }
@@ -84,8 +84,8 @@ EXPORT char* allocate(size_t bytes) {
 EXPORT void release(char* start, size_t bytes) {
   const size_t at = global_offset(start);
   std::fill_n(pages + at / kPageBytes, whole_pages(bytes) / kPageBytes, Page{});
-  reserve(whole_gaps(bytes), PROT_NONE, start);
-  madvise(writers + at / 4, whole_gaps(bytes), MADV_DONTNEED);
+  reserve(with_gap(bytes), PROT_NONE, start);
+  madvise(writers + at / 4, with_gap(bytes), MADV_DONTNEED);
 }
 
 EXPORT bool is_global(const void* address) { return global_offset(address) < kGlobalBytes; }

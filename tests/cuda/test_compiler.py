@@ -1,0 +1,89 @@
+"""NVRTC compiles every kernel for each generation of GPU, with exact arithmetic and no spills."""
+
+import re
+
+import emulator
+import pytest
+from devices.test_kernels import KV_FORMATS, LAYOUTS
+
+from firstword.devices.cpu.isa import choose_isa
+from firstword.devices.cuda import compiler, device, driver, tiles
+from firstword.devices.cuda.compiler import Kernel, compile_kernel
+from firstword.errors import EngineError
+from firstword.graph.caches import KVCache
+from support.programs import cpu, family_graph, random_weights, sized_groups
+
+pytestmark = pytest.mark.slow
+
+# The assembler may fuse a multiplication and an addition, unless they name their rounding.
+INEXACT = re.compile(r"\S*\.(?:approx|ftz|full)\b\S*|\b(?:add|sub|mul|mad)\.f(?:32|64)\b")
+
+
+@pytest.fixture(params=[(8, 0), (9, 0), (12, 0)], ids=lambda pair: "sm_{}{}".format(*pair))
+def target(request):
+    """An emulated GPU gives the limits. `compile_kernel`, as it is imported here, stays NVRTC's."""
+    with emulator.emulated(capability=request.param, multiprocessors=132):
+        yield driver.Gpu(0)
+
+
+def spilled_bytes(kernel, target):
+    """Compiles the kernel and checks its instructions. An array in local memory counts as well."""
+    assert kernel.shared_bytes <= target.shared_bytes, kernel
+    compiled = compile_kernel(kernel, target.architecture)
+    assert compiled.cubin.startswith(b"\x7fELF")
+    assert not set(INEXACT.findall(compiled.ptx)), kernel
+    return max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", compiled.log)))
+
+
+def assert_no_spills(kernels, target):
+    spills = {" ".join(kernel.macros): spilled_bytes(kernel, target) for kernel in kernels}
+    assert spills
+    lines = [f"{size} bytes: {name}" for name, size in spills.items() if size]
+    assert not lines, "\n".join(lines)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_products(target, layout):
+    """The usual layouts get every tile, and the others those of one row and of the longest step."""
+    steps = [1 << power for power in range(12)] if layout in ("q8", "q4_offset") else [1, 2048]
+    widths = [1024, 4096, 28672] if len(steps) > 2 else [28672]
+    chosen = {tiles.product_tile(target, layout, rows, width) for rows in steps for width in widths}
+    assert_no_spills({tiles.product_kernel(target, layout, tile) for tile in chosen}, target)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "group", "kv_format"),
+    [(64, 3, "f16"), (256, 8, "f16"), *((128, 4, kv_format) for kv_format in KV_FORMATS)],
+)
+def test_attention(target, head_dim, group, kv_format):
+    cache = KVCache(0, 8, head_dim, kv_format, kv_format)
+    chosen = [tiles.attention_tile(cache, group, is_long) for is_long in (False, True)]
+    assert_no_spills({tiles.attention_kernel(cache, group, tile) for tile in chosen}, target)
+
+
+def test_all_other_kernels(target, tmp_path):
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    graph, isa = family_graph("qwen3_5_moe_text", **sizes), choose_isa()
+    gpu = device.CudaDevice(0, cpu(isa, threads=1), tmp_path)
+    runner = gpu._runner(graph, random_weights(isa, graph, "q8"), sized_groups(graph))
+    kernels = runner.kernels() | {device._READ_MEMORY}
+    assert {kernel.name for kernel in kernels} == {f.stem for f in compiler.SOURCES.glob("*.cu")}
+    for kernel in kernels:
+        if kernel.name not in ("product", "attention"):
+            spilled_bytes(kernel, target)
+
+
+@pytest.mark.parametrize("flag", ["--fmad", "--ftz", "--prec-div", "--prec-sqrt"])
+def test_the_check_notices_each_inexact_flag(flag, tmp_path, monkeypatch):
+    source = 'extern "C" __global__ void inexact(float* x) { *x = sqrtf(x[1] * x[2]) / x[3]; }'
+    (tmp_path / "inexact.cu").write_text(source)
+    monkeypatch.setattr(compiler, "SOURCES", tmp_path)
+    assert not INEXACT.search(compile_kernel(Kernel("inexact", 32), "sm_90").ptx)
+    opposite = {f"{flag}=true": f"{flag}=false", f"{flag}=false": f"{flag}=true"}
+    monkeypatch.setattr(compiler, "FLAGS", [opposite.get(each, each) for each in compiler.FLAGS])
+    assert INEXACT.search(compile_kernel(Kernel("inexact", 32), "sm_90").ptx)
+
+
+def test_a_gpu_that_the_compiler_does_not_know():
+    with pytest.raises(EngineError, match=r"could not compile stop_clock\.cu for sm_990"):
+        compile_kernel(Kernel("stop_clock", 32), "sm_990")
