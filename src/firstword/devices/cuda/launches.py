@@ -13,6 +13,7 @@ from firstword.devices.cuda.memory import Buffers, Constants, Pools, rows_at
 from firstword.devices.cuda.stages import (
     GROUP,
     STEP_ROWS,
+    Quantized,
     buffer_bytes,
     divide_up,
     is_chain,
@@ -20,17 +21,17 @@ from firstword.devices.cuda.stages import (
     round_up,
 )
 from firstword.devices.cuda.step_data import PARTIALS, AttentionTasks, TaskList
-from firstword.devices.cuda.structs import ENUMS, ROW_OPS, TYPES, struct
+from firstword.devices.cuda.structs import ENUMS, TYPES, struct
 from firstword.devices.stages import Stage
 from firstword.errors import ModelError
 from firstword.graph.caches import Recurrence
 from firstword.graph.graph import Call, Graph
 from firstword.graph.layouts import PANEL_ROWS
 from firstword.graph.ops.attention import Attention
-from firstword.graph.ops.base import Value
+from firstword.graph.ops.base import Op, Value
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import ExpertLinear, Linear
-from firstword.graph.ops.rows import Norm
+from firstword.graph.ops.rows import MixHeads, Norm, Route
 
 MAX_EXPERTS = 1024
 STOP_CLOCK = Kernel.of("stop_clock", threads=32)
@@ -59,7 +60,7 @@ def spare_bytes(graph: Graph) -> int:
     sizes = [2 * buffer_bytes(graph.output) if graph.output else 0]
     for attention, call in graph.calls_of(Attention):
         dim = attention.cache.head_dim
-        sizes.append(4 * PARTIALS * call.output.width // dim * (2 + dim))
+        sizes.append(4 * PARTIALS * call.output.width // dim * round_up(4 + dim, 4))
     for delta_net, _ in graph.calls_of(DeltaNet):
         sizes.append(buffer_bytes(_tokens_of(delta_net.recurrence)))
     for _, call in graph.calls_of(ExpertLinear):
@@ -80,13 +81,10 @@ class Binder:
     """Gives each description in a stage the memory that it stands for."""
 
     def __init__(
-        self, gpu: tiles.Size, graph: Graph, constants: Constants, buffers: Buffers, pools: Pools
+        self, gpu: tiles.Size, constants: Constants, buffers: Buffers, pools: Pools
     ) -> None:
         self._gpu, self._constants, self._buffers, self._pools = gpu, constants, buffers, pools
         self.task_lists: list[TaskList] = []  # those that a step must bring
-        # A norm's whole head must fit the shared memory, beside two numbers for each half-warp.
-        widest = max((norm.head_dim for norm, _ in graph.calls_of(Norm)), default=0)
-        self._chain_bytes = round_up(4 * max(widest, 4096), 16 << 10) + 512
 
     def bind(self, stage: Stage) -> Launcher:
         if is_chain(stage):
@@ -127,26 +125,33 @@ class Binder:
             partials=self._buffers.spare,
             fanout=output.fanout,
             has_step_rows=not output.in_head,
-            count=len(stage),
         )
+        names, shared_bytes = [], 0
         for call, entry in zip(stage, chain.calls, strict=False):
-            op = self._row_op(call)
-            entry.kind = ROW_OPS.index(type(op).__name__)
-            ctypes.memmove(entry.op, ctypes.byref(op), ctypes.sizeof(op))
+            is_fused = isinstance(call.op, Quantized)
+            op = call.op.op if isinstance(call.op, Quantized) else call.op
+            name, arguments = type(op).__name__, self._row_op(op, call)
+            names.append(f"Quantized<{name}>{{}}" if is_fused else f"{name}{{}}")
+            ctypes.memmove(entry.op, ctypes.byref(arguments), ctypes.sizeof(arguments))
+            if isinstance(op, Norm):  # it keeps a whole head, and two numbers for each half-warp
+                shared_bytes = max(shared_bytes, round_up(4 * op.head_dim, 16 << 10) + 512)
+            elif isinstance(op, MixHeads | Route):
+                shared_bytes = max(shared_bytes, 16 << 10)
         width = max(value.width for call in stage for value in (*call.inputs, call.output))
         parts = most_pieces(stage)
 
         def launches(shape: StepShape) -> Iterator[Launch]:
             rows = shape.rows * output.fanout
             threads, pieces = tiles.chain_tile(self._gpu, rows, width, parts)
-            yield Launch(Kernel.of("rows", threads, self._chain_bytes), (rows, pieces), chain)
+            kernel = Kernel.of("rows", threads, shared_bytes, chain="+".join(names))
+            yield Launch(kernel, (rows, pieces), chain)
 
         return launches
 
-    def _row_op(self, call: Call) -> Any:
+    def _row_op(self, op: Op, call: Call) -> Any:
         """Fills the struct that has the operation's name, as arguments.cuh describes."""
-        name, inputs = type(call.op).__name__, iter(call.inputs)
-        if name not in ROW_OPS:
+        name, inputs = type(op).__name__, iter(call.inputs)
+        if name not in TYPES:
             raise NotImplementedError(f"The GPU has no kernel for {name}.")
         converters: dict[object, Callable[[Any], object]] = {
             ctypes.c_void_p: self._constants.floats,
@@ -157,7 +162,7 @@ class Binder:
         values: dict[str, object] = {}
         for field, kind in TYPES[name]._fields_:
             if kind is not TYPES["Rows"]:
-                attribute = getattr(call.op, field)
+                attribute = getattr(op, field)
                 values[field] = converters[kind](attribute) if kind in converters else attribute
             elif value := call.output if field == "out" else next(inputs, None):
                 values[field] = self._buffers.rows(value)

@@ -33,6 +33,7 @@ from firstword.graph.ops.control import HostCall
 from firstword.graph.packed import Weights
 from firstword.step import CacheGroup, Sample, StepPlan
 
+OVERLAP: dict[str, int] = {}
 _LEAST_BUFFER_BYTES = 1 << 20
 
 
@@ -80,7 +81,7 @@ class CudaRunner(Runner):
         self._buffers = Buffers(gpu, stages, graph.output, spare_bytes(graph))
         self._pools = Pools(gpu, graph, groups)
         constants = Constants(gpu, self._stream, graph, weights)
-        binder = Binder(gpu, graph, constants, self._buffers, self._pools)
+        binder = Binder(gpu, constants, self._buffers, self._pools)
 
         self._parts: list[_Segment | _Pause] = []
         self._stages: list[tuple[str, Op | None]] = []
@@ -224,7 +225,13 @@ class CudaRunner(Runner):
         for index, launcher in segment.launchers:
             clock = self._clocks.address + 8 * index
             for kernel, grid, arguments in launcher(shape):
-                arguments.launch = struct("Launch", step=step, clock=clock, previous_clock=previous)
+                arguments.launch = struct(
+                    "Launch",
+                    step=step,
+                    clock=clock,
+                    previous_clock=previous,
+                    overlap=OVERLAP.get(kernel.name, 1),
+                )
                 self._stream.launch(self._library[kernel], grid, arguments)
                 self._blocks[index], previous = grid[0] * grid[1], clock
         last: ctypes.Structure = struct("Launch", step=step, previous_clock=previous)

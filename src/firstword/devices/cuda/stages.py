@@ -1,8 +1,9 @@
 """Adapts a graph to the GPU's kernels, groups its calls into launches, and sizes their buffers."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from firstword.arrays import Floats
 from firstword.devices.cuda.structs import CONSTANTS, capacity
@@ -12,7 +13,7 @@ from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import ReferenceStep, RowOp, Value
 from firstword.graph.ops.control import Select
 from firstword.graph.ops.products import Combine, Product, Scatter
-from firstword.graph.ops.rows import Activate, Add, Quantize, Scale, SoftCap
+from firstword.graph.ops.rows import Activate, Add, Norm, Quantize, Scale, SoftCap
 from firstword.graph.ops.split_rules import ByHead, SplitRule
 from firstword.graph.rewrites.lowering import lowered
 from firstword.graph.weights import Matrix
@@ -42,6 +43,23 @@ class MergeSpans(RowOp):
         return x
 
 
+@dataclass(frozen=True)
+class Quantized(RowOp):
+    """An operation and the `Quantize` of its output, whose floats nothing else reads."""
+
+    op: Norm | Activate | MergeSpans
+
+    def output(self, *inputs: Value) -> Value:
+        return replace(self.op.output(*inputs), quantized=True)
+
+    @property
+    def label(self) -> str:
+        return f"{self.op.label} + quantize"
+
+    def reference(self, step: ReferenceStep, *inputs: Floats) -> Floats:
+        return self.op.reference(step, *inputs)
+
+
 def divide_up(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -59,7 +77,23 @@ def lowered_for_gpu(graph: Graph, is_quantized: Callable[[Matrix], bool]) -> Gra
             return builder.apply(MergeSpans(call.op.cache.head_dim, call.op.cache.window), output)
         return output
 
-    return rewritten(lowered(graph, is_quantized), emit)
+    return _with_quantized(rewritten(lowered(graph, is_quantized), emit))
+
+
+def _with_quantized(graph: Graph) -> Graph:
+    readers = Counter(value for call in graph.calls for value in call.inputs)
+    wanted = {call.inputs[0] for _, call in graph.calls_of(Quantize)} - {graph.output}
+
+    def emit(builder: GraphBuilder, call: Call, inputs: list[Value]) -> Value:
+        op, output = call.op, call.output
+        if isinstance(op, Quantize) and inputs[0].quantized:
+            return inputs[0]
+        if isinstance(op, Norm | Activate | MergeSpans) and output in wanted:
+            unit = output.width if isinstance(op, Activate) else op.head_dim
+            op = Quantized(op) if readers[output] == 1 and unit % GROUP == 0 else op
+        return builder.apply(op, *inputs)
+
+    return rewritten(graph, emit)
 
 
 def is_chain(stage: Stage) -> bool:
@@ -87,7 +121,7 @@ def most_pieces(chain: Stage) -> int:
 
 
 def _independent_parts(call: Call) -> int:
-    op, width = call.op, call.output.width
+    op, width = call.op.op if isinstance(call.op, Quantized) else call.op, call.output.width
     if isinstance(op, StoreKV):
         return op.cache.kv_heads
     if isinstance(op, Add | Scale | SoftCap | Activate | Quantize | Select | Combine):

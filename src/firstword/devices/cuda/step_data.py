@@ -4,7 +4,6 @@ The kernels take every count and block table from here, so one captured graph se
 """
 
 import struct
-from array import array
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from firstword.devices.cuda.structs import capacity
 from firstword.devices.cuda.tiles import SPAN_TOKENS
 from firstword.graph.graph import Graph
 from firstword.graph.ops.rows import Embed
-from firstword.step import BLOCK_TOKENS, CacheGroup, Draw, LogitEdits, Sample, StepPlan
+from firstword.step import CacheGroup, Draw, LogitEdits, Sample, StepPlan, blocks_for
 
 Words = NDArray[np.int32]
 
@@ -45,11 +44,7 @@ class AttentionTasks(NamedTuple):
 TaskList = AttentionTasks | None  # None has a task for each sequence
 
 
-class _Chunk(NamedTuple):
-    first_row: int
-    end_row: int
-    position: int  # of its first row
-    is_split: bool
+_Chunk = tuple[int, int, int, bool]  # its first and end row, its first position, and if it is split
 
 
 class Body(NamedTuple):
@@ -70,69 +65,91 @@ class BodyEncoder:
         self._positions = min((rows for by, rows in tables if by), default=_MOST_POSITIONS)
 
     def encode(self, plan: StepPlan) -> Body:
-        tokens, offsets = plan.tokens, plan.row_offsets
+        """The GPU is idle while this runs, so whatever can be is checked for all rows at once."""
+        tokens, positions, offsets = plan.tokens, plan.positions, plan.row_offsets
+        self._check(plan)
         rows = len(tokens)
-        _require(0 < rows <= STEP_ROWS, "the step has no rows or too many")
-        _require(len(plan.positions) == rows, "each token needs a position")
-        _require(min(tokens) >= 0 and max(tokens) < self._tokens, "a token is out of range")
-        _require(offsets and (offsets[0], offsets[-1]) == (0, rows), "the offsets miss some rows")
-        _require(all(0 <= row < rows for row in plan.logit_rows), "a logit row is out of range")
-        _require(len(plan.tables) == len(self._groups), "a cache group has no block tables")
-
+        ends = [positions[end - 1] + 1 for end in offsets[1:]]
+        lengths = [blocks_for(end) + 1 for end in ends]  # a state's table needs two entries
+        tables = self._tables(plan, lengths)
         records: list[int] = []
-        tables: list[int] = []
-        chunks, tables_at, partials = [], _HEADER_WORDS + 6 * rows, 0
-        for (first, end), *own in zip(pairwise(offsets), *plan.tables, strict=True):
-            _require(first < end, "a sequence has no rows")
-            count, start = end - first, plan.positions[first]
-            positions = range(start, start + count)
-            _require(start >= 0 and positions.stop <= self._positions, "a position is out of range")
-            _require(list(plan.positions[first:end]) == [*positions], "positions must be in order")
-            at = tables_at + len(tables)
-            length = self._add_tables(tables, own, positions[-1] // BLOCK_TOKENS + 1)
-            spans = positions[-1] // SPAN_TOKENS + 1
-            is_split = spans > 1 and count <= min(_SPLIT_CHUNK_ROWS, (PARTIALS - partials) // spans)
-            for token, position in zip(tokens[first:end], positions, strict=True):
-                records += token, position, at, length, partials if is_split else -1, first
+        chunks: tuple[list[_Chunk], list[_Chunk]] = [], []  # the short ones, and the long ones
+        at, partials = _HEADER_WORDS + 6 * rows, 0
+        group_words = sum(lengths)
+        for (first, end), stop, length in zip(pairwise(offsets), ends, lengths, strict=True):
+            count, spans = end - first, (stop - 1) // SPAN_TOKENS + 1
+            has_room = count <= _SPLIT_CHUNK_ROWS and partials + count * spans <= PARTIALS
+            is_split = has_room and spans > 1
+            for row in range(first, end):
+                if (position := positions[row]) != stop - end + row:
+                    raise ValueError("a sequence's positions are not consecutive")
+                records += (
+                    tokens[row],
+                    position,
+                    at,
+                    group_words,
+                    partials if is_split else -1,
+                    first,
+                )
                 partials += spans * is_split
-            chunks.append(_Chunk(first, end, start, is_split))
+            chunks[count > SHORT_CHUNK_ROWS].append((first, end, stop - count, is_split))
+            at += length
 
         header = [rows, 0]
         tasks: list[int] = []
+        tasks_at = _HEADER_WORDS + len(records) + sum(map(len, tables))
         for kind in self._lists:
-            listed = _attention_tasks(kind, chunks) if kind else _sequence_tasks(chunks)
-            header += tables_at + len(tables) + len(tasks), len(listed) // 4
+            listed = _attention_tasks(kind, chunks[kind.is_long]) if kind else _sequence_tasks(plan)
+            header += tasks_at + len(tasks), len(listed) // 4
             tasks += listed
         header += [0] * (_HEADER_WORDS - len(header))
-        words = np.frombuffer(array("i", header + records + tables + tasks), np.int32)
-        return Body(words, any(c.end_row - c.first_row > SHORT_CHUNK_ROWS for c in chunks))
+        words = np.concatenate([_as_words(header + records), *tables, _as_words(tasks)])
+        return Body(words, has_long_chunks=bool(chunks[1]))
 
-    def _add_tables(self, words: list[int], tables: Sequence[Sequence[int]], blocks: int) -> int:
-        """Adds one sequence's tables, padded to one length, which it returns."""
-        length = max(2, blocks)
-        for group, table in zip(self._groups, tables, strict=True):
-            needed = 2 if group.kind == "state" else blocks
-            used = table[:needed]
-            _require(len(used) == needed, "a block table is too short")
-            _require(min(used) >= 0 and max(used) < group.num_blocks, "a block is out of range")
-            words += used
-            words += [0] * (length - needed)
-        return length
+    def _check(self, plan: StepPlan) -> None:
+        tokens, positions, offsets = plan.tokens, plan.positions, list(plan.row_offsets)
+        rows = len(tokens)
+        _require(0 < rows <= STEP_ROWS, "the step has no rows or too many")
+        _require(len(positions) == rows, "each token needs a position")
+        _require(_all_below(tokens, self._tokens), "a token is out of range")
+        _require(_all_below(positions, self._positions), "a position is out of range")
+        _require(_all_below(plan.logit_rows, rows), "a logit row is out of range")
+        _require(offsets[:1] + offsets[-1:] == [0, rows], "the offsets do not cover the step")
+        _require(offsets == sorted(set(offsets)), "a sequence has no rows")
+
+    def _tables(self, plan: StepPlan, lengths: list[int]) -> list[Words]:
+        """Gives each cache group's tables, which are padded to these lengths."""
+        by_group = []
+        for group, tables in zip(self._groups, plan.tables, strict=True):
+            entries: list[int] = []
+            for table, length in zip(tables, lengths, strict=True):
+                entries += table[: 2 if group.kind == "state" else length - 1]
+                entries += [0] * (length - 2) if group.kind == "state" else (0,)
+            _require(len(entries) == sum(lengths), "a block table is too short")
+            by_group.append(words := _as_words(entries))
+            _require(words.view(np.uint32).max() < group.num_blocks, "a block is out of range")
+        return by_group
 
 
-def _sequence_tasks(chunks: list[_Chunk]) -> list[int]:
-    return [word for chunk in chunks for word in (chunk.first_row, chunk.end_row, 0, 0)]
+def _all_below(values: Sequence[int], limit: int) -> bool:
+    return not values or (min(values) >= 0 and max(values) < limit)
+
+
+def _as_words(values: list[int]) -> Words:
+    return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)
+
+
+def _sequence_tasks(plan: StepPlan) -> list[int]:
+    return [word for rows in pairwise(plan.row_offsets) for word in (*rows, 0, 0)]
 
 
 def _attention_tasks(kind: AttentionTasks, chunks: list[_Chunk]) -> list[int]:
-    is_long, group, tile_queries, window = kind
+    _, group, tile_queries, window = kind
     words: list[int] = []
     for first_row, end_row, position, is_split in chunks:
-        if (end_row - first_row > SHORT_CHUNK_ROWS) != is_long:
-            continue
-        offset, end = position - first_row, end_row * group
-        # The last queries see the most, so they start first.
-        for first in reversed(range(first_row * group, end, tile_queries)):
+        start, end, offset = first_row * group, end_row * group, position - first_row
+        while end > start:  # the last queries see the most, so they go first
+            first = end - 1 - (end - 1 - start) % tile_queries
             hidden = max(0, first // group + offset + 1 - window) if window else 0
             spans = hidden // SPAN_TOKENS, ((end - 1) // group + offset) // SPAN_TOKENS + 1
             if is_split:
@@ -174,7 +191,12 @@ class Head:
     def samples(self, results: Words) -> list[Sample]:
         ints, floats, samples = results.tolist(), results.view(np.float32).tolist(), []
         for at in self._starts:
-            top = [(ints[i], floats[i + 1]) for i in range(at + 3, at + 3 + 2 * ints[at + 2], 2)]
+            end = at + 3 + 2 * ints[at + 2]
+            top = (
+                list(zip(ints[at + 3 : end : 2], floats[at + 4 : end : 2], strict=True))
+                if ints[at + 2]
+                else []
+            )
             samples.append(Sample(ints[at], floats[at + 1], top))
         return samples
 

@@ -9,7 +9,6 @@ from firstword.devices.cuda.compiler import SOURCES
 _SOURCE = re.sub(r"//.*", "", (SOURCES / "arguments.cuh").read_text())
 
 CONSTANTS = {name: int(value) for name, value in re.findall(r"int (k\w+) = (\d+);", _SOURCE)}
-ROW_OPS: list[str] = re.findall(r"\bX\((\w+)\)", _SOURCE)
 ENUMS: dict[str, list[str]] = {
     name: re.findall(r"\w+", values)
     for name, values in re.findall(r"enum class (\w+) \{(.*?)\}", _SOURCE, re.DOTALL)

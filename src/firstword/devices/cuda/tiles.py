@@ -34,11 +34,15 @@ class ProductTile(NamedTuple):
     copiers: int = 0  # threads that only copy; without any, the workers copy too
     resident_blocks: int = 1  # registers are limited so that a multiprocessor holds this many
     unrolled_groups: int = 16
+    converts: int = 0
+    read_once: int = 1
+    sharing_warps: int = 1
 
 
 # For steps of up to so many rows, the tiles from the most efficient to the smallest.
 PRODUCT_TILES = {
-    1: [ProductTile(1, 1, 1, 1, slices=4, ring_kib=48, copiers=64)],
+    1: [ProductTile(1, 1, 1, 1, slices=4, ring_kib=54, sharing_warps=4)],
+    4: [ProductTile(1, 4, 1, 4, slices=2, ring_kib=54, sharing_warps=4)],
     8: [ProductTile(1, 8, 1, 8, slices=2, ring_kib=48, copiers=64)],
     16: [ProductTile(2, 16, 1, 8, slices=2, ring_kib=80)],
     32: [ProductTile(2, 32, 1, 8, slices=2, ring_kib=96)],
@@ -48,7 +52,7 @@ PRODUCT_TILES = {
         ProductTile(2, 32, 1, 8, slices=2, ring_kib=96),
     ],
     1 << 30: [
-        ProductTile(8, 128, 2, 64, slices=1, ring_kib=110, resident_blocks=2),
+        ProductTile(8, 64, 4, 32, slices=1, ring_kib=70, resident_blocks=3, read_once=0),
         ProductTile(4, 64, 2, 16, slices=1, ring_kib=100, resident_blocks=2),
         ProductTile(2, 32, 1, 8, slices=2, ring_kib=96),
     ],
@@ -79,13 +83,24 @@ def _product_kernel(shared_bytes: int, layout: str, tile: ProductTile) -> Kernel
     lines = panels_shape(layout, PANEL_ROWS, columns)[1] // _LINE_BYTES
     stage_bytes = tile.panels * lines * line_stride
     stage_bytes += slices * tile.rows * (SLICE_BYTES + FACTOR_BYTES)
-    list_bytes = round_up(8 * tile.rows, 16)
-    stages = max(2, min(tile.ring_kib << 10, shared_bytes - list_bytes) // stage_bytes)
     workers = 32 * (tile.panels // tile.warp_panels) * (tile.rows // tile.warp_rows)
-    return Kernel.of(
+    name, copiers, threads, term_bytes = (
         "product",
-        threads=workers + tile.copiers,
-        shared_bytes=stages * stage_bytes + list_bytes,
+        tile.copiers or workers,
+        workers + tile.copiers,
+        0,
+    )
+    if tile.sharing_warps > 1 and not is_float:
+        name, copiers = "thin_product", 32 * tile.panels * tile.sharing_warps
+        outputs = tile.panels * tile.rows * PANEL_ROWS
+        threads = copiers + round_up(outputs, 32)
+        term_bytes = 16 * 4 * slices * outputs * (2 if layout in ("q4_offset", "q4k", "q6k") else 1)
+    stages = max(2, (min(tile.ring_kib << 10, shared_bytes) - term_bytes) // stage_bytes)
+    return Kernel.of(
+        name,
+        threads=threads,
+        shared_bytes=stages * stage_bytes + term_bytes,
+        copiers=copiers,
         layout=layout,
         line_stride=line_stride,
         panels=tile.panels,
@@ -96,6 +111,8 @@ def _product_kernel(shared_bytes: int, layout: str, tile: ProductTile) -> Kernel
         stages=stages,
         unrolled_groups=tile.unrolled_groups,
         resident_blocks=tile.resident_blocks,
+        converts=tile.converts,
+        read_once=tile.read_once,
     )
 
 

@@ -54,7 +54,7 @@ struct StepHeader {
 // One follows the header for each row of the body.
 struct StepRow {
   int token, position;
-  int tables_at, table_length;  // the sequence's block tables follow each other, by cache group
+  int tables_at, group_stride;  // the sequence's block table, and those of later cache groups
   int first_partial;            // of its spans' results in attention, or -1 if it has none
   int first_row;                // of its sequence
 };
@@ -90,16 +90,11 @@ struct Launch {
   // The nanoseconds spent in this kernel's stage, and in that of the kernel before it, if any.
   uint64_t* clock;
   uint64_t* previous_clock;
+  int overlap;
 };
 
 // ---- Row operations. Each has the name of its class in Python. Its Rows are the call's inputs in
 // order and then `out`, and every other field is the attribute of that name.
-
-// clang-format off
-#define FW_ROW_OPS(X) \
-  X(Embed) X(Add) X(Scale) X(SoftCap) X(Columns) X(Norm) X(Activate) X(Angles) X(Rotate) \
-  X(MixHeads) X(Quantize) X(Route) X(Select) X(Combine) X(StoreKV) X(MergeSpans)
-// clang-format on
 
 struct Embed {
   Matrix table;
@@ -189,14 +184,13 @@ struct MergeSpans {
 // ---- The kernels' own arguments.
 
 struct RowCall {
-  int64_t kind;  // its place in FW_ROW_OPS
   uint64_t op[11];
 };
 
 struct RowChain {
   Launch launch;
   const float* partials;
-  int fanout, has_step_rows, count;
+  int fanout, has_step_rows;
   RowCall calls[8];
 };
 

@@ -286,7 +286,8 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
         float* partial = partial_of(op.partials, index, heads, head_at(query), kDim);
         if (first_own_dim() == 0) store(partial, shared.softmax[query]);
         FW_UNROLL for (int d = 0; d < kOwnDims; ++d) {
-          if (first_own_dim() + d < kDim) partial[2 + first_own_dim() + d] = sums[q][d];
+          if (first_own_dim() + d < kDim)
+            partial[kPartialHeader + first_own_dim() + d] = sums[q][d];
         }
       } else if (number == first_seen(op.cache.window, shared.positions[query]) / kSpanTokens) {
         softmax[q] = shared.softmax[query];
@@ -311,7 +312,7 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     attention(const __grid_constant__ Attention op) {
-  let_next_kernel_start();
+  enter(op.launch);
   const TaskList list = header_of(op.launch.step).lists[op.task_list];
   const int heads = op.cache.kv_heads, first = blockIdx.x;
   if (first >= list.count * heads) return sit_out(op.launch);

@@ -44,7 +44,7 @@ FW_INLINE const Record& record_of(const int* step, int row) {
   return reinterpret_cast<const Record*>(&header_of(step) + 1)[row];
 }
 FW_INLINE const int* table_of(const int* step, const StepRow& row, int cache_group) {
-  return step + row.tables_at + cache_group * row.table_length;
+  return step + row.tables_at + cache_group * row.group_stride;
 }
 FW_INLINE Task task_of(const int* step, TaskList list, int index) {
   return reinterpret_cast<const Task*>(step + list.tasks_at)[index];
@@ -52,10 +52,15 @@ FW_INLINE Task task_of(const int* step, TaskList list, int index) {
 
 FW_INLINE bool is_first_block() { return blockIdx.x == 0 && blockIdx.y == 0; }
 
+FW_INLINE void enter(const Launch& launch) {
+  if (launch.overlap == 0) let_next_kernel_start();
+}
+
 // Waits for the kernel before this one, and moves the profile's clock from its stage to ours. A
 // stage's start is subtracted from its total and its end is added, so nothing has to be read back.
 FW_INLINE void begin(const Launch& launch) {
   wait_for_previous_kernel();
+  if (launch.overlap == 1) let_next_kernel_start();
   if (is_first_block() && thread() == 0) {
     const uint64_t now = nanoseconds();
     if (launch.clock) atomicAdd(launch.clock, 0 - now);

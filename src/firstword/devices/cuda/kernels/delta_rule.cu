@@ -63,7 +63,7 @@ FW_INLINE void advance(const Head& head, int end_row, Shared& shared) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     delta_rule(const __grid_constant__ DeltaNet op) {
-  let_next_kernel_start();
+  enter(op.launch);
   const TaskList list = header_of(op.launch.step).lists[op.task_list];
   if (blockIdx.x >= list.count) return sit_out(op.launch);
   begin(op.launch);

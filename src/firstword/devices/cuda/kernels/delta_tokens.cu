@@ -19,7 +19,7 @@ FW_INLINE void set_length(float* x, float length) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     delta_tokens(const __grid_constant__ DeltaNet op) {
-  let_next_kernel_start();
+  enter(op.launch);
   const int row = blockIdx.x;
   if (row >= header_of(op.launch.step).rows) return sit_out(op.launch);
   const Head head(op, blockIdx.y, record_of(op.launch.step, row).first_row);

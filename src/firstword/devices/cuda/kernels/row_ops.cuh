@@ -11,12 +11,42 @@ namespace firstword::cuda {
 constexpr int kHalfWarps = THREADS / kLanes;
 constexpr int kSharedFloats = SHARED_BYTES / 4;
 
-// A block's piece of a row.
-struct Piece {
+// Rounds four columns to int8. The eight threads that share a group must call it together.
+FW_INLINE void quantize(const Rows& out, int row, int at, Quad x) {
+  auto* codes = reinterpret_cast<uint8_t*>(row_of(out, row));
+  auto* factors = reinterpret_cast<float*>(codes + round_up(out.width, kSliceBytes));
+  int magnitude = 0;  // Compared as integers, so that a NaN wins.
+  FW_UNROLL for (int j = 0; j < 4; ++j) magnitude = max(magnitude, as<int>(abs(x.at[j])));
+  const float largest = as<float>(max_of<8>(magnitude)), scale = largest * (1.0f / 127);
+  uint32_t word = 0;
+  int sum = 0;
+  if (largest > 1e-30f && largest < kInfinity) {
+    const float inverse = 127 / largest;
+    FW_UNROLL for (int j = 0; j < 4; ++j) {
+      const int code = round_to_int(x.at[j] * inverse);
+      word |= (code & 0xffu) << 8 * j;
+      sum += code;
+    }
+  }
+  store(codes + at, word);
+  sum = sum_of<8>(sum);
+  if (const unsigned group = at / kGroup; at % kGroup == 0) {
+    factors[group / 4 * 8 + group % 4] = scale;
+    factors[group / 4 * 8 + group % 4 + 4] = scale * static_cast<float>(sum);
+  }
+}
+
+struct Row {
   const int* step;
   const float* partials;
   int row;
   StepRow record;
+};
+
+// A block's piece of a row. If it quantizes what it stores, its widths are whole groups.
+template <bool kQuantizes>
+struct Piece : Row {
+  static constexpr bool kHasQuads = kQuantizes;
 
   // These give its share of so many columns or heads.
   FW_INLINE static int count(int whole) { return gridDim.y == 1 ? whole : whole / gridDim.y; }
@@ -25,6 +55,12 @@ struct Piece {
   template <class Body>
   FW_INLINE static void each_column(int width, Body body) {
     for (int i = thread(); i < count(width); i += THREADS) body(first(width) + i);
+  }
+
+  template <int kCount>
+  FW_INLINE void put(const Rows& out, int at, Run<float, kCount> values) const {
+    if constexpr (!kQuantizes) store(row_of(out, row) + at, values);
+    if constexpr (kQuantizes && kCount == 4) quantize(out, row, at, values);
   }
 
   // Fills `out` four columns at a time. `function` gets the same column of each input.
@@ -37,30 +73,30 @@ struct Piece {
         FW_UNROLL for (int j = 0; j < 4; ++j) result.at[j] = function(quads.at[j]...);
         return result;
       };
-      store(row_of(out, row) + at, apply(load<Quad>(row_of(inputs, row) + at)...));
+      put(out, at, apply(load<Quad>(row_of(inputs, row) + at)...));
     }
   }
 };
 
 FW_INLINE float* shared_floats() { return reinterpret_cast<float*>(shared_memory()); }
 
-FW_INLINE void run(const Embed& op, const Piece& piece) {
+FW_INLINE void run(const Embed& op, const auto& piece) {
   const int index = op.by_position ? piece.record.position : piece.record.token;
   float* out = row_of(op.out, piece.row);
   piece.each_column(op.out.width, [&](int i) { out[i] = weight_at(op.table, index, i); });
 }
 
-FW_INLINE void run(const Add& op, const Piece& piece) {
+FW_INLINE void run(const Add& op, const auto& piece) {
   piece.map(
       op.out, [](float a, float b) { return a + b; }, op.a, op.b);
 }
 
-FW_INLINE void run(const Scale& op, const Piece& piece) {
+FW_INLINE void run(const Scale& op, const auto& piece) {
   piece.map(
       op.out, [&](float x) { return x * op.gain; }, op.x);
 }
 
-FW_INLINE void run(const SoftCap& op, const Piece& piece) {
+FW_INLINE void run(const SoftCap& op, const auto& piece) {
   const auto cap = [&](float x) {
     const float power = exp(x * (2 / op.limit));
     return (power - 1.0f) / (power + 1.0f) * op.limit;
@@ -68,7 +104,7 @@ FW_INLINE void run(const SoftCap& op, const Piece& piece) {
   piece.map(op.out, cap, op.x);
 }
 
-FW_INLINE void run(const Columns& op, const Piece& piece) {
+FW_INLINE void run(const Columns& op, const auto& piece) {
   const float* x = row_of(op.x, piece.row) + op.first;
   float* out = row_of(op.out, piece.row);
   piece.each_column(op.out.width,
@@ -98,7 +134,7 @@ FW_INLINE Run<float, 2> statistics_of(const Norm& op, const float* x) {
 
 // kCount columns go at a time, and the heads in batches that fit the shared memory.
 template <int kCount>
-FW_INLINE void normalize(const Norm& op, const Piece& piece) {
+FW_INLINE void normalize(const Norm& op, const auto& piece) {
   using Some = Run<float, kCount>;
   auto* statistics = reinterpret_cast<Run<float, 2>*>(shared_floats());
   float* copy = shared_floats() + 2 * kHalfWarps;
@@ -127,13 +163,13 @@ FW_INLINE void normalize(const Norm& op, const Piece& piece) {
         if (op.weight) y.at[j] *= weight.at[j];
         if (op.bias) y.at[j] += bias.at[j];
       }
-      store(row_of(op.out, piece.row) + first + i, y);
+      piece.put(op.out, first + i, y);
     }
   }
 }
 
-FW_INLINE void run(const Norm& op, const Piece& piece) {
-  op.head_dim % 4 == 0 ? normalize<4>(op, piece) : normalize<1>(op, piece);
+FW_INLINE void run(const Norm& op, const auto& piece) {
+  piece.kHasQuads || op.head_dim % 4 == 0 ? normalize<4>(op, piece) : normalize<1>(op, piece);
 }
 
 FW_INLINE float activated(Activation function, float x) {
@@ -144,7 +180,7 @@ FW_INLINE float activated(Activation function, float x) {
   return times_sigmoid(function == Activation::sigmoid ? 1.0f : x, gate);
 }
 
-FW_INLINE void run(const Activate& op, const Piece& piece) {
+FW_INLINE void run(const Activate& op, const auto& piece) {
   if (!op.factor.data) {
     piece.map(
         op.out, [&](float x) { return activated(op.function, x); }, op.x);
@@ -158,7 +194,7 @@ FW_INLINE void run(const Activate& op, const Piece& piece) {
   }
 }
 
-FW_INLINE void run(const Angles& op, const Piece& piece) {
+FW_INLINE void run(const Angles& op, const auto& piece) {
   const int pairs = op.out.width / 2;
   float* out = row_of(op.out, piece.row);
   for (int i = thread(); i < pairs; i += THREADS) {
@@ -169,7 +205,7 @@ FW_INLINE void run(const Angles& op, const Piece& piece) {
 }
 
 template <int kCount>
-FW_INLINE void rotate(const Rotate& op, const Piece& piece) {
+FW_INLINE void rotate(const Rotate& op, const auto& piece) {
   using Some = Run<float, kCount>;
   const float *x = row_of(op.x, piece.row), *turns = row_of(op.angles, piece.row);
   for (int i = kCount * thread(); i < piece.count(op.x.width); i += kCount * THREADS) {
@@ -189,12 +225,12 @@ FW_INLINE void rotate(const Rotate& op, const Piece& piece) {
   }
 }
 
-FW_INLINE void run(const Rotate& op, const Piece& piece) {
+FW_INLINE void run(const Rotate& op, const auto& piece) {
   (op.pairs | op.head_dim) % 4 == 0 ? rotate<4>(op, piece) : rotate<1>(op, piece);
 }
 
 // A thread computes one column of four heads, which share its loads of the matrix.
-FW_INLINE void run(const MixHeads& op, const Piece& piece) {
+FW_INLINE void run(const MixHeads& op, const auto& piece) {
   const int from = op.from_dim, to = op.to_dim, all_heads = op.x.width / from;
   const int end = piece.first(all_heads) + piece.count(all_heads);
   const int batch = kSharedFloats / from / 4 * 4;
@@ -224,40 +260,17 @@ FW_INLINE void run(const MixHeads& op, const Piece& piece) {
   }
 }
 
-// Eight threads share a group.
-FW_INLINE void run(const Quantize& op, const Piece& piece) {
+FW_INLINE void run(const Quantize& op, const auto& piece) {
   const int width = op.x.width;
-  auto* codes = reinterpret_cast<uint8_t*>(row_of(op.out, piece.row));
-  auto* factors = reinterpret_cast<float*>(codes + round_up(width, kSliceBytes));
   for (int i = 4 * thread(); i < round_up(piece.count(width), kGroup); i += 4 * THREADS) {
     const int at = piece.first(width) + i;
     Quad x = load<Quad>(row_of(op.x, piece.row) + at);
-    int magnitude = 0;  // Compared as integers, so that a NaN wins.
-    FW_UNROLL for (int j = 0; j < 4; ++j) {
-      if (at + j >= width) x.at[j] = 0;
-      magnitude = max(magnitude, as<int>(abs(x.at[j])));
-    }
-    const float largest = as<float>(max_of<8>(magnitude)), scale = largest * (1.0f / 127);
-    uint32_t word = 0;
-    int sum = 0;
-    if (largest > 1e-30f && largest < kInfinity) {
-      const float inverse = 127 / largest;
-      FW_UNROLL for (int j = 0; j < 4; ++j) {
-        const int code = round_to_int(x.at[j] * inverse);
-        word |= (code & 0xffu) << 8 * j;
-        sum += code;
-      }
-    }
-    store(codes + at, word);
-    sum = sum_of<8>(sum);
-    if (const int group = at / kGroup; at % kGroup == 0) {
-      factors[group / 4 * 8 + group % 4] = scale;
-      factors[group / 4 * 8 + group % 4 + 4] = scale * static_cast<float>(sum);
-    }
+    FW_UNROLL for (int j = 0; j < 4; ++j) x.at[j] = at + j < width ? x.at[j] : 0;
+    quantize(op.out, piece.row, at, x);
   }
 }
 
-FW_INLINE void run(const Route& op, const Piece& piece) {
+FW_INLINE void run(const Route& op, const auto& piece) {
   const int experts = op.logits.width;
   float* logits = shared_floats();
   int* best = reinterpret_cast<int*>(logits + experts);
@@ -291,13 +304,13 @@ FW_INLINE void run(const Route& op, const Piece& piece) {
   }
 }
 
-FW_INLINE void run(const Select& op, const Piece& piece) {
+FW_INLINE void run(const Select& op, const auto& piece) {
   const Rows chosen{row_of(op.x, record_of<Draw>(piece.step, piece.row).row), op.x.width, 0};
   piece.map(
       op.out, [](float x) { return x; }, chosen);
 }
 
-FW_INLINE void run(const Combine& op, const Piece& piece) {
+FW_INLINE void run(const Combine& op, const auto& piece) {
   const int choices = op.routes.width / 2;
   const float* weights = row_of(op.routes, piece.row) + choices;
   piece.each_column(op.out.width, [&](int i) {
@@ -310,7 +323,7 @@ FW_INLINE void run(const Combine& op, const Piece& piece) {
   });
 }
 
-FW_INLINE void run(const StoreKV& op, const Piece& piece) {
+FW_INLINE void run(const StoreKV& op, const auto& piece) {
   const Pages& cache = op.cache;
   const int dim = cache.head_dim, padded = round_up(dim, kLanes);
   const int position = piece.record.position, slot = position % kLanes;
@@ -333,25 +346,43 @@ FW_INLINE void run(const StoreKV& op, const Piece& piece) {
   }
 }
 
+template <int kCount>
+FW_INLINE void merge_spans(const MergeSpans& op, const auto& piece) {
+  using Some = Run<float, kCount>;
+  constexpr int kBatch = 4;  // spans whose loads are in flight at once
+  const int dim = op.head_dim, width = op.x.width, heads = width / dim;
+  const int first = first_seen(op.window, piece.record.position) / kSpanTokens;
+  const int last = piece.record.position / kSpanTokens;
+  for (int i = kCount * thread(); i < piece.count(width); i += kCount * THREADS) {
+    const int at = piece.first(width) + i;
+    const float* own = partial_of(piece.partials, piece.record.first_partial, heads, at / dim, dim);
+    Softmax softmax{}, softmaxes[kBatch];
+    Some sums{}, outputs[kBatch];
+    for (int span = first; span <= last; span += kBatch) {
+      FW_UNROLL for (int b = 0; b < kBatch; ++b) {
+        const float* partial = partial_of(own, min(span + b, last), heads, 0, dim);
+        softmaxes[b] = load<Softmax>(partial);
+        outputs[b] = load<Some>(partial + kPartialHeader + at % dim);
+      }
+      if (span == first) softmax = softmaxes[0], sums = outputs[0];
+      FW_UNROLL for (int b = 0; b < kBatch; ++b) {
+        if (span + b == first || span + b > last) continue;
+        const Merger merged(softmax, softmaxes[b]);
+        FW_UNROLL for (int j = 0; j < kCount; ++j) sums.at[j] =
+            merged(sums.at[j], outputs[b].at[j]);
+      }
+    }
+    FW_UNROLL for (int j = 0; j < kCount; ++j) sums.at[j] *= 1 / softmax.sum;
+    piece.put(op.out, at, sums);
+  }
+}
+
 // Finishes attention for a row whose spans several blocks took. Other rows are finished already.
-FW_INLINE void run(const MergeSpans& op, const Piece& piece) {
-  const StepRow& row = piece.record;
-  if (row.first_partial < 0)
+FW_INLINE void run(const MergeSpans& op, const auto& piece) {
+  if (piece.record.first_partial < 0)
     return piece.map(
         op.out, [](float x) { return x; }, op.x);
-  const int dim = op.head_dim, first_span = first_seen(op.window, row.position) / kSpanTokens;
-  piece.each_column(op.out.width, [&](int i) {
-    const auto partial = [&](int span) {
-      return partial_of(piece.partials, row.first_partial + span, op.out.width / dim, i / dim, dim);
-    };
-    Softmax softmax = load<Softmax>(partial(first_span));
-    float sum = partial(first_span)[2 + i % dim];
-#pragma unroll 4
-    for (int span = first_span + 1; span <= row.position / kSpanTokens; ++span) {
-      sum = Merger(softmax, load<Softmax>(partial(span)))(sum, partial(span)[2 + i % dim]);
-    }
-    row_of(op.out, piece.row)[i] = sum * (1 / softmax.sum);
-  });
+  piece.kHasQuads || op.head_dim % 4 == 0 ? merge_spans<4>(op, piece) : merge_spans<1>(op, piece);
 }
 
 }  // namespace firstword::cuda

@@ -6,33 +6,47 @@
 
 namespace firstword::cuda {
 
-#define FW_KIND(Op) Op,
-enum class Kind { FW_ROW_OPS(FW_KIND) };
+// The operation stores its output as int8, without the floats going through memory.
+template <class Op>
+struct Quantized : Op {};
+
+template <class Op>
+FW_INLINE void run(const Quantized<Op>& op, const Piece<false>& piece) {
+  run(static_cast<const Op&>(op), Piece<true>{piece});
+}
+
+FW_INLINE void prefetch(const auto&) {}
+FW_INLINE void prefetch(const Quantized<Norm>& op) { prefetch(static_cast<const Norm&>(op)); }
+
+template <class... Ops>
+FW_INLINE void run_chain(const RowChain& chain, const Piece<false>& piece) {
+  static_assert(((sizeof(Ops) <= sizeof(RowCall)) && ...));
+  const RowCall* call = chain.calls;
+  (prefetch(*reinterpret_cast<const Ops*>(call++)), ...);
+  begin(chain.launch);
+  call = chain.calls;
+  ((call == chain.calls ? void() : __syncthreads(),
+    run(*reinterpret_cast<const Ops*>(call++), piece)),
+   ...);
+}
+
+// A macro's value cannot hold a comma on NVRTC's command line, so CHAIN is a sum of these.
+template <class... Ops>
+struct Chain {
+  FW_INLINE static void run(const RowChain& chain, const Piece<false>& piece) {
+    run_chain<Ops...>(chain, piece);
+  }
+  template <class Op>
+  Chain<Ops..., Op> operator+(Op) const;
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     rows(const __grid_constant__ RowChain chain) {
-  let_next_kernel_start();
-  Piece piece{chain.launch.step, chain.partials, static_cast<int>(blockIdx.x), {}};
+  enter(chain.launch);
+  Piece<false> piece{{chain.launch.step, chain.partials, static_cast<int>(blockIdx.x), {}}};
   if (piece.row >= header_of(piece.step).rows * chain.fanout) return sit_out(chain.launch);
   if (chain.has_step_rows) piece.record = record_of(piece.step, piece.row / chain.fanout);
-  for (int i = 0; i < chain.count; ++i) {
-    const RowCall& call = chain.calls[i];
-    if (static_cast<Kind>(call.kind) == Kind::Norm)
-      prefetch(reinterpret_cast<const Norm&>(call.op));
-  }
-  begin(chain.launch);
-  for (int i = 0; i < chain.count; ++i) {
-    const RowCall& call = chain.calls[i];
-    if (i) __syncthreads();
-    switch (static_cast<Kind>(call.kind)) {
-#define FW_CASE(Op)                                   \
-  case Kind::Op:                                      \
-    static_assert(sizeof(Op) <= sizeof(call.op));     \
-    run(reinterpret_cast<const Op&>(call.op), piece); \
-    break;
-      FW_ROW_OPS(FW_CASE)
-    }
-  }
+  decltype(Chain<>{} + CHAIN)::run(chain, piece);
 }
 
 }  // namespace firstword::cuda

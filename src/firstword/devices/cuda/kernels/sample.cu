@@ -273,7 +273,7 @@ FW_INLINE void report_logprobs(Logits logits, int token, int wanted, int* ids, i
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) sample(const __grid_constant__ Sampling op) {
-  let_next_kernel_start();
+  enter(op.launch);
   const int *step = op.launch.step, row = blockIdx.x;
   if (row >= header_of(step).rows) return sit_out(op.launch);
   const Draw draw = record_of<Draw>(step, row);

@@ -6,7 +6,7 @@
 namespace firstword::cuda {
 
 // The state of a softmax over some positions: their largest score, and the sum of their weights.
-struct Softmax {
+struct alignas(8) Softmax {
   float max, sum;
 };
 
@@ -26,9 +26,11 @@ struct Merger {
 };
 
 // Where blocks that share a query's spans leave their results: a Softmax, and then the outputs.
+constexpr int kPartialHeader = 4;
 template <class Float>
 FW_INLINE Float* partial_of(Float* partials, int index, int heads, int head, int dim) {
-  return partials + (static_cast<int64_t>(index) * heads + head) * (2 + dim);
+  return partials +
+         (static_cast<int64_t>(index) * heads + head) * round_up(kPartialHeader + dim, 4);
 }
 
 }  // namespace firstword::cuda

@@ -10,7 +10,7 @@ struct Shared {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sort_experts(const __grid_constant__ Sorting op) {
-  let_next_kernel_start();
+  enter(op.launch);
   Shared& shared = shared_as<Shared>();
   const int choices = op.routes.width / 2, rows = header_of(op.launch.step).rows * choices;
   const auto expert_of = [&](int row) {
