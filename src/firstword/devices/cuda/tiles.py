@@ -147,7 +147,7 @@ def attention_kernel(cache: KVCache, group: int, tile: AttentionTile) -> Kernel:
     return Kernel.of(
         "attention",
         threads=tile.threads,
-        shared_bytes=round_up(tile.stages * chunk_bytes + tile.queries * query_bytes + 128, 16),
+        shared_bytes=round_up(tile.stages * chunk_bytes + tile.queries * query_bytes + 224, 16),
         key_format=cache.key_format,
         value_format=cache.value_format,
         head_dim=cache.head_dim,

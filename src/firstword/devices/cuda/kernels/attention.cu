@@ -33,6 +33,7 @@ struct Shared {
   alignas(16) float queries[kQueries][kPaddedDim];
   alignas(16) float scores[kQueries][kSpanTokens];  // and then the softmax's weights
   const uint8_t* pages[kSpanBlocks];                // null if no query sees the block
+  Levels levels;
   Softmax softmax[kQueries];
   int positions[kQueries];  // queries past the task's end repeat its last
 };
@@ -70,11 +71,12 @@ struct Span {
     if (chunk < kKeyChunks) {
       constexpr int kCopiers = THREADS / kSpanBlocks, kBytes = kChunkVectors * kVectorBytes;
       const int block = thread() / kCopiers, first = thread() % kCopiers * 16;
-      const uint8_t* page = shared.pages[block];
-      const int left = page ? min(kBytes, code_bytes(kKeys, kDim) - chunk * kBytes) - first : 0;
+      const bool is_seen = shared.pages[block];
+      const uint8_t* page = is_seen ? shared.pages[block] : op.cache.data;
+      const int left = is_seen ? min(kBytes, code_bytes(kKeys, kDim) - chunk * kBytes) - first : 0;
       FW_UNROLL for (int at = 0; at < kBytes; at += 16 * kCopiers) {
-        if (at < left)
-          copy_async(to + block * kKeyStride + first + at, page + chunk * kBytes + first + at);
+        copy_async(to + block * kKeyStride + first + at, page + chunk * kBytes + first + at,
+                   at < left);
       }
     } else {
       FW_UNROLL for (int i = 0; i < kChunkPages; ++i) {
@@ -82,8 +84,8 @@ struct Span {
         if (block >= end_block) break;
         const uint8_t* page = shared.pages[block] + op.cache.key_bytes + 16 * thread();
         FW_UNROLL for (int at = 0; at < kValueBytes; at += 16 * THREADS) {
-          if (at + 16 * thread() < kValueBytes)
-            copy_async(to + i * kValueBytes + 16 * thread() + at, page + at);
+          copy_async(to + i * kValueBytes + 16 * thread() + at, page + at,
+                     at + 16 * thread() < kValueBytes);
         }
       }
     }
@@ -108,7 +110,7 @@ struct Span {
       FW_UNROLL for (int d = 0; d < 4; ++d) {
         if (kDim < kPaddedDim && first + run + d >= kDim) return;
         float key[kOwnPositions];
-        decode_keys<kKeys>(keys, run + d, first_own_position() % kLanes, key);
+        decode_keys<kKeys>(keys, run + d, first_own_position() % kLanes, shared.levels, key);
         FW_UNROLL for (int q = 0; q < kOwnQueries; ++q) {
           FW_UNROLL for (int p = 0; p < kOwnPositions; ++p) {
             sums[q][p] = fma(key[p], queries[q].at[d], sums[q][p]);
@@ -181,7 +183,8 @@ struct Span {
     }
     FW_UNROLL for (int p = 0; p < 4; ++p) {
       float value[kOwnDims];
-      decode_value<kValues>(page + (slot + p) * (kValueBytes / kLanes), first_own_dim(), value);
+      decode_value<kValues>(page + (slot + p) * (kValueBytes / kLanes), first_own_dim(),
+                            shared.levels, value);
       FW_UNROLL for (int q = 0; q < kOwnQueries; ++q) {
         if (!kAllSee && !seen(first_own_query() + q).has(first + p)) continue;
         FW_UNROLL for (int d = 0; d < kOwnDims; ++d) {
@@ -316,6 +319,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
   const TaskList list = header_of(op.launch.step).lists[op.task_list];
   const int heads = op.cache.kv_heads, first = blockIdx.x;
   if (first >= list.count * heads) return sit_out(op.launch);
+  if (kKeys > KVFormat::q8 || kValues > KVFormat::q8) shared_as<Shared>().levels.fill();
   for (int item = first; item < list.count * heads; item += gridDim.x) {
     const Task task = task_of(op.launch.step, list, item / heads);
     attend(op, shared_as<Shared>(), task, item % heads, item == first);

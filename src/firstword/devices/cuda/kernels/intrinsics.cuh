@@ -23,14 +23,20 @@ FW_INLINE uint8_t* shared_memory() {
 // Starts copying 16 aligned bytes from global to shared memory. A thread's copies form groups, each
 // closed by commit_copies. wait_for_copies returns once all but its latest kPending groups are
 // done, and other threads may read their bytes after the next barrier.
-FW_INLINE void copy_async(void* to, const void* from) {
+// `wanted` is tested here, since the compiler would repeat the addresses' arithmetic in a branch.
+FW_INLINE void copy_async(void* to, const void* from, bool wanted = true) {
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from));
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(
+          address),
+      "l"(from), "r"(int{wanted}));
 }
-FW_INLINE void copy_async(void* to, const void* from, uint64_t policy) {
+FW_INLINE void copy_async(void* to, const void* from, bool wanted, uint64_t policy) {
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address),
-               "l"(from), "l"(policy));
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %2, 0;"
+      "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3;}" ::"r"(address),
+      "l"(from), "r"(int{wanted}), "l"(policy));
 }
 FW_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPending>

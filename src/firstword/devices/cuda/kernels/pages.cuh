@@ -56,19 +56,35 @@ FW_INLINE void decode_plain(const uint8_t* from, float (&out)[kCount]) {
   }
 }
 
+// The levels of both turbo formats, which are quickest to look up in shared memory.
+struct Levels {
+  float of_four_bits[16], of_three_bits[8];
+
+  FW_INLINE void fill() {
+    if (thread() < 16) of_four_bits[thread()] = level<4>(thread());
+    if (thread() < 8) of_three_bits[thread()] = level<3>(thread());
+  }
+  template <int kBits>
+  FW_INLINE float of(uint32_t code) const {
+    return kBits == 4 ? of_four_bits[code % 16] : of_three_bits[code % 8];
+  }
+};
+
 // Decodes one dimension of kCount keys from `slot` on, which kCount divides.
 template <KVFormat kFormat, int kCount>
-FW_INLINE void decode_keys(const uint8_t* page, int dim, int slot, float (&out)[kCount]) {
+FW_INLINE void decode_keys(const uint8_t* page, int dim, int slot, const Levels& levels,
+                           float (&out)[kCount]) {
   using Words = Run<uint32_t, kCount>;
   if constexpr (kFormat == KVFormat::turbo4) {
     const Words words = load<Words>(page + dim / 8 * 64 + 4 * slot);
-    FW_UNROLL for (int i = 0; i < kCount; ++i) out[i] = level<4>(words.at[i] >> dim % 8 * 4);
+    FW_UNROLL for (int i = 0; i < kCount; ++i) out[i] = levels.of<4>(words.at[i] >> dim % 8 * 4);
   } else if constexpr (kFormat == KVFormat::turbo3) {
     const uint8_t* run = page + dim / kLanes * 96;
     const Words sizes = load<Words>(run + 4 * slot);
     const auto signs = load<Run<uint16_t, kCount>>(run + 64 + 2 * slot);
     FW_UNROLL for (int i = 0; i < kCount; ++i) {
-      out[i] = level<3>((sizes.at[i] >> dim % kLanes * 2 & 3u) | signs.at[i] >> dim % kLanes << 2);
+      out[i] =
+          levels.of<3>((sizes.at[i] >> dim % kLanes * 2 & 3u) | signs.at[i] >> dim % kLanes << 2);
     }
   } else {
     decode_plain<kFormat>(page + (dim * kLanes + slot) * (bits_of(kFormat) / 8), out);
@@ -77,17 +93,18 @@ FW_INLINE void decode_keys(const uint8_t* page, int dim, int slot, float (&out)[
 
 // Decodes kCount dimensions of one position's value from `first` on, which kCount divides.
 template <KVFormat kFormat, int kCount>
-FW_INLINE void decode_value(const uint8_t* value, int first, float (&out)[kCount]) {
+FW_INLINE void decode_value(const uint8_t* value, int first, const Levels& levels,
+                            float (&out)[kCount]) {
   const int vector = first / kLanes, lane = first % kLanes;
   if constexpr (kFormat == KVFormat::turbo4) {
     const auto codes = load<Run<uint8_t, kCount>>(value + vector / 2 * kLanes + lane);
-    FW_UNROLL for (int i = 0; i < kCount; ++i) out[i] = level<4>(codes.at[i] >> vector % 2 * 4);
+    FW_UNROLL for (int i = 0; i < kCount; ++i) out[i] = levels.of<4>(codes.at[i] >> vector % 2 * 4);
   } else if constexpr (kFormat == KVFormat::turbo3) {
     const auto* halves = reinterpret_cast<const uint16_t*>(value) + 3 * vector;
     const uint32_t sizes = (halves[0] | uint32_t{halves[1]} << 16) >> 2 * lane;
     const uint32_t signs = halves[2] >> lane;
     FW_UNROLL for (int i = 0; i < kCount; ++i) {
-      out[i] = level<3>((sizes >> 2 * i & 3u) | signs >> i << 2);
+      out[i] = levels.of<3>((sizes >> 2 * i & 3u) | signs >> i << 2);
     }
   } else {
     decode_plain<kFormat>(value + first * (bits_of(kFormat) / 8), out);

@@ -81,9 +81,8 @@ struct SliceCopier {
     const auto* from = reinterpret_cast<const Quad*>(x.data) + first_slice * (kSourceBytes / 16);
     uint8_t* to = stage.slices[slice()][0] + first_row() * kSlotBytes + kSlotOffset;
     FW_UNROLL for (int turn = 0; turn < kTurns; ++turn) {
-      if (first_slice + slice() >= slices || sources[turn] < 0) continue;
       copy_async(to + turn * kAtOnce / kSlices * kSlotBytes + thread() % kPieces * 16,
-                 from + sources[turn]);
+                 from + sources[turn], first_slice + slice() < slices && sources[turn] >= 0);
     }
   }
 };
@@ -106,8 +105,8 @@ FW_INLINE void stream(const Tile& tile, Stage (&ring)[kStages], Work work) {
     const int left = min(kBytes, all.panel_bytes - index * kBytes) - first;
     uint8_t* lines = stage.panels[panel] + first / kLineBytes * LINE_STRIDE + first % kLineBytes;
     FW_UNROLL for (int at = 0; at < kBytes; at += 16 * kSharing) {
-      if (at >= left) continue;
-      copy_async(lines + at / kLineBytes * LINE_STRIDE, weights + index * kBytes + at, policy);
+      copy_async(lines + at / kLineBytes * LINE_STRIDE, weights + index * kBytes + at, at < left,
+                 policy);
     }
   };
   const int slices = divide_up(all.x.width, kGroup * kSliceGroups);

@@ -44,10 +44,10 @@ struct Logits {
   const float* at;
   int size;
 
-  // Calls body(logit, id) for this thread's tokens, in the order of their ids.
-  template <class Body>
+  // Calls body(logit, id) for this thread's tokens, in the order of their ids, with kLoads in
+  // flight.
+  template <int kLoads = 4, class Body>
   FW_INLINE void each(Body body) const {
-    constexpr int kLoads = 4;  // in flight at once
     for (int first = 4 * thread(); first < size; first += 4 * THREADS * kLoads) {
       Quad quads[kLoads];
       FW_UNROLL for (int i = 0; i < kLoads; ++i) {
@@ -175,7 +175,7 @@ struct Distribution {
     double record = speed(1, draw(best.id));
     int winner = best.id;
     float margin = static_cast<float>(record * (0.999 * 0x1p-31));
-    logits.each([&](float logit, int id) {
+    logits.each<1>([&](float logit, int id) {
       const float own = weight(logit, id, bound);
       if (!(own > static_cast<float>(draw(id)) * margin) || min_weight > own) return;
       const double found = speed(own, draw(id));
