@@ -167,6 +167,34 @@ def test_other_requests_go_on_while_the_disk_hangs(start, tiny_llama):
         assert waiting.results()[0].cached_tokens == WHOLE_HIT
 
 
+def test_a_hanging_read_gives_its_blocks_to_a_running_answer(start, tiny_llama):
+    start()
+    read, reads, disk_is_back = KVStore.read, [], []
+
+    def hanging_read(store, key):
+        reads.append(key)
+        wait_until(lambda: len(reads) < 5 or disk_is_back, seconds=120)
+        return read(store, key)
+
+    options, short = (
+        start.options | {"kv_memory": "512tokens"},
+        SamplingParams(max_tokens=5, seed=1),
+    )
+    with LLM(tiny_llama, **options) as llm, mock.patch.object(KVStore, "read", hanging_read):
+        service, engine = llm._service, engine_of(llm)
+        waiting = service.submit(service.prepare([PROMPT], short))
+        wait_until(lambda: len(reads) == 5)
+        long = SamplingParams(max_tokens=500, ignore_eos=True)
+        running = service.submit(service.prepare("a", long))
+        try:
+            wait_until(lambda: engine.counters.generated_tokens >= 500, seconds=30)
+        finally:
+            disk_is_back.append(True)
+        assert len(running.results()[0].token_ids) == 500 and not engine.scheduler.num_preemptions
+        assert waiting.results()[0].token_ids == llm.generate([PROMPT], short)[0].token_ids
+    assert_no_block_is_held(engine)
+
+
 def test_it_keeps_to_its_size_and_drops_the_oldest_first(start):
     start()
     size = sum(path.stat().st_size + 4096 for path in start.files()) * 5 // 2

@@ -116,22 +116,21 @@ class DiskCache:
         self._read_bytes_per_s += max(0, _USUAL_READ_BYTES_PER_S - self._read_bytes_per_s) / 16
         return False
 
-    def read(self, blocks: list[BlockId], put: Callable[[int, Bytes], None]) -> Future[int]:
+    def read(self, blocks: list[BlockId], put: Callable[[int, Bytes], bool]) -> Future[None]:
         """Calls `put` with each block's place in the list and its bytes, in the background.
 
-        It ends at the first block that is missing or damaged, and gives the number before that.
+        It ends at the first block that is missing or damaged, or for which `put` returns False.
         """
         sizes = [self._groups[block.group].block_bytes for block in blocks]
 
-        done: Future[int] = Future()
+        done: Future[None] = Future()
 
         def read() -> None:
             began, count = time.perf_counter(), 0
             try:
                 for block in blocks:
-                    if (data := self._store.read(self._key(block))) is None:
+                    if (data := self._store.read(self._key(block))) is None or not put(count, data):
                         break
-                    put(count, data)
                     count += 1
             except Exception as error:
                 log.warning("A read from the disk cache ended early: %r", error)
@@ -140,7 +139,7 @@ class DiskCache:
             if count:
                 rate = sum(sizes[:count]) / (time.perf_counter() - began)
                 self._read_bytes_per_s += (rate - self._read_bytes_per_s) / 2
-            done.set_result(count)
+            done.set_result(None)
 
         with self._lock:
             self._unread_bytes += sum(sizes)

@@ -5,8 +5,9 @@ Blocks that are read become cached blocks like any other, and their prompt then 
 prefix hit. Whatever goes wrong on the way, the engine simply computes what it lacks.
 """
 
-from concurrent.futures import Future, wait
-from dataclasses import dataclass
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
 
 from firstword.arrays import Bytes
@@ -22,7 +23,7 @@ from firstword.step import BLOCK_TOKENS
 _ON_DISK = -1  # stands for the number of a block that only the disk has
 # A prompt's blocks may be evicted again before it is admitted. After this many reads it computes.
 _MOST_READS = 3
-# A read cannot be preempted, so it leaves this many blocks for each running sequence to grow into.
+# A read leaves this many blocks for each running sequence to grow into, or it would soon be ended.
 _SPARE_BLOCKS = 4
 
 
@@ -41,7 +42,10 @@ class _Read:
     targets: list[tuple[BlockPool, int]]  # a newly allocated block for each
     kept: list[tuple[BlockPool, int]]  # the rest of the hit, which must not be evicted meanwhile
     gained: range  # the blocks of tokens that the prompt can skip only with this read
-    done: Future[int]
+    done: Future[None] = field(init=False)
+    count: int = 0  # this many blocks have been written to their targets
+    is_over: bool = False  # the targets are no longer its own
+    writing: threading.Lock = field(default_factory=threading.Lock)
 
 
 class DiskTier:
@@ -127,39 +131,53 @@ class DiskTier:
             pool.acquire(block)
         targets = [(pools[block.group], pools[block.group].allocate()) for block in blocks]
 
-        def put(place: int, data: Bytes) -> None:
-            runner.write_blocks(blocks[place].group, [targets[place][1]], data[None])
+        read = _Read(tracked, blocks, targets, kept, gained)
+
+        def put(place: int, data: Bytes) -> bool:
+            with read.writing:
+                if not read.is_over:
+                    runner.write_blocks(blocks[place].group, [targets[place][1]], data[None])
+                    read.count += 1
+                return not read.is_over
 
         tracked.reads += 1
-        done = self._cache.read(blocks, put)
-        self._reads.append(_Read(tracked, blocks, targets, kept, gained, done))
+        read.done = self._cache.read(blocks, put)
+        self._reads.append(read)
         return True
 
     def collect(self) -> None:
         """Publishes the blocks of the reads that have ended."""
         for read in [read for read in self._reads if read.done.done()]:
-            self._reads.remove(read)
-            count = read.done.result()
-            held = list(read.kept)
-            for place, (block, (pool, target)) in enumerate(
-                zip(read.blocks, read.targets, strict=True)
-            ):
-                held.append((pool, pool.publish(target, block.hash) if place < count else target))
-            for pool, number in reversed(held):
-                pool.release(number)
-            tracked = read.tracked
-            if count < len(read.blocks):
-                # What follows a bad entry is not known to be good, so it is offered again too.
-                tracked.shelf.blocks.difference_update(read.blocks[count:])
-            else:
-                first = max(read.gained.start, tracked.counted_length)
-                self.hit_tokens += max(0, read.gained.stop - first) * BLOCK_TOKENS
-                tracked.counted_length = max(tracked.counted_length, read.gained.stop)
+            self._end(read)
+            # What follows a bad entry is not known to be good, so it is offered again too.
+            read.tracked.shelf.blocks.difference_update(read.blocks[read.count :])
 
-    def finish_reads(self) -> None:
-        """Waits until nothing more will be written into the runner's blocks."""
-        wait([read.done for read in self._reads])
-        self.collect()
+    def stop_a_read(self) -> bool:
+        """Takes back the blocks of the latest read, without waiting for the disk.
+
+        Returns whether there was one.
+        """
+        if not self._reads:
+            return False
+        self._end(self._reads[-1])
+        return True
+
+    def _end(self, read: _Read) -> None:
+        with read.writing:
+            read.is_over = True
+        self._reads.remove(read)
+        held = list(read.kept)
+        for place, (block, (pool, target)) in enumerate(
+            zip(read.blocks, read.targets, strict=True)
+        ):
+            held.append((pool, pool.publish(target, block.hash) if place < read.count else target))
+        for pool, number in reversed(held):
+            pool.release(number)
+        if read.count == len(read.blocks):
+            tracked = read.tracked
+            first = max(read.gained.start, tracked.counted_length)
+            self.hit_tokens += max(0, read.gained.stop - first) * BLOCK_TOKENS
+            tracked.counted_length = max(tracked.counted_length, read.gained.stop)
 
     def _is_worth_reading(self, size: int, blocks: range) -> bool:
         """Before the first step nothing is known of computing, which is usually far slower."""

@@ -61,10 +61,11 @@ class Engine:
         self.disk = DiskTier(disk_cache, scheduler) if disk_cache else None
         if self.disk:
             scheduler.is_fetching = partial(self.disk.fetch, runner)
+            scheduler.stop_a_fetch = self.disk.stop_a_read
 
     def close(self) -> None:
         """Lets go of the weights, the KV memory and the threads."""
-        del self.runner, self.drafter, self.scheduler.is_fetching
+        del self.runner, self.drafter, self.scheduler.is_fetching, self.scheduler.stop_a_fetch
 
     def add(self, job: Job) -> None:
         self.jobs[job.sequence] = job
@@ -100,8 +101,8 @@ class Engine:
         if self._restarts != self.runner.restarts:
             self._restarts = self.runner.restarts
             self._in_flight.clear()
-            if self.disk:
-                self.disk.finish_reads()
+            while self.scheduler.stop_a_fetch():
+                pass
             self.scheduler.start_over()
 
     def _start_step(self) -> bool:

@@ -57,6 +57,8 @@ class Scheduler:
         self.just_preempted: list[Sequence] = []
         # It may start to fetch more of a prompt from elsewhere, and then returns True until done.
         self.is_fetching: Callable[[Sequence, Prefix], bool] = lambda sequence, prefix: False
+        # It ends a fetch and frees its blocks, and returns whether there was one.
+        self.stop_a_fetch: Callable[[], bool] = lambda: False
         self._arrivals = itertools.count()
         self._overtaken_steps = 0
         self._stuck: set[Turn] = set()  # in the last step, their next prompt could not be admitted
@@ -124,7 +126,8 @@ class Scheduler:
         for sequence in list(self.running):
             length = len(sequence.tokens)
             while sequence.is_running and self.memory.grow(sequence, length) < length:
-                self._preempt(self.turns.by_claim(self.running)[-1][1])
+                if not self.stop_a_fetch():
+                    self._preempt(self.turns.by_claim(self.running)[-1][1])
 
     def _make_way(self) -> None:
         """Sees to it that a prompt which does not fit is not kept out for ever."""
@@ -136,7 +139,7 @@ class Scheduler:
             return
         # Later arrivals may pass it only for as long as earlier ones would keep it out anyway.
         prefix = self.memory.find_prefix(oldest)
-        if not self.memory.fits(oldest, prefix):
+        if not self.memory.fits(oldest, prefix) and not self.is_fetching(oldest, prefix):
             later = [other for other in self.running if other.arrival > oldest.arrival]
             if len(later) == len(self.running) or self.memory.fits(oldest, prefix, without=later):
                 self._reserved = oldest
@@ -282,12 +285,14 @@ class Scheduler:
         if filler := room.upcoming.filler_for(sequence, prefix):
             self._continue(filler, room)  # it has lent its turn, and will have a hit for it
             return True
+        if self.is_fetching(sequence, prefix):
+            if sequence is self._reserved:  # the fetch holds its blocks, and may take long
+                self._reserved = None
+            return True
         if not self.memory.fits(sequence, prefix):
             if not turn.running or any(other.priority > turn.priority for other in self.running):
                 self._blocked.append(sequence)
             return False
-        if self.is_fetching(sequence, prefix):
-            return True
         if not room.rows_that_fit(
             Chunk(sequence, prefix.length * BLOCK_TOKENS, len(sequence.tokens))
         ):
