@@ -1,19 +1,20 @@
 """Past a limit comes a clear refusal, within a cap on memory and time."""
 
+import contextlib
 import json
 import resource
 import subprocess
 import sys
 import threading
-from unittest import mock
 
 import pytest
 
 from firstword import LLM, ModelError, RequestError, SamplingParams
-from firstword.text import template, tokenizer
+from firstword.text import template
 from support.checkpoints import SMOL, save_tiny
 from support.memory_limit import memory_limit
 from support.serving import serving, serving_process
+from support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -95,12 +96,38 @@ def test_a_request_past_a_limit(capped, path, body, words):
     assert capped.chat(HI, max_tokens=1).usage.completion_tokens == 1
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        {
+            "prompt": [list(range(i, i + 8000)) for i in range(15)],
+            "n": 128,
+            "repetition_penalty": 2,
+        },
+        {"prompt": ["a"] * 2048, "logit_bias": dict.fromkeys(range(49152), 1)},
+        {"prompt": ["a"] * 2048, "guided_choice": [f"label {i}" for i in range(10_000)]},
+    ],
+    ids=["penalty", "bias", "grammar"],
+)
+def test_what_answers_share_is_held_once(capped, body):
+    def resident_bytes():
+        with open(f"/proc/{capped.process.pid}/statm") as sizes:
+            return int(sizes.read().split()[1]) * resource.getpagesize()
+
+    before = resident_bytes()
+    with contextlib.closing(capped.send(TEXT, body | {"stream": True})) as connection:
+        assert connection.getresponse().status == 200
+        # The 256 answers that run have copies of their own, which take about half of this.
+        assert resident_bytes() - before < 200 << 20
+
+
 def test_what_users_really_bring_is_within_the_limits(capped):
     fields = {f"field_{i}": {"type": "string", "description": "Words. " * 9} for i in range(1000)}
     settings = {"n": 16, "stop": [f"s{i}" for i in range(64)], "max_tokens": 1}
     assert capped.chat(HI * 200, logit_bias=dict.fromkeys(range(49152), 1), **settings).choices
     assert capped.fetch(TEXT, grammar(choice=[f"label {i}" for i in range(10_000)])).status == 200
     assert capped.fetch(CHAT, schema({"properties": fields}) | {"max_tokens": 1}).status == 200
+    assert capped.fetch("/detokenize", {"tokens": [2644] * 990_000}).text.count(" cat") == 990_000
 
 
 @pytest.mark.parametrize(
@@ -135,18 +162,18 @@ def test_so_is_compiling_it(monkeypatch):
 
 
 def test_streams_go_on_while_a_huge_prompt_is_tokenized(tiny_llama):
-    began, may_end, encode = threading.Event(), threading.Event(), tokenizer._encode
+    began, may_end = threading.Event(), threading.Event()
 
-    def slowly(backend, text, special):
-        if len(text) > 1000:
-            with tokenizer._ONE_HUGE_TEXT:
-                began.set()
-                assert may_end.wait(60)
-        return encode(backend, text, special)
+    def hold():
+        began.set()
+        assert may_end.wait(60)
 
-    with serving(tiny_llama) as server, mock.patch.object(tokenizer, "_encode", slowly):
-        huge = server.send(TEXT, {"prompt": "a" * 5000})
+    with serving(tiny_llama) as server:
+        server.service.tokenizer._huge_texts.submit(hold)
+        huge = server.send(TEXT, {"prompt": "a" * 60_000})
+        wait_until(lambda: server.metric("requests_waiting") == 1)
         assert began.wait(60) and list(server.chat(HI, max_tokens=20, stream=True))
+        assert server.metric("requests_waiting") == 1
         may_end.set()
         assert huge.getresponse().status == 400
 

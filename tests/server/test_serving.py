@@ -168,11 +168,12 @@ def test_a_reader_that_never_reads_stalls_nobody(server):
         assert connection.getresponse().read().endswith(b"data: [DONE]\n\n")
 
 
-def test_a_dead_engine_shows_in_health_and_in_open_streams(server):
+def test_a_dead_engine_shows_in_open_streams_and_ends_the_server(server):
     server.engine.scheduler.schedule = None
     with pytest.raises(openai.APIError, match="engine stopped"):
         list(server.complete("the", stream=True))
-    assert (server.fetch("/health").status, server.fetch("/live").status) == (503, 200)
+    wait_until(lambda: server.failure)
+    assert "engine stopped" in str(server.failure)
 
 
 def test_the_port_answers_while_the_model_loads(tiny_llama):

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from firstword import EngineError, RequestError, SamplingParams
+from firstword import AsyncLLM, EngineError, RequestError, SamplingParams
 from firstword.batch.rows import read_rows
 from firstword.batch.runner import BatchRun
 from firstword.sampling.sampler import Sampler
@@ -98,15 +98,50 @@ def test_in_a_batch_it_costs_only_that_row(smol, second_choice_fails, tmp_path):
     assert failed["error"] == "Broken." and "error" not in answered
 
 
+def test_a_submission_that_has_failed_or_is_closed_raises_every_time(service, second_choice_fails):
+    failed = service.submit(service.prepare("the", SEEDED))
+    closed = service.submit(service.prepare("the", replace(ENDLESS, n=1, seed=1)))
+    closed.close()
+    for submission, words in [(failed, "Broken"), (closed, "closed")] * 2:
+        with pytest.raises(EngineError, match=words):
+            list(submission)
+        with pytest.raises(EngineError, match=words):
+            asyncio.run(submission.results_async())
+
+
+def test_a_reader_that_has_fallen_behind_lets_other_tasks_run(service):
+    async def turns_of_others(submission):
+        turns = []
+        async for _ in submission:
+            asyncio.get_running_loop().call_soon(turns.append, None)
+        return len(turns)
+
+    done = threading.Event()
+    submission = service.submit(service.prepare("the", SEEDED), streamed=True, on_done=done.set)
+    assert done.wait(60)
+    assert asyncio.run(turns_of_others(submission)) == 2 * SEEDED.max_tokens - 1
+
+
+def test_prompts_that_share_their_settings_still_draw_their_own_seeds(service):
+    params = SamplingParams(max_tokens=20, ignore_eos=True, repetition_penalty=1.2, temperature=2)
+    requests = service.prepare(["the"] * 2, params)
+    results = service.submit(requests).results()
+    assert results[0].token_ids != results[1].token_ids
+    for request, result in zip(requests, results, strict=True):
+        [alone] = service.submit(service.prepare("the", request.params)).results()
+        assert alone.token_ids == result.token_ids
+
+
 @contextlib.contextmanager
 def held_in_preparation(service):
     """Gives an event that is set once a request is held. It goes on when the block ends."""
     began, may_end, prepare = threading.Event(), threading.Event(), service.prepare
 
     def held(*arguments):
+        requests = prepare(*arguments)
         began.set()
         assert may_end.wait(60)
-        return prepare(*arguments)
+        return requests
 
     with mock.patch.object(service, "prepare", held):
         try:
@@ -161,12 +196,20 @@ def test_so_is_a_refused_prompt(service, no_cycle_collector):
     wait_until(lambda: prompt() is None, seconds=10)
 
 
-def test_closing_ends_the_preparing_threads(service):
+def test_closing_ends_every_thread(tiny_llama, tmp_path):
+    async def use(llm):
+        await llm.generate("the", SEEDED)
+        await llm.generate("the", SamplingParams(regex="a+", max_tokens=2))
+        with pytest.raises(RequestError, match="maximum context"):
+            await llm.generate("a" * 60_000)
+
     before = set(threading.enumerate())
-    asyncio.run(service.submit_async("the", SEEDED)).results()
+    llm = AsyncLLM(tiny_llama, cache_dir=tmp_path, disk_cache="1MiB")
+    asyncio.run(use(llm))
     started = set(threading.enumerate()) - before
-    assert any(thread.name.startswith("firstword-prepare") for thread in started)
-    service.close()
+    kinds = {"prepare", "prepare-slow", "grammar", "tokenize", "engine", "disk-read", "disk-write"}
+    assert kinds <= {t.name.removeprefix("firstword-").partition("_")[0] for t in started}
+    llm.close()
     wait_until(lambda: not any(thread.is_alive() for thread in started))
 
 
@@ -183,13 +226,13 @@ def test_closing_fails_a_request_that_is_being_prepared(service):
 
 
 def test_closing_fails_a_request_that_has_just_found_room(service, monkeypatch):
-    hand_over = service._preparing.submit
+    hand_over = service._quick_threads.submit
 
     def too_late(work):
         service.close()
         return hand_over(work)
 
-    monkeypatch.setattr(service._preparing, "submit", too_late)
+    monkeypatch.setattr(service._quick_threads, "submit", too_late)
     with pytest.raises(EngineError, match="shut down"):
         asyncio.run(service.submit_async("the", None))
 

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from firstword.errors import UnavailableError
 from firstword.server.launch import Server
 from firstword.server.state import ServerOptions
 from firstword.service.service import Service
@@ -59,10 +60,17 @@ def serving(model, settings=None, may_load=None, rewrite=None, **options):
         return Service(str(model), options, rewrite)
 
     server = Server(ServerOptions(port=0, drain_timeout_s=0, **settings or {}), load)
-    thread = threading.Thread(target=server.serve_until_stopped)
+
+    def serve():
+        try:
+            server.serve_until_stopped()
+        except UnavailableError as error:
+            endpoint.failure = error
+
+    endpoint, thread = Endpoint(server.url), threading.Thread(target=serve)
+    endpoint.state, endpoint.failure = server.state, None
     thread.start()
     try:
-        endpoint = Endpoint(server.url)
         if may_load is None:
             wait_until(lambda: server.state.service or server.should_exit)
             endpoint.service = server.state.service

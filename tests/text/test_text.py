@@ -29,6 +29,31 @@ def prompt_ids(llm, prompt):
     return llm.generate(prompt, SamplingParams(max_tokens=0))[0].prompt_token_ids
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["", "<|im_end|>"])
+@pytest.mark.parametrize("later", [[], CHAT[2:]], ids=["last", "earlier"])
+def test_tokenizing_stops_soon_after_the_context(smol, monkeypatch, start, later):
+    sizes, run = [], Tokenizer._run
+    monkeypatch.setattr(Tokenizer, "_run", lambda *given: sizes.append(given[1]) or run(*given))
+    with pytest.raises(RequestError, match="more than 8192 tokens"):
+        smol.chat([{"role": "user", "content": start + "12,3.5\n" * 80_000}, *later])
+    assert 0 < sum(sizes) <= 50_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", ["internationalization ", " " * 70 + "<|im_end|>", "世界é\n"])
+def test_counting_in_slices_refuses_no_text_that_fits(smol, unit):
+    tokenizer, texts = smol._service.tokenizer, []
+
+    def render(escape):
+        texts.append(f"<|im_start|>{escape(unit * (160_000 // len(unit)))}<|im_end|>")
+        return texts[0]
+
+    count = len(tokenizer.encode_rendered(render))
+    assert not tokenizer.surely_exceeds(texts[0], count)
+    assert tokenizer.surely_exceeds(texts[0], count - 200)
+
+
 def test_the_leading_space_stays(smol):
     [result] = smol.generate("Pets:", forced(max_tokens=2))
     assert (result.text, result.finish_reason) == (" cat cat", "length")

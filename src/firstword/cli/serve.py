@@ -8,7 +8,7 @@ import typer
 
 from firstword.cli.options import Model, with_engine_options
 from firstword.cli.terminal import notice
-from firstword.config import EngineOptions
+from firstword.config import EngineOptions, parse_bytes
 from firstword.errors import OptionError
 
 _DEFAULT_PORT = 8000
@@ -44,6 +44,9 @@ def serve(
     max_queue: Annotated[
         int, typer.Option(min=1, help="With this many waiting, further requests get 429.")
     ] = 256,
+    request_memory: Annotated[
+        str, typer.Option(metavar="SIZE", help="What all open requests may hold, besides KV.")
+    ] = "512MiB",
     drain_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that open requests get after SIGTERM.")
     ] = 30,
@@ -53,13 +56,15 @@ def serve(
     EngineOptions.resolve(options)  # refuse a mistake before taking the port
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise OptionError("--api-key is empty or has spaces around it.")
+    if not (request_bytes := parse_bytes(request_memory)):
+        raise OptionError("--request-memory must be a size such as 512MiB or 2GiB.")
 
     from firstword.server.launch import Server
     from firstword.server.state import ServerOptions
     from firstword.service.service import Service
 
     settings = ServerOptions(
-        host, port, api_key, tuple(cors_origin or ()), max_queue, drain_timeout
+        host, port, api_key, tuple(cors_origin or ()), max_queue, drain_timeout, request_bytes
     )
     # The engine takes the GIL back after each native call, and by default would wait 5 ms for it.
     sys.setswitchinterval(0.001)

@@ -79,10 +79,13 @@ class Router:
         """A request counts once on each replica, however many of its sequences wait there."""
         return sum(loop.num_waiting_requests for loop in self._loops)
 
-    def require_room(self, max_queue: int | None) -> None:
+    def require_room(self, max_queue: int | None, preparing: int = 0) -> None:
         for loop in self._loops:
             loop.require_running()
-        if max_queue is not None and (waiting := self.num_waiting_requests) >= max_queue:
+        if (
+            max_queue is not None
+            and (waiting := self.num_waiting_requests + preparing) >= max_queue
+        ):
             raise QueueFullError(f"{waiting} requests are waiting. Try again shortly.")
 
     def submit(self, jobs: list[Job], max_queue: int | None = None) -> None:
@@ -90,9 +93,7 @@ class Router:
             self.require_room(max_queue)
             if len(self._loops) == 1:
                 return self._loops[0].submit(jobs)
-            for _, choices in groupby(
-                jobs, lambda job: (job.sequence.salt, job.sequence.tokens[:])
-            ):
+            for _, choices in groupby(jobs, lambda job: (job.sequence.salt, job.sequence.prompt)):
                 self._route(list(choices))
 
     def _route(self, jobs: list[Job]) -> None:

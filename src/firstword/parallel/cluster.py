@@ -9,7 +9,7 @@ from dataclasses import asdict
 from firstword.config import EngineOptions
 from firstword.errors import FirstwordError, ModelError, UnavailableError
 from firstword.parallel.channel import Message
-from firstword.parallel.launch import find_mpiexec
+from firstword.parallel.launch import check_mpiexec
 from firstword.parallel.layout import RankLayout
 from firstword.parallel.mpi_job import MpiJob
 from firstword.worker.building import Setup
@@ -25,7 +25,7 @@ _OTHER_MODEL = (
 
 class Cluster:
     def __init__(self, model: str, options: EngineOptions, refresh: bool) -> None:
-        find_mpiexec()
+        check_mpiexec()
         self.layout, self._hosts = RankLayout.of(options), options.hosts
         self._order: Message = {"model": model, "options": options.spelled(), "refresh": refresh}
         self._changed = threading.Condition()
@@ -45,12 +45,15 @@ class Cluster:
         error = self.job.error
         return self._closed or (error and f"{error} The ranks are restarting.") or None
 
+    def require_open(self) -> None:
+        if self._closed:
+            raise UnavailableError(self._closed)
+
     def running_job(self) -> tuple[MpiJob, int]:
         """Waits through any restart. Gives the job, and how many restarts came before it."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or not self.job.error)
-            if self._closed:
-                raise UnavailableError(self._closed)
+            self.require_open()
             return self.job, self.restarts
 
     def close(self, reason: str = "The engine has been shut down.") -> None:

@@ -2,8 +2,10 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import socket
+import subprocess
 import sys
 import sysconfig
 
@@ -23,6 +25,16 @@ def find_mpiexec() -> str:
             "`pip install '.[cluster]'`."
         )
     return program
+
+
+def check_mpiexec() -> None:
+    """Refuses Open MPI's, which takes other options than MPICH's and its relatives'."""
+    version = subprocess.run([program := find_mpiexec(), "--version"], capture_output=True).stdout
+    if re.search(rb"Open ?(MPI|RTE)", version):
+        raise OptionError(
+            f"{program} is Open MPI's, but firstword needs MPICH's. Run `pip install mpich` in "
+            "this Python's environment, which puts one where it is found first."
+        )
 
 
 def own_address(hosts: tuple[str, ...]) -> str:

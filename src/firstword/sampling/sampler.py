@@ -4,7 +4,6 @@ import copy
 import hashlib
 import math
 import struct
-from array import array
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
@@ -42,30 +41,38 @@ class Sampler:
     ) -> None:
         """`params` must have the model's defaults and a seed filled in."""
         assert params.temperature is not None and params.top_p is not None
-        assert params.seed is not None
-        self.guide, self._params = guide, params
         top_k = min(max(params.top_k or 0, 0), 2**31 - 1)
         self._filters = params.temperature, top_k, params.top_p, params.min_p or 0.0
-        self._seed, self._choice, self._position = params.seed % 2**64, 0, len(prompt)
-        self._may_end_at = len(prompt) + params.min_tokens
         self._eos_ids = np.array(list(eos_ids), np.int32)
         self._bias_ids = np.array(list(params.logit_bias), np.int32)
         self._biases = np.array(list(params.logit_bias.values()), np.float32)
-
         self._repetition = params.repetition_penalty or 1.0
         self._penalized = bool(
             self._repetition != 1 or params.frequency_penalty or params.presence_penalty
         )
-        # These hold each token seen so far, how often the answer has used it, and its index.
-        self._seen = array("i", dict.fromkeys(prompt) if self._repetition != 1 else ())
-        self._counts = array("f", bytes(4 * len(self._seen)))
-        self._indexes = {token: index for index, token in enumerate(self._seen)}
+        self._begin(params, prompt, guide)
+
+    def _begin(self, params: SamplingParams, prompt: Sequence[int], guide: Guide | None) -> None:
+        assert params.seed is not None
+        self.guide, self._params = guide, params
+        self._seed, self._choice, self._position = params.seed % 2**64, 0, len(prompt)
+        self._may_end_at = len(prompt) + params.min_tokens
+        self._counts: dict[int, int] = {}  # how often the answer has used each token
+        # These are the prompt's other tokens. Forks share the array, so it is never changed.
+        self._prompt_only = np.unique(np.array(prompt if self._repetition != 1 else (), np.int32))
+
+    def for_prompt(
+        self, params: SamplingParams, prompt: Sequence[int], guide: Guide | None
+    ) -> "Sampler":
+        """Returns a sampler that shares this one's biases. `params` may differ only in the seed."""
+        twin = copy.copy(self)
+        twin._begin(params, prompt, guide)
+        return twin
 
     def fork(self) -> "Sampler":
         """Returns an independent copy that has the same noise ahead of it."""
         twin = copy.copy(self)
-        twin._seen, twin._counts = self._seen[:], self._counts[:]
-        twin._indexes = dict(self._indexes)
+        twin._counts = dict(self._counts)
         twin.guide = self.guide and self.guide.fork()
         return twin
 
@@ -107,23 +114,24 @@ class Sampler:
     def accept(self, token: int) -> None:
         self._position += 1
         if self._penalized:
-            if token not in self._indexes:
-                self._indexes[token] = len(self._seen)
-                self._seen.append(token)
-                self._counts.append(0)
-            self._counts[self._indexes[token]] += 1
+            if token not in self._counts:
+                self._prompt_only = self._prompt_only[self._prompt_only != token]
+            self._counts[token] = self._counts.get(token, 0) + 1
         if self.guide:
             self.guide.advance(token)
 
     def _edits(self) -> LogitEdits | None:
         params, guide, too_early = self._params, self.guide, self._position < self._may_end_at
-        if not (self._seen or params.logit_bias or too_early or guide):
+        used, unused = self._counts, self._prompt_only
+        if not (used or len(unused) or params.logit_bias or too_early or guide):
             return None
+        counts = np.zeros(len(used) + len(unused), np.float32)
+        counts[: len(used)] = np.fromiter(used.values(), np.float32)
         return LogitEdits(
             bias_ids=self._bias_ids,
             biases=self._biases,
-            seen_ids=np.array(self._seen, np.int32),
-            seen_counts=np.array(self._counts, np.float32),
+            seen_ids=np.concatenate([np.fromiter(used, np.int32), unused]),
+            seen_counts=counts,
             repetition_penalty=self._repetition,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,

@@ -53,6 +53,7 @@ class CacheSet:
         return all(c.blocks_needed(sequence, hit) <= share * c.pool.size for c, hit in pairs)
 
     def attach(self, sequence: Sequence, prefix: Prefix, waiting: list[Sequence]) -> None:
+        sequence.unshare()
         sequence.num_computed_tokens = prefix.length * BLOCK_TOKENS
         for cache, hit in zip(self.managers, prefix.hits, strict=True):
             cache.attach(sequence, hit)

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from firstword.request import Logprob
 from firstword.step import BLOCK_TOKENS, Draw
@@ -18,6 +18,7 @@ class Sequence:
     priority: int = 0  # a lower one goes first
     request: object = None  # the sequences of one request share its turn; None shares with nobody
 
+    prompt: list[int] = field(init=False)  # the choices of one prompt share this list
     prompt_length: int = field(init=False)
     arrival: int = 0
     is_running: bool = False  # it holds blocks; otherwise it waits, or has been removed
@@ -32,7 +33,16 @@ class Sequence:
     _hashes: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+        self.prompt, self.prompt_length = self.tokens, len(self.tokens)
+
+    def fork(self) -> "Sequence":
+        """Returns another choice of this new prompt, which costs next to nothing while it waits."""
+        return replace(self, in_flight=[], prompt_logprobs=[None])
+
+    def unshare(self) -> None:
+        """Copies what it shares with its forks. That must happen before it gains a token."""
+        if self.tokens is self.prompt:
+            self.tokens, self._hashes = list(self.tokens), list(self._hashes)
 
     @property
     def num_pending_tokens(self) -> int:

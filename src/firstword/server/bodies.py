@@ -8,9 +8,12 @@ from starlette.exceptions import HTTPException
 
 from firstword.errors import RequestError
 from firstword.server.reply import Framing
+from firstword.server.state import account_of
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_VALUES = 1_000_000  # parsing holds the GIL, which stalls the engine
+# A parsed body is charged for copies of its text, for each value, and for each list or object.
+_TEXT_COPIES, _VALUE_BYTES, _CONTAINER_BYTES = 8, 64, 200
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -34,13 +37,17 @@ B = TypeVar("B", bound=Body)
 
 async def read_body(request: Request, kind: type[B]) -> B:
     """Parses the body as JSON whatever its content type, since `curl -d` labels it a form."""
-    data = bytearray()
+    data, account = bytearray(), account_of(request)
     async for part in request.stream():
+        account.charge(len(part))
         data += part
         if len(data) > MAX_BODY_BYTES:
             raise HTTPException(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
-    if data.count(b",") + data.count(b"[") > MAX_BODY_VALUES:
+    commas, lists, objects = (data.count(mark) for mark in b",[{")
+    if commas + lists > MAX_BODY_VALUES:
         raise HTTPException(413, f"The body has more than {MAX_BODY_VALUES:,} values or commas.")
+    structure_bytes = commas * _VALUE_BYTES + (lists + objects) * _CONTAINER_BYTES
+    account.charge(len(data) * (_TEXT_COPIES - 1) + structure_bytes)
     return kind.parse(bytes(data))
 
 

@@ -1,20 +1,47 @@
 """Sends a reply, whole or as a stream, and stops its work when the client leaves."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Literal, TypeVar
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from firstword.request import Piece
 from firstword.server.api import Api
 from firstword.server.failures import classify
-from firstword.server.json_text import Json, to_json
+from firstword.server.json_text import Json, to_json_parts
 from firstword.server.reply import Reply
 from firstword.service.submission import Submission
 
 KEEP_ALIVE_S = 5.0
+_PART_CHARS = 1 << 20  # a longer reply is sent in parts, and is never in memory whole
+_LONG_PROMPT_TOKENS = 2048
+T = TypeVar("T")
 Ending = Literal["completed", "failed", "client left"]
+
+
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
+    """Awaits the work for a request whose body has been read, and cancels it if the client goes."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(watch())
+            try:
+                return await work
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if deadline.expired():
+            raise ClientDisconnect from None
+        raise
 
 
 class Delivery(Response):
@@ -38,21 +65,10 @@ class Delivery(Response):
         self._ending: Ending = "client left"  # unless the sending task gets to its end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def cancel_on_disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            work.cancel()
-
+        sending = self._stream(send) if self._streamed else self._whole(scope, receive, send)
         try:
-            async with asyncio.TaskGroup() as tasks:
-                sending = (
-                    self._stream(send) if self._streamed else self._whole(scope, receive, send)
-                )
-                work, watcher = (
-                    tasks.create_task(sending),
-                    tasks.create_task(cancel_on_disconnect()),
-                )
-                work.add_done_callback(lambda _: watcher.cancel())
+            with suppress(ClientDisconnect):
+                await while_connected(receive, sending)
         finally:
             self._pieces.close()
             self._on_end(self._ending)
@@ -60,13 +76,22 @@ class Delivery(Response):
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             pieces = [piece async for piece in self._pieces]
-            # Serializing a long prompt's log-probabilities would stall the event loop.
-            body = await asyncio.to_thread(lambda: to_json(self._reply.whole(pieces)))
-            response = Response(body, media_type="application/json")
-            self._ending = "completed"
+            # Serializing many log-probabilities would stall the event loop.
+            body = await asyncio.to_thread(self._reply.whole, pieces)
+            parts = to_json_parts(body, _PART_CHARS)
+            part = await asyncio.to_thread(next, parts, "")
         except Exception as error:
-            response, self._ending = self._api.error_response(error), "failed"
-        await response(scope, receive, send)
+            self._ending = "failed"
+            return await self._api.error_response(error)(scope, receive, send)
+        headers = [(b"content-type", b"application/json")]
+        if is_whole := len(part) < _PART_CHARS:
+            headers.append((b"content-length", b"%d" % len(part)))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while part:
+            await _write(send, part)
+            part = "" if is_whole else await asyncio.to_thread(next, parts, "")
+        self._ending = "completed"
+        await _write(send, "", more=False)
 
     async def _stream(self, send: Send) -> None:
         reply, framing = self._reply, self._reply.framing
@@ -75,15 +100,15 @@ class Delivery(Response):
         def framed(chunks: list[Json]) -> str:
             return "".join(map(framing.frame, chunks))
 
-        async def write(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        def text_of(piece: Piece) -> str:
+            return framed(reply.chunks(piece))
 
         async def keep_alive() -> None:
             nonlocal quiet
             while True:
                 await asyncio.sleep(KEEP_ALIVE_S)
                 if quiet and framing.keep_alive:
-                    await write(framing.keep_alive)
+                    await _write(send, framing.keep_alive)
                 quiet = True
 
         headers = [
@@ -95,15 +120,27 @@ class Delivery(Response):
         keeping_alive = asyncio.create_task(keep_alive())
         try:
             if chunks := reply.first_chunks():
-                await write(framed(chunks))
+                await _write(send, framed(chunks))
             async for piece in self._pieces:
-                if chunks := reply.chunks(piece):
+                is_slow = _is_large(piece)
+                if text := await asyncio.to_thread(text_of, piece) if is_slow else text_of(piece):
                     quiet = False
-                    await write(framed(chunks))
+                    await _write(send, text)
             last, self._ending = reply.last_chunks(), "completed"
         except Exception as error:
             last = reply.failure_chunks(self._api.error_body(classify(error)))
             self._ending = "failed"
         finally:
             keeping_alive.cancel()
-        await write(framed(last) + framing.end, more=False)
+        await _write(send, framed(last) + framing.end, more=False)
+
+
+def _is_large(piece: Piece) -> bool:
+    """Returns whether shaping the piece may take long enough to stall the event loop."""
+    ends_logprobs = piece.result and piece.result.logprobs  # some APIs repeat them at the end
+    has_long_prompt = len(piece.prompt_token_ids or ()) > _LONG_PROMPT_TOKENS
+    return bool(piece.prompt_logprobs or ends_logprobs or has_long_prompt)
+
+
+async def _write(send: Send, text: str, more: bool = True) -> None:
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": more})

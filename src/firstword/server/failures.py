@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from starlette.exceptions import HTTPException
 
 from firstword.errors import EngineError, QueueFullError, RequestError, UnavailableError
+from firstword.service.budget import TooLargeError
 
 log = logging.getLogger("firstword")
+
+_STATUSES = {TooLargeError: 413, QueueFullError: 429, UnavailableError: 503}
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ def classify(error: Exception) -> HttpFailure:
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     elif isinstance(error, EngineError):
-        status = {QueueFullError: 429, UnavailableError: 503}.get(type(error), 500)
+        status = _STATUSES.get(type(error), 500)
     else:
         log.error("A request failed", exc_info=error)
         status, message = 500, "An internal error ended this request. The server's log has more."

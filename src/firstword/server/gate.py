@@ -14,7 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from firstword.server.api import Api, Credential
 from firstword.server.monitor import web
-from firstword.server.state import State
+from firstword.server.state import ACCOUNT, State
+from firstword.service.budget import Account
 
 log = logging.getLogger("firstword")
 
@@ -53,6 +54,7 @@ class Gate:
             status = message.get("status", status)
             await send(message)
 
+        account = scope[ACCOUNT] = Account(self._state.budget)
         self._state.open_requests += 1
         try:
             self._check_key(scope, api.credential)
@@ -65,6 +67,7 @@ class Gate:
                 raise
             await api.error_response(error)(scope, receive, send_and_note_status)
         finally:
+            account.close()
             self._state.open_requests -= 1
             if status == 429:
                 self._state.live.refusals += 1

@@ -4,13 +4,12 @@ from fastapi import Request, Response
 
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
-from firstword.server.delivery import Delivery, Ending
+from firstword.server.delivery import Delivery, Ending, while_connected
 from firstword.server.gate import add_to_log_line, api_of
 from firstword.server.reply import Reply
-from firstword.server.state import state_of
+from firstword.server.state import account_of, state_of
 
 MAX_ANSWERS = 2048
-MAX_WEIGHT = 16_000_000  # bounds the memory that a request's prompts hold, in token ids
 
 
 async def generate(
@@ -30,14 +29,15 @@ async def generate(
         state.live.observe(reply.results, service)
         add_to_log_line(request, _summary(reply) if ending == "completed" else ending)
 
-    pieces = await service.submit_async(
+    submitting = service.submit_async(
         prompts,
         params,
         streamed=streamed,
         with_progress=streamed and reply.wants_progress,
         max_queue=state.options.max_queue,
-        max_weight=MAX_WEIGHT,
+        account=account_of(request),
     )
+    pieces = await while_connected(request.receive, submitting)
     return Delivery(pieces, reply, api=api_of(request), streamed=streamed, on_end=on_end)
 
 

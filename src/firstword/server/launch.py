@@ -11,18 +11,23 @@ from types import FrameType
 
 import uvicorn
 
-from firstword.errors import OptionError
+from firstword.errors import OptionError, UnavailableError
 from firstword.server.app import create_app
+from firstword.server.connection import Connection
 from firstword.server.state import ServerOptions, State
 from firstword.service.service import Service
 
 log = logging.getLogger("firstword")
 
+_BACKLOG = 2048
+# Few connections are accepted at a time, so that a burst cannot use up the spare descriptors.
+_ACCEPTED_AT_ONCE = 8
+
 
 def _bind(options: ServerOptions) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(options.host, options.port)[0]
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as cause:
         reason = str(getattr(cause, "strerror", cause)).partition(" (while")[0]
         raise OptionError(
@@ -53,6 +58,8 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="off",
+            http=Connection,
+            backlog=_ACCEPTED_AT_ONCE,
             ws="none",
             # Longer than clients and proxies keep idle connections, so that they close them first.
             timeout_keep_alive=75,
@@ -78,6 +85,19 @@ class Server(uvicorn.Server):
         self.state.service = service
         log.info("Serving the OpenAI API at %s/v1", self.url)
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._listener.listen(_BACKLOG)  # asyncio has set it to the number accepted at once
+
+    async def on_tick(self, counter: int) -> bool:
+        """Ends the server if its engine has stopped for good, so that a supervisor restarts it."""
+        try:
+            if self.state.service:
+                self.state.service.require_running()
+        except UnavailableError as error:
+            self._failure, self.should_exit = error, True
+        return await super().on_tick(counter)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Starts draining at the first signal, and stops waiting for requests at the second."""
         self.force_exit, self.should_exit = self.should_exit, True
@@ -86,6 +106,9 @@ class Server(uvicorn.Server):
         state = self.state
         state.draining = True
         deadline = time.monotonic() + state.options.drain_timeout_s
+        for connection in list(self.server_state.connections):
+            if isinstance(connection, Connection) and connection.is_uploading:
+                connection.drop()  # it would be refused at the end of its upload
         if state.open_requests:
             log.info("Shutting down after %d open requests.", state.open_requests)
         while state.open_requests and time.monotonic() < deadline and not self.force_exit:

@@ -7,7 +7,10 @@ from starlette.requests import Request
 from firstword.errors import UnavailableError
 from firstword.server.monitor.live import Live
 from firstword.server.monitor.metrics import Metrics
+from firstword.service.budget import Account, Budget
 from firstword.service.service import Service
+
+ACCOUNT = "firstword.account"  # a key in a request's ASGI scope
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class ServerOptions:
     cors_origins: tuple[str, ...] = ()
     max_queue: int = 256
     drain_timeout_s: float = 30
+    request_memory_bytes: int = 512 << 20
 
 
 @dataclass
@@ -29,6 +33,10 @@ class State:
     open_requests: int = 0
     metrics: Metrics = field(default_factory=Metrics)
     live: Live = field(default_factory=Live)
+    budget: Budget = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.budget = Budget(self.options.request_memory_bytes)
 
     def ready(self) -> Service:
         """Returns the service, or raises if it cannot take requests."""
@@ -38,6 +46,12 @@ class State:
             raise UnavailableError("The server is shutting down.")
         self.service.require_running()
         return self.service
+
+
+def account_of(request: Request) -> Account:
+    """Returns the request's part of the budget, which the gate closes when the request ends."""
+    account: Account = request.scope[ACCOUNT]
+    return account
 
 
 def state_of(request: Request) -> State:

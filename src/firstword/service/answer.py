@@ -1,13 +1,15 @@
 """Turns one job's tokens into pieces of text and a result."""
 
-from collections.abc import Callable
-
 from firstword.engine.job import Job
 from firstword.request import FinishReason, Logprob, Piece, PrefillProgress, Result
+from firstword.service.budget import logprob_bytes
 from firstword.service.preparation import Request
+from firstword.service.submission import Submission
 from firstword.text.detokenizer import Detokenizer, StopMatcher
 from firstword.text.parser import Parser, whole_calls
 from firstword.text.tokenizer import Tokenizer
+
+_TOKEN_BYTES = 120  # a generated token's number and text, and their places in several lists
 
 
 class Answer:
@@ -19,13 +21,16 @@ class Answer:
         tokenizer: Tokenizer,
         *,
         choice: int,
-        sink: Callable[[Piece | Exception], None],
+        prompt_token_ids: list[int],
+        submission: Submission,
         streamed: bool,
         with_progress: bool,
     ) -> None:
         params, answer_format = request.params, request.answer_format
         self._choice, self._params, self._eos_ids = choice, params, request.eos_ids
-        self._sink, self._streamed, self._with_progress = sink, streamed, with_progress
+        self._sink, self._account = submission.put, submission.account
+        self._streamed, self._with_progress = streamed, with_progress
+        self._prompt_token_ids = prompt_token_ids
         self._detokenizer = Detokenizer(tokenizer)
         self._control, self._markers = tokenizer.control, answer_format.markers
         self._parser, self._stops = Parser(answer_format), StopMatcher(params.stop)
@@ -43,6 +48,7 @@ class Answer:
             self._sink(piece)
 
     def take(self, token: int, logprob: Logprob | None) -> bool:
+        self._account.charge(_TOKEN_BYTES + logprob_bytes(self._params.logprobs), running=True)
         self._tokens.append(token)
         if logprob:
             self._logprobs.append(logprob)
@@ -77,7 +83,7 @@ class Answer:
         piece.result = Result(
             text="".join(self._texts),
             token_ids=self._tokens,
-            prompt_token_ids=sequence.tokens[: sequence.prompt_length],
+            prompt_token_ids=self._prompt_token_ids,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             timings=job.timings(),
             choice=self._choice,
@@ -103,6 +109,6 @@ class Answer:
         if self._params.logprobs is not None:
             piece.logprobs = self._logprobs[tokens:]
         if tokens == 0:
-            piece.prompt_token_ids = job.sequence.tokens[: job.sequence.prompt_length]
+            piece.prompt_token_ids = self._prompt_token_ids
             piece.prompt_logprobs = job.prompt_logprobs()
         return piece

@@ -1,9 +1,11 @@
 """Checks what a caller asks for, and turns it into tokens and a task."""
 
+import copy
 import secrets
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from firstword.config import EngineOptions
@@ -12,7 +14,9 @@ from firstword.engine.tasks import Generate, Score
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
 from firstword.sampling.sampler import Sampler
+from firstword.service.budget import Account, logprob_bytes
 from firstword.service.defaults import Defaults
+from firstword.structured.guide import Guide
 from firstword.text.parser import AnswerFormat
 from firstword.text.prompts import Chat, PromptBuilder, as_chat, as_list
 
@@ -20,6 +24,10 @@ if TYPE_CHECKING:
     from firstword.structured.guidance import Guidance
 
 _COMPLETION_TOKENS = 16  # the default length of an answer to a plain prompt, as with OpenAI
+# These sizes are charged to a request's account.
+_ANSWER_BYTES = 4000  # a job with its sampler, parser and result
+_PROMPT_TOKEN_BYTES = 56  # the number, and its places in the prompt and in the results
+_RUNNING_TOKEN_BYTES = 12  # a running answer's copy of a prompt's token, and its block tables
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -33,12 +41,18 @@ class Request:
     params: SamplingParams
     answer_format: AnswerFormat
     eos_ids: frozenset[int]
+    running_bytes: int  # what each answer holds only while it runs
 
-    @property
-    def weight(self) -> int:
-        """The memory that its answers will hold of the prompt, in units of one token id."""
-        top = self.params.prompt_logprobs
-        return len(self.tokens) * self.params.n * (1 if top is None else 8 * (1 + top))
+
+@dataclass
+class _Shared:
+    """What the prompts that have the same SamplingParams hold only once."""
+
+    params: SamplingParams
+    has_seed: bool  # without one, each prompt draws its own
+    eos_ids: frozenset[int]
+    sampler: Sampler
+    guide: tuple[AnswerFormat, Guide] | None = None  # the latest, and the format that it is for
 
 
 def one_chat(messages: object, params: SamplingParams | None) -> Chat:
@@ -68,32 +82,54 @@ class Preparer:
             )
             return self._guidance
 
-    def prepare(self, prompts: object, params: Params) -> list[Request]:
+    def close(self) -> None:
+        self._prompts.tokenizer.end_thread()
+        if self._guidance:
+            self._guidance.compiler.close()
+
+    def prepare(self, prompts: object, params: Params, account: Account) -> list[Request]:
         listed = as_list(prompts)
         each = (
             params if isinstance(params, Sequence) else [params or SamplingParams()] * len(listed)
         )
         if len(each) != len(listed) or not all(isinstance(p, SamplingParams) for p in each):
             raise RequestError("Give one SamplingParams, or one for each prompt.", "params")
-        return [self._prepare(*pair) for pair in zip(listed, each, strict=True)]
+        shared: dict[int, _Shared] = {}
+        requests = []
+        for prompt, given in zip(listed, each, strict=True):
+            if id(given) not in shared:
+                shared[id(given)] = self._share(given)
+            requests.append(self._prepare(prompt, shared[id(given)], account))
+        return requests
 
-    def _prepare(self, prompt: object, params: SamplingParams) -> Request:
-        self._prompts.checked_ids(list(params.logit_bias), "logit_bias")
-        params = self._defaults.fill(params, self._options.reasoning_effort)
-        tokens, answer_format = self._prompts.encode(prompt, params)
+    def _share(self, given: SamplingParams) -> _Shared:
+        self._prompts.checked_ids(list(given.logit_bias), "logit_bias")
+        params = self._defaults.fill(given, self._options.reasoning_effort)
+        eos_ids = frozenset() if params.ignore_eos else self._defaults.eos_ids
+        return _Shared(params, given.seed is not None, eos_ids, Sampler(params, (), eos_ids))
+
+    def _prepare(self, prompt: object, shared: _Shared, account: Account) -> Request:
+        account.require_open()
+        params, eos_ids = shared.params, shared.eos_ids
+        if not shared.has_seed:
+            params = copy.copy(params)  # `replace` would check and copy the biases again
+            params._set("seed", secrets.randbits(63))
+        # Huge texts are tokenized one at a time, so that memory need only be there.
+        require_room = partial(account.require_room, running=True)
+        tokens, answer_format = self._prompts.encode(prompt, params, require_room)
         context, wanted, is_chat = self._max_context, params.max_tokens, as_chat(prompt)
         if wanted is None:
             unlimited = is_chat or answer_format.constrained
             wanted = context if unlimited else max(_COMPLETION_TOKENS, params.min_tokens)
         if len(tokens) + min(wanted, 1) > context:
             raise self._prompts.too_long(str(len(tokens)), "messages" if is_chat else "prompt")
-        guided = answer_format.constrained or answer_format.tools
-        guide = self.guidance().guide(params, answer_format) if guided else None
-        eos_ids = frozenset() if params.ignore_eos else self._defaults.eos_ids
+        answer_bytes = _ANSWER_BYTES + len(tokens) * logprob_bytes(params.prompt_logprobs)
+        account.charge(len(tokens) * _PROMPT_TOKEN_BYTES + params.n * answer_bytes)
+        guide = self._guide(shared, answer_format, account)
         task: Task = Score()
         if wanted:
             task = Generate(
-                sampler=Sampler(params, tokens, eos_ids, guide),
+                sampler=shared.sampler.for_prompt(params, tokens, guide),
                 max_length=min(len(tokens) + wanted, context),
                 eos_ids=eos_ids,
                 wants_logprobs=params.logprobs is not None,
@@ -105,7 +141,18 @@ class Preparer:
             params=params,
             answer_format=answer_format,
             eos_ids=eos_ids,
+            running_bytes=len(tokens) * _RUNNING_TOKEN_BYTES + (guide.nbytes if guide else 0),
         )
+
+    def _guide(
+        self, shared: _Shared, answer_format: AnswerFormat, account: Account
+    ) -> Guide | None:
+        if not (answer_format.constrained or answer_format.tools):
+            return None
+        if not shared.guide or shared.guide[0] != answer_format:
+            guide = self.guidance().guide(shared.params, answer_format, account.require_open)
+            shared.guide = answer_format, guide
+        return shared.guide[1]
 
     def _salt(self, params: SamplingParams) -> bytes | None:
         if self._options.prefix_cache:

@@ -1,13 +1,15 @@
 """The one way in to a loaded model: prepare requests, submit them, and read statistics."""
 
 import asyncio
-import math
+import heapq
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
+from typing import TypeVar
 
 from firstword.config import EngineOptions
 from firstword.disk_cache.cache import DiskCache
@@ -15,10 +17,12 @@ from firstword.disk_cache.store import KVStore
 from firstword.engine.engine import Engine
 from firstword.engine.job import Job
 from firstword.engine.router import Router
-from firstword.errors import RequestError
+from firstword.errors import UnavailableError
+from firstword.request import SamplingParams
 from firstword.scheduling import sequence
 from firstword.scheduling.scheduler import DEFAULT_SLOWDOWN, Scheduler
 from firstword.service.answer import Answer
+from firstword.service.budget import Account
 from firstword.service.drafting import open_with_drafters
 from firstword.service.model import OpenModel, Rewrite
 from firstword.service.preparation import Params, Preparer, Request
@@ -27,8 +31,12 @@ from firstword.service.submission import LoopWaker, Submission
 
 # With replicas for prefill, the others see only the ends of prompts, which need not slow them.
 _DECODER_SLOWDOWN = 1.1
-# These are enough that quick requests pass those that wait for a grammar or a long text.
-_PREPARING_THREADS = 16
+# Requests with a grammar or much data have threads of their own, so that plain ones pass them.
+# Those are few, since each one that runs Python makes the engine wait longer for the GIL.
+_QUICK_THREADS, _SLOW_THREADS = 16, 4
+_MUCH_DATA_BYTES = 1 << 20
+
+T = TypeVar("T")
 
 
 class Service:
@@ -43,7 +51,9 @@ class Service:
         self.prompts, self.defaults, self.setup = opened.prompts, opened.defaults, opened.setup
         self.tokenizer, self._cluster = opened.prompts.tokenizer, opened.cluster
         self._preparer = Preparer(self.prompts, self.defaults, self.options, self.setup.max_context)
-        self._preparing = ThreadPoolExecutor(_PREPARING_THREADS, "firstword-prepare")
+        self._quick_threads = ThreadPoolExecutor(_QUICK_THREADS, "firstword-prepare")
+        self._slow_threads = ThreadPoolExecutor(_SLOW_THREADS, "firstword-prepare-slow")
+        self._preparing: set[Account] = set()  # these requests count as waiting
         self._waker = LoopWaker()
         self._disk_cache = _open_disk_cache(opened, self.options)
         engines = [
@@ -54,7 +64,9 @@ class Service:
 
         # These run in reverse. The cluster must close first, as an engine may be waiting for it.
         closing = ExitStack()
-        closing.callback(self._preparing.shutdown, wait=False)
+        closing.callback(self._preparer.close)
+        closing.callback(self._quick_threads.shutdown, wait=False)
+        closing.callback(self._slow_threads.shutdown, wait=False)
         if self._disk_cache:
             closing.callback(self._disk_cache.close)
         closing.callback(self._router.close)
@@ -69,11 +81,17 @@ class Service:
             self._preparer.guidance()
 
     def require_running(self) -> None:
+        """Raises if the service has stopped for good."""
+        if self._cluster:
+            self._cluster.require_open()
         self._router.require_room(max_queue=None)
 
-    def prepare(self, prompts: object, params: Params) -> list[Request]:
+    def prepare(
+        self, prompts: object, params: Params, account: Account | None = None
+    ) -> list[Request]:
         """Checks and tokenizes every prompt, so that a bad one is refused before any is run."""
-        return self._preparer.prepare(prompts, params)
+        self.require_running()
+        return self._preparer.prepare(prompts, params, account or Account())
 
     def submit(
         self,
@@ -82,7 +100,8 @@ class Service:
         streamed: bool = False,
         with_progress: bool = False,
         max_queue: int | None = None,
-        max_weight: float = math.inf,
+        account: Account | None = None,
+        arrived_at: float | None = None,
         on_done: Callable[[], None] | None = None,
     ) -> Submission:
         """Starts the requests' answers, which are numbered through all of them as `choice`.
@@ -91,37 +110,37 @@ class Service:
         engine's thread, when all the answers have finished or one has failed. `with_progress` adds
         a `PrefillProgress` piece after each step that leaves part of a prompt to do.
         """
-        if sum(request.weight for request in requests) > max_weight:
-            raise RequestError(
-                "These prompts, times n and their log-probabilities, are too large for one "
-                "request. Send fewer at a time.",
-                "prompt",
-            )
-        submission = Submission(sum(request.params.n for request in requests), self._waker, on_done)
+        account, arrived_at = account or Account(), arrived_at or time.perf_counter()
+        each = [request.running_bytes for request in requests for _ in range(request.params.n)]
+        account.charge(sum(heapq.nlargest(self.setup.step_rows, each)))  # no more run at a time
+        submission = Submission(len(each), self._waker, account, on_done)
         jobs: list[Job] = []
         turn = object()  # all these answers together get one request's share of the engine
         for request in requests:
-            params, shelf = request.params, None
+            params = request.params
+            prompt = sequence.Sequence(
+                request.tokens,
+                request.salt,
+                params.prompt_logprobs,
+                priority=params.priority,
+                request=turn,
+            )
+            shelf = self._disk_cache.look_up(prompt) if self._disk_cache else None
+            prompt_token_ids = list(request.tokens)  # the caller may change it
             for index in range(params.n):
                 answer = Answer(
                     request,
                     self.tokenizer,
                     choice=len(jobs),
-                    sink=submission.put,
+                    prompt_token_ids=prompt_token_ids,
+                    submission=submission,
                     streamed=streamed,
                     with_progress=with_progress,
                 )
-                prompt = sequence.Sequence(
-                    list(request.tokens),
-                    request.salt,
-                    params.prompt_logprobs,
-                    priority=params.priority,
-                    request=turn,
-                )
-                if self._disk_cache and shelf is None:
-                    shelf = self._disk_cache.look_up(prompt)
-                jobs.append(Job(prompt, request.task.for_choice(index), answer, shelf))
-        submission.abort = partial(self._router.abort, jobs)
+                task = request.task.for_choice(index)
+                jobs.append(Job(prompt.fork(), task, answer, shelf, arrived_at))
+        submission.abort = partial(_abort, self._router, list(map(weakref.ref, jobs)))
+        self._preparing.discard(account)  # the router counts it from here on
         try:
             self._router.submit(jobs, max_queue)
         except BaseException:  # with several replicas, some of the jobs may have been taken
@@ -137,37 +156,63 @@ class Service:
         streamed: bool = False,
         with_progress: bool = False,
         max_queue: int | None = None,
-        max_weight: float = math.inf,
+        account: Account | None = None,
     ) -> Submission:
-        """Runs `prepare` and `submit` on another thread, since they would stall an event loop."""
+        """Runs `prepare` and `submit` on another thread, since they would stall an event loop.
+
+        Cancelling it closes the account, which ends the preparation at its next part.
+        """
+        account, arrived_at = account or Account(), time.perf_counter()
 
         def prepare_and_submit() -> Submission:
             self._router.require_room(max_queue)  # the queue may have filled while this one waited
-            requests = self.prepare(prompts, params)
             return self.submit(
-                requests,
+                self.prepare(prompts, params, account),
                 streamed=streamed,
                 with_progress=with_progress,
                 max_queue=max_queue,
-                max_weight=max_weight,
+                account=account,
+                arrived_at=arrived_at,
             )
 
-        self._router.require_room(max_queue)
+        self._router.require_room(max_queue, len(self._preparing))
+        self._preparing.add(account)
+        submitted = None
         try:
-            submitted = self._preparing.submit(prepare_and_submit)
-        except RuntimeError:  # it may have just been closed, which stops the engines first
-            self.require_running()
-            raise
-        try:
+            submitted = self._hand_over(prepare_and_submit, account, _has_grammar(params))
             return await asyncio.wrap_future(submitted)
         except asyncio.CancelledError:
-            submitted.add_done_callback(_close_abandoned)
+            account.close()
+            if submitted:
+                submitted.add_done_callback(_close_abandoned)
             raise
         finally:
+            self._preparing.discard(account)
             del submitted  # its error refers to this frame, and that cycle would keep the prompts
 
+    async def run_async(self, work: Callable[[], T], account: Account) -> T:
+        """Does other work for a request, such as tokenizing, on the threads that prepare."""
+        return await asyncio.wrap_future(self._hand_over(work, account, has_grammar=False))
+
+    def _hand_over(self, work: Callable[[], T], account: Account, has_grammar: bool) -> Future[T]:
+        is_slow = has_grammar or account.held_bytes > _MUCH_DATA_BYTES
+        try:
+            return (self._slow_threads if is_slow else self._quick_threads).submit(work)
+        except RuntimeError:
+            raise UnavailableError("The engine has been shut down.") from None
+
     def stats(self) -> Stats:
-        return Stats(self._router, self._cluster, self._disk_cache)
+        return Stats(self._router, self._cluster, self._disk_cache, len(self._preparing))
+
+
+def _has_grammar(params: Params) -> bool:
+    each = params if isinstance(params, Sequence) else [params]
+    return any(isinstance(p, SamplingParams) and (p._constraint or p.tools) for p in each)
+
+
+def _abort(router: Router, jobs: list[weakref.ref[Job]]) -> None:
+    """The references are weak so that a finished answer's memory does not wait for the others."""
+    router.abort([job for reference in jobs if (job := reference())])
 
 
 def _close_abandoned(submitted: Future[Submission]) -> None:

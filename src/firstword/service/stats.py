@@ -28,7 +28,11 @@ class Stats:
     """The attributes are cheap and are read at once. The methods look when they are called."""
 
     def __init__(
-        self, router: Router, cluster: "Cluster | None", disk_cache: DiskCache | None
+        self,
+        router: Router,
+        cluster: "Cluster | None",
+        disk_cache: DiskCache | None,
+        num_preparing: int,
     ) -> None:
         self._engines = router.engines
         total = Counter(kv_used_bytes=0, kv_cached_bytes=0, kv_capacity_bytes=0)
@@ -48,7 +52,7 @@ class Stats:
         # These are summed over replicas. The metrics and the web page know them by these keys.
         self.totals: dict[str, float] = {
             **total,
-            "waiting": router.num_waiting,
+            "waiting": router.num_waiting + num_preparing,
             "kv_usage": total["kv_used_bytes"] / max(1, total["kv_capacity_bytes"]),
             "disk_hit_tokens": sum(e.disk.hit_tokens for e in self._engines if e.disk),
             "disk_written_bytes": disk_cache.written_bytes if disk_cache else 0,

@@ -8,7 +8,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Self
 
+from firstword.errors import EngineError, QueueFullError
 from firstword.request import Piece, Result
+from firstword.service.budget import Account, TooLargeError
+
+_PIECE_BYTES = 700  # an unread piece, without the tokens that its answer holds anyway
 
 
 class LoopWaker:
@@ -16,7 +20,7 @@ class LoopWaker:
 
     def __init__(self) -> None:
         self._due: dict[asyncio.AbstractEventLoop, set[asyncio.Event]] = defaultdict(set)
-        self._lock = threading.Lock()  # the engines of all replicas share it
+        self._lock = threading.RLock()  # all engines share it, and so does any `close`
 
     def add(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
         with self._lock:
@@ -38,30 +42,57 @@ def _set_all(events: Iterable[asyncio.Event]) -> None:
 class Submission:
     """The answers to some requests. Iterate over it with `for` or `async for` to get their pieces.
 
-    Iteration raises the first error of any answer. Closing it, as `with` does, stops whatever is
-    unfinished. Pieces wait in a queue of its own, so a slow reader delays nobody else.
+    The first error of any answer stops the others, and iteration raises it from then on. Closing
+    it, as `with` does, stops whatever is unfinished. Pieces wait in a queue of its own, so a slow
+    reader delays nobody else. They are charged to `account` until they are read.
     """
 
     def __init__(
-        self, answers: int, waker: LoopWaker, on_done: Callable[[], None] | None = None
+        self,
+        answers: int,
+        waker: LoopWaker,
+        account: Account,
+        on_done: Callable[[], None] | None = None,
     ) -> None:
-        self.abort: Callable[[], None] | None = None  # the service sets it once there are jobs
+        self.abort: Callable[[], None] = lambda: None  # the service sets it once there are jobs
+        self.account, self._starting_bytes = account, account.held_bytes
         self._answers, self._unread = answers, answers
         self._waker, self._on_done = waker, on_done
         self._events: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()
         self._results: list[Result] = []
+        self._has_failed = False
         self._async_reader: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
 
     def put(self, event: Piece | Exception) -> None:
         """Engines call this on their own threads."""
-        failed = isinstance(event, Exception)
-        if not isinstance(event, Exception) and event.result:
-            self._results.append(event.result)
+        if self._has_failed:
+            return
+        if isinstance(event, Exception):
+            self._fail(event)
+        else:
+            try:
+                self.account.charge(_PIECE_BYTES, running=True)
+            except EngineError as error:
+                return self.put(error)
+            if event.result:
+                self._results.append(event.result)
         self._events.put(event)
         if self._async_reader:
             self._waker.add(*self._async_reader)
-        if self._on_done and (failed or len(self._results) == self._answers):
+        if self._on_done and (self._has_failed or len(self._results) == self._answers):
             self._on_done()
+
+    def _fail(self, error: Exception) -> None:
+        self._has_failed = True
+        self.abort()
+        self._results.clear()
+        if isinstance(error, TooLargeError | QueueFullError):
+            # Others need the memory now, and its reader may never come back.
+            error.__traceback__ = None  # its frames hold the jobs of a whole step
+            with suppress(queue.Empty):
+                while True:
+                    self._events.get_nowait()
+            self.account.refund(self.account.held_bytes - self._starting_bytes)
 
     def results(self) -> list[Result]:
         """Waits for all the answers, and gives them in the order of their requests and choices."""
@@ -77,9 +108,8 @@ class Submission:
         return self.results()
 
     def close(self) -> None:
-        abort, self.abort = self.abort, None  # it holds the jobs, which refer back to this
-        if abort and self._unread:
-            abort()
+        if len(self._results) < self._answers:
+            self.put(EngineError("These answers were closed before they had finished."))
 
     def __enter__(self) -> Self:
         return self
@@ -95,11 +125,11 @@ class Submission:
             raise StopIteration
         event = self._events.get()
         if isinstance(event, Exception):
+            self._events.put(event)  # nothing follows it, so a later call would wait for ever
             raise event
+        self.account.refund(_PIECE_BYTES)
         if event.result:
             self._unread -= 1
-        if not self._unread:
-            self.close()
         return event
 
     def __aiter__(self) -> Self:
@@ -111,6 +141,8 @@ class Submission:
         # The reader is known before the queue is looked at, so no piece can slip in between.
         self._async_reader = self._async_reader or (asyncio.get_running_loop(), asyncio.Event())
         _, has_news = self._async_reader
+        if not self._events.empty():
+            await asyncio.sleep(0)  # a reader that has fallen behind must not keep the loop
         while self._events.empty():
             has_news.clear()
             await has_news.wait()

@@ -1,5 +1,7 @@
 """Prompt lookup: drafts what followed when the text's last few tokens came up before."""
 
+from weakref import WeakValueDictionary
+
 from firstword.scheduling.sequence import Sequence
 from firstword.speculation.drafter import Acceptance, Draft, DraftBudget
 
@@ -14,15 +16,31 @@ def _level(matched: int) -> int:
     return _LEVELS[min(matched, len(_LEVELS) - 1)]
 
 
+class _Index:
+    """Says where each run of a few tokens was last continued, within one stretch of a text."""
+
+    def __init__(self, start: int) -> None:
+        self.followers: dict[tuple[int, ...], int] = {}
+        self.end = start
+
+    def extend(self, tokens: list[int], limit: int) -> None:
+        end = min(limit, self.end + _INDEXED_A_STEP)
+        for position in range(self.end, end):
+            for length in _KEY_LENGTHS:
+                if length <= position:
+                    self.followers[tuple(tokens[position - length : position])] = position
+        self.end = end
+
+
 class _History:
     """An index of one sequence, and the earlier place that its end now repeats."""
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, sequence: Sequence, prompt_index: _Index) -> None:
+        tokens, self._prompt_length = sequence.tokens, sequence.prompt_length
         self.tokens, self.acceptance = tokens, Acceptance(_PRIORS)
         self.source = self.matched = 0  # it drafts tokens[source], after `matched` equal ones
         self._seen = len(tokens)
-        self._followers: dict[tuple[int, ...], int] = {}  # where each key was last continued
-        self._indexed = 0
+        self._prompt_index, self._answer_index = prompt_index, _Index(sequence.prompt_length)
 
     def update(self) -> None:
         # Whether or not the draft was sent, the next token says if it was right.
@@ -34,23 +52,17 @@ class _History:
         if len(self.tokens) - self._seen > 2 * len(_LEVELS):
             self.matched = 0
         self._seen = len(self.tokens)
-        self._index()
+        self._prompt_index.extend(self.tokens, self._prompt_length)
+        self._answer_index.extend(self.tokens, len(self.tokens))
         if self.matched < _KEY_LENGTHS[0]:
             self._search()
-
-    def _index(self) -> None:
-        tokens, followers = self.tokens, self._followers
-        end = min(len(tokens), self._indexed + _INDEXED_A_STEP)
-        for position in range(self._indexed, end):
-            for length in _KEY_LENGTHS:
-                if length <= position:
-                    followers[tuple(tokens[position - length : position])] = position
-        self._indexed = end
 
     def _search(self) -> None:
         tokens = self.tokens
         for length in _KEY_LENGTHS:
-            if length > self.matched and (source := self._followers.get(tuple(tokens[-length:]))):
+            key = tuple(tokens[-length:])
+            source = self._answer_index.followers.get(key) or self._prompt_index.followers.get(key)
+            if length > self.matched and source:
                 matched, most = 0, min(source, len(_LEVELS))
                 while matched < most and tokens[source - 1 - matched] == tokens[-1 - matched]:
                     matched += 1
@@ -65,13 +77,16 @@ class _History:
 class LookupDrafter:
     def __init__(self) -> None:
         self._histories: dict[Sequence, _History] = {}
+        # The choices of a prompt share its index. It is keyed by the identity of their list.
+        self._prompt_indexes = WeakValueDictionary[int, _Index]()
 
     def propose(self, drafts: list[Draft], budget: DraftBudget) -> None:
         offers = []
         for draft in drafts:
             history = self._histories.get(draft.sequence)
             if history is None:
-                history = self._histories[draft.sequence] = _History(draft.sequence.tokens)
+                shared = self._prompt_indexes.setdefault(id(draft.sequence.prompt), _Index(0))
+                history = self._histories[draft.sequence] = _History(draft.sequence, shared)
             history.update()
             chance = 1.0
             for index in range(draft.room if history.matched else 0):

@@ -7,11 +7,13 @@ import os
 import re
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import llguidance
 
-from firstword.errors import RequestError
+from firstword.errors import RequestError, UnavailableError
 from firstword.structured.guide import MAX_FORCED_BYTES
 from firstword.structured.vocabulary import GrammarVocabulary
 
@@ -20,30 +22,52 @@ _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote 
 _NICENESS = 10
 
 
+@dataclass
+class _Entry:
+    result: llguidance.LLMatcher | str | None = None
+    compiling: threading.Lock = field(default_factory=threading.Lock)
+
+
 class Compiler:
     """Compiles grammars for one vocabulary, and caches the latest results."""
 
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
-        tokenizer = llguidance.LLTokenizer(
+        self._tokenizer = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(vocabulary),
             n_vocab=len(vocabulary.tokens),
             eos_token=vocabulary.eos_ids,
         )
-        threads = ThreadPoolExecutor(2, "firstword-grammar", _lower_thread_priority)
-        self._cached = functools.lru_cache(_CACHED_GRAMMARS)(
-            lambda lark, client_grammar: threads.submit(_compile, tokenizer, lark, client_grammar)
-        )
+        self._threads = ThreadPoolExecutor(2, "firstword-grammar", _lower_thread_priority)
+        self._entry = functools.lru_cache(_CACHED_GRAMMARS)(lambda lark, client_grammar: _Entry())
 
-    def compile(self, lark: str, client_grammar: str | None, param: str) -> llguidance.LLMatcher:
+    def compile(
+        self, lark: str, client_grammar: str | None, param: str, checkpoint: Callable[[], None]
+    ) -> llguidance.LLMatcher:
         """Returns a matcher at the start of `lark`. It is shared, so only copies may advance.
 
         `lark` may refer to `client_grammar`, which is Lark or GBNF, as @own. An error names the
-        request's field `param`.
+        request's field `param`. `checkpoint` is called when the grammar's turn has come, and raises
+        if it is no longer wanted.
         """
-        result = self._cached(lark, client_grammar).result()
-        if not isinstance(result, llguidance.LLMatcher):
-            raise RequestError(f"{param} cannot be enforced: {result}", param)
-        return result
+
+        def compile_if_wanted() -> llguidance.LLMatcher | str:
+            checkpoint()
+            return _compile(self._tokenizer, lark, client_grammar)
+
+        entry = self._entry(lark, client_grammar)
+        with entry.compiling:
+            if entry.result is None:
+                try:
+                    compiled = self._threads.submit(compile_if_wanted)
+                except RuntimeError:
+                    raise UnavailableError("The engine has been shut down.") from None
+                entry.result = compiled.result()
+        if not isinstance(entry.result, llguidance.LLMatcher):
+            raise RequestError(f"{param} cannot be enforced: {entry.result}", param)
+        return entry.result
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False)
 
 
 def regex_rule(pattern: str) -> str:

@@ -1,6 +1,6 @@
 """Turns a request's constraint and tools into the phases that guide its answer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from firstword.structured.tools import Tool
 from firstword.structured.vocabulary import GrammarVocabulary
 
 _AFTER_THINKING = r"/\n{1,2}/?"
+_MATCHER_BYTES_PER_CHAR = 3  # of a grammar's source; 1.2 to 2.5 were measured
 
 
 class Guidance:
@@ -25,27 +26,47 @@ class Guidance:
             raise RequestError("This model has no EOS token, so it cannot follow a grammar.")
         tokens = tokenizer.all_token_bytes(vocab_size)
         encode = partial(tokenizer.encode, add_special_tokens=False)
-        self._vocabulary = GrammarVocabulary(tokens, tokenizer.control, eos_ids, encode)
-        self._compiler = Compiler(self._vocabulary)
-        self._tokenizer = tokenizer
-        self._control = {text: token for token, text in tokenizer.control.items()}
+        self.vocabulary = GrammarVocabulary(tokens, tokenizer.control, eos_ids, encode)
+        self.compiler, self.tokenizer = Compiler(self.vocabulary), tokenizer
+        self.control = {text: token for token, text in tokenizer.control.items()}
 
-    def guide(self, params: SamplingParams, syntax: AnswerSyntax) -> Guide:
-        """Returns a guide at the answer's start. A constraint binds only what follows reasoning."""
+    def guide(
+        self, params: SamplingParams, syntax: AnswerSyntax, checkpoint: Callable[[], None]
+    ) -> Guide:
+        """Returns a guide at the answer's start. `checkpoint` raises to give up the work."""
+        builder = _PhaseBuilder(self, checkpoint)
+        phase = builder.first_phase(params, syntax)
+        return Guide(self.vocabulary, phase, _MATCHER_BYTES_PER_CHAR * builder.longest_chars)
+
+
+class _PhaseBuilder:
+    """Writes and compiles the grammars of one request."""
+
+    def __init__(self, guidance: Guidance, checkpoint: Callable[[], None]) -> None:
+        self._vocabulary, self._compiler = guidance.vocabulary, guidance.compiler
+        self._tokenizer, self._control = guidance.tokenizer, guidance.control
+        self._checkpoint = checkpoint
+        self.longest_chars = 0  # of the grammars so far
+
+    def first_phase(self, params: SamplingParams, syntax: AnswerSyntax) -> Phase:
+        """Returns the phase in which an answer starts. A constraint does not bind reasoning."""
         thinking = syntax.thinking
         if not thinking:
-            return Guide(self._vocabulary, self._answer_phase(params, syntax))
+            return self._answer_phase(params, syntax)
         answer = self._answer_phase(params, syntax, prefix=_AFTER_THINKING)
         # If a grammar binds the answer, the model may not stop before it has reached it.
         banned = self._vocabulary.eos_ids if answer.grammar else []
         reasoning = Phase(transitions=[self._transition(thinking.closer, answer)], banned=banned)
         if syntax.starts_thinking:
-            return Guide(self._vocabulary, reasoning)
+            return reasoning
         # The model chooses whether to reason first or to answer at once.
         to_reasoning = replace(self._transition(thinking.opener, reasoning), at_start=True)
         start = self._answer_phase(params, syntax, alternative=thinking.opener)
-        start = replace(start, transitions=[to_reasoning, *start.transitions])
-        return Guide(self._vocabulary, start)
+        return replace(start, transitions=[to_reasoning, *start.transitions])
+
+    def _compiled(self, lark: str, client_grammar: str | None, param: str) -> Phase:
+        self.longest_chars = max(self.longest_chars, len(lark) + len(client_grammar or ""))
+        return Phase(self._compiler.compile(lark, client_grammar, param, self._checkpoint))
 
     def _transition(self, marker: str, to: Phase) -> Transition:
         # This scans the vocabulary, so fill its cache here and not on the engine's thread.
@@ -90,7 +111,7 @@ class Guidance:
         start = f"{prefix} {either(options)}"
         if alternative:
             start += f" | {lark.markup(alternative)}"
-        return Phase(self._compiler.compile(lark.document(start), client_grammar, param))
+        return self._compiled(lark.document(start), client_grammar, param)
 
     def _lark(self, syntax: AnswerSyntax) -> Lark:
         return Lark({m: self._control[m] for m in syntax.markers if m in self._control})
@@ -103,7 +124,7 @@ class Guidance:
             calls = syntax.dialect.grammar(lark, tools, syntax.tools.parallel)
         except RecursionError:
             raise RequestError("The references in tools are nested too deeply.", "tools") from None
-        return Phase(self._compiler.compile(lark.document(calls), None, "tools"))
+        return self._compiled(lark.document(calls), None, "tools")
 
     def _enforceable(self, syntax: AnswerSyntax, tools: Sequence[Tool]) -> Sequence[Tool]:
         """Returns the tools with schemas that compile.

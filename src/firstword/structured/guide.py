@@ -7,6 +7,7 @@ some of them, and a marker in the text leads from one phase to the next.
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from firstword.errors import RequestError
@@ -41,19 +42,26 @@ class Phase:
 class Guide:
     """Follows one answer through its phases, and says which tokens may come next."""
 
-    def __init__(self, vocabulary: GrammarVocabulary, phase: Phase) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, phase: Phase, nbytes: int) -> None:
         self._vocabulary = vocabulary
+        self.nbytes = nbytes  # about how much each fork takes once it is used
         self.finished = False  # the grammar is complete, and nothing can follow
         self._enter(phase)
 
     def _enter(self, phase: Phase) -> None:
         self._phase, self._tail = phase, b""
-        self._matcher = phase.grammar and phase.grammar.deep_copy()
+        vars(self).pop("_matcher", None)
+
+    @cached_property
+    def _matcher(self) -> "LLMatcher | None":
+        """The grammar is copied at its first use, so answers that wait share it."""
+        return self._phase.grammar and self._phase.grammar.deep_copy()
 
     def fork(self) -> "Guide":
         """Returns an independent guide at the same position."""
         twin = copy.copy(self)
-        twin._matcher = self._matcher and self._matcher.deep_copy()
+        if matcher := vars(self).get("_matcher"):
+            twin._matcher = matcher.deep_copy()
         return twin
 
     def mask(self) -> bytes:

@@ -14,7 +14,9 @@ from firstword.text.parser import AnswerFormat
 from firstword.text.template import ChatTemplate
 from firstword.text.tokenizer import Tokenizer
 
-_HUGE_CHARS = 100_000
+_HUGE_BYTES = 100_000
+_USUAL_TOKEN_BYTES = 4
+_TOKENIZING_BYTES_PER_BYTE = 120  # the working memory of a text with long tokens
 
 
 @dataclass(frozen=True)
@@ -49,17 +51,25 @@ class PromptBuilder:
     vocab_size: int
     max_context: int
 
-    def encode(self, prompt: object, params: SamplingParams) -> tuple[list[int], AnswerFormat]:
-        """Returns the prompt's token ids, and the format that its answer may have."""
+    def encode(
+        self,
+        prompt: object,
+        params: SamplingParams,
+        require_room: Callable[[int], None] = lambda size: None,
+    ) -> tuple[list[int], AnswerFormat]:
+        """Returns the prompt's token ids, and the format that its answer may have.
+
+        `require_room` is told how much memory tokenizing will take, and may raise.
+        """
         chat, tools = as_chat(prompt), read_tools(params)
         param = "messages" if chat else "prompt"
         answer_format = AnswerFormat(constrained=params._constraint is not None)
         if chat:
-            ids, answer_format = self._encode_chat(chat, params, tools)
+            ids, answer_format = self._encode_chat(chat, params, tools, require_room)
         elif tools:
             raise RequestError("tools need chat messages, not a plain prompt.", "tools")
         elif isinstance(prompt, str):
-            self._check(prompt, param)
+            self._check(prompt, param, require_room)
             ids = self.tokenizer.encode(prompt)
         elif isinstance(prompt, list | tuple):
             ids = list(prompt)
@@ -80,13 +90,15 @@ class PromptBuilder:
             code="context_length_exceeded",
         )
 
-    def _check(self, text: str, param: str) -> None:
+    def _check(self, text: str, param: str, require_room: Callable[[int], None]) -> None:
         """Checks a text, and refuses one that cannot fit before tokenizing it takes gigabytes."""
         check_text(text, param)
-        if len(text) > _HUGE_CHARS:
-            least = len(text) // self.tokenizer.longest_token_chars
-            if least > self.max_context:
-                raise self.too_long(f"at least {least}", param)
+        if (size := len(text.encode())) > _HUGE_BYTES:
+            # Counting first doubles the work, so it is spared a text that probably fits.
+            context = self.max_context
+            if size > _USUAL_TOKEN_BYTES * context and self.tokenizer.surely_exceeds(text, context):
+                raise self.too_long(f"more than {context}", param)
+            require_room(size * _TOKENIZING_BYTES_PER_BYTE)
 
     def checked_ids(self, ids: Sequence[object], param: str) -> list[int]:
         checked = []
@@ -108,7 +120,11 @@ class PromptBuilder:
         return Conversation(self.template, self.tokenizer.named) if self.template else None
 
     def _encode_chat(
-        self, chat: Chat, params: SamplingParams, tools: ToolUse | None
+        self,
+        chat: Chat,
+        params: SamplingParams,
+        tools: ToolUse | None,
+        require_room: Callable[[int], None],
     ) -> tuple[list[int], AnswerFormat]:
         template, conversation = self.template, self._conversation
         if template is None or conversation is None:
@@ -126,14 +142,14 @@ class PromptBuilder:
             # Some templates open the reasoning even when it is turned off, so close it at once.
             if thinking and variables.get("enable_thinking") is False:
                 text += f"\n{thinking.closer}\n\n"
-            self._check(text, "messages")
+            self._check(text, "messages", require_room)
             return text
 
         try:
             effort = params.reasoning_effort
             given = normalize(chat.messages)
             # A template may drop earlier messages, so only the last can be checked beforehand.
-            self._check(given[-1]["content"], "messages")
+            self._check(given[-1]["content"], "messages", require_room)
             messages, variables = conversation.compose(given, tools, effort)
             variables |= params.chat_template_kwargs or {}
             ids = self.tokenizer.encode_rendered(render)

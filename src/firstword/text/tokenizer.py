@@ -3,14 +3,16 @@
 import functools
 import re
 import secrets
-import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import tokenizers
 
 _LONG_TEXT_CHARS, _HUGE_TEXT_CHARS = 2000, 50_000
-_ONE_HUGE_TEXT = threading.Lock()  # tokenizing takes a few hundred times a text's size in memory
+_CUT_TOKENS = 32  # cutting a text in two is taken to add no more tokens than this
+
+T = TypeVar("T")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -42,20 +44,25 @@ class Tokenizer:
         self._byte_level = b"ByteLevel" in backend.decoder.__getstate__()
         self._bytes: dict[int, bytes] = {}
         self._sentinel = f"\ufdd0{secrets.randbits(64)}"
+        self._huge_texts = ThreadPoolExecutor(1, "firstword-tokenize")
+
+    def end_thread(self) -> None:
+        """Ends the thread for huge texts once it is idle. A later text would start another."""
+        self._huge_texts = ThreadPoolExecutor(1, "firstword-tokenize")
 
     def id_of(self, role: str) -> int | None:
         return self._backend.token_to_id(self.named[role]) if role in self.named else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Encodes text, control tokens included. A text that starts with BOS gets no second."""
-        ids = _encode(self._backend, text, add_special_tokens)
+        ids = self._encode(self._backend, text, add_special_tokens)
         bos = self.id_of("bos_token")
         doubled = add_special_tokens and ids[:2] == [bos, bos] and self._adds_bos
         return ids[1:] if doubled else ids
 
     @functools.cached_property
     def _adds_bos(self) -> bool:
-        return _encode(self._backend, "", True)[:1] == [self.id_of("bos_token")]
+        return self._encode(self._backend, "", True)[:1] == [self.id_of("bos_token")]
 
     def encode_rendered(self, render: Callable[[Callable[[str], str]], str]) -> list[int]:
         """Encodes `render(escape)`, keeping control tokens as plain text in what was escaped.
@@ -66,7 +73,8 @@ class Tokenizer:
         text = render(self._escape)
         if self._sentinel not in text:
             return self.encode(text, add_special_tokens=False)
-        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        encode = functools.partial(self._backend.encode_batch, [text], add_special_tokens=False)
+        [encoding] = self._run(len(text), encode)
         ids: list[int] = []
         start = 0
         for token, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
@@ -74,6 +82,24 @@ class Tokenizer:
                 ids += [*self._encode_literally(text[start:begin], follows_token=bool(ids)), token]
                 start = end
         return ids + self._encode_literally(text[start:], follows_token=bool(ids))
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Counts a text's tokens in slices, and stops soon after it has passed `limit`.
+
+        The text may hold control tokens that `encode_rendered` has escaped.
+        """
+        backend, parts, count = self._backend, [text], 0
+        if self._sentinel in text:
+            # A control token may swallow the spaces around it.
+            backend, parts = self._literal_backend, self._control_pattern.split(text)
+            parts = [self._unescape(part).strip() for part in parts]
+        for part in parts:
+            for start in range(0, len(part), _HUGE_TEXT_CHARS):
+                count += len(self._encode(backend, part[start : start + _HUGE_TEXT_CHARS], False))
+                count -= _CUT_TOKENS if start else 0
+                if count > limit + _CUT_TOKENS:
+                    return True
+        return False
 
     @functools.cached_property
     def _control_pattern(self) -> re.Pattern[str]:
@@ -86,6 +112,9 @@ class Tokenizer:
 
         return self._control_pattern.sub(hide, text)
 
+    def _unescape(self, text: str) -> str:
+        return re.sub(f"{self._sentinel}:(\\d+):", lambda match: self.control[int(match[1])], text)
+
     @functools.cached_property
     def _literal_backend(self) -> tokenizers.Tokenizer:
         """A copy that parses no control token. Switching the original is not thread-safe."""
@@ -95,19 +124,17 @@ class Tokenizer:
         return copy
 
     def _encode_literally(self, text: str, follows_token: bool) -> list[int]:
-        text = re.sub(f"{self._sentinel}:(\\d+):", lambda match: self.control[int(match[1])], text)
+        text = self._unescape(text)
         if not follows_token:
-            return _encode(self._literal_backend, text, add_special_tokens=False)
+            return self._encode(self._literal_backend, text, add_special_tokens=False)
         # The sentinel stands in for the token before, since a text's very start may gain a space.
-        return _encode(self._literal_backend, self._sentinel + text, add_special_tokens=False)[1:]
+        return self._encode(self._literal_backend, self._sentinel + text, add_special_tokens=False)[
+            1:
+        ]
 
     def has_the_tokens_of(self, other: "Tokenizer") -> bool:
         """Compares vocabularies without added tokens, in which base and chat models differ."""
         return bool(self._backend.get_vocab(False) == other._backend.get_vocab(False))
-
-    @functools.cached_property
-    def longest_token_chars(self) -> int:
-        return max(map(len, self._backend.get_vocab()))
 
     def token_bytes(self, token: int) -> bytes:
         """Returns a token's bytes, which are empty for ids that only pad the vocabulary."""
@@ -130,14 +157,23 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """Decodes a whole text from its start, control tokens included."""
-        text: str = self._backend.decode(list(ids), skip_special_tokens=False)
+        listed = list(ids)  # only the batch call releases the GIL
+        decode = functools.partial(self._backend.decode_batch, [listed], skip_special_tokens=False)
+        text: str = self._run(len(listed), decode)[0]
         return text
 
+    def _encode(
+        self, backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool
+    ) -> list[int]:
+        # Only the batch call releases the GIL, but it also wakes a pool of threads.
+        if len(text) <= _LONG_TEXT_CHARS:
+            return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        encode = functools.partial(backend.encode_batch_fast, add_special_tokens=add_special_tokens)
+        return self._run(len(text), lambda: list(encode([text])[0].ids))
 
-def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    # Only the batch call releases the GIL, but it also wakes a pool of threads.
-    if len(text) > _LONG_TEXT_CHARS:
-        with _ONE_HUGE_TEXT if len(text) > _HUGE_TEXT_CHARS else nullcontext():
-            [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-            return list(encoding.ids)
-    return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
+    def _run(self, size: int, work: Callable[[], T]) -> T:
+        """Does all huge work on one thread.
+
+        It takes a few hundred times a text's size in memory, which malloc keeps for that thread.
+        """
+        return self._huge_texts.submit(work).result() if size > _HUGE_TEXT_CHARS else work()

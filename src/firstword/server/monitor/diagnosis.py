@@ -70,7 +70,8 @@ def diagnose(
             refused = f"{pressure.refusals} requests were turned away from a full queue."
             cause = f"{refused} {cause}" if compute_bound else refused
         more = "GPUs" if on_gpu else "--threads, or hosts"
-        remedy = f"Add {more} with --replicas. --max-queue sets how many may wait."
+        limits = "--max-queue and --request-memory set how much may wait."
+        remedy = f"Add {more} with --replicas. {limits}"
         found.append(Finding("compute", "Collapsing under load", cause, remedy))
     if median(lambda s: s.ttft_s) > SLOW_START_S:
         found.append(_slow_start(samples, median, pressure, options))

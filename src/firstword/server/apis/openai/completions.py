@@ -1,6 +1,7 @@
 """Shapes the replies of /v1/completions."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from firstword.request import Logprob, Piece
@@ -78,15 +79,14 @@ class CompletionReply(ChoicesReply):
 
     def _append(self, table: Json, cursor: _Cursor, text: str, entry: Logprob | None) -> None:
         """Adds one token to the `logprobs` table. A prompt's first token has no `entry`."""
-        top: dict[str, float] | None = None
-        if entry:
-            top = {}
-            for token, logprob in (*entry.top, (entry.token_id, entry.logprob)):
-                top.setdefault(
-                    text if token == entry.token_id else self._token_text(token), logprob
-                )
         table["tokens"].append(text)
         table["token_logprobs"].append(entry and entry.logprob)
-        table["top_logprobs"].append(top)
+        table["top_logprobs"].append(entry and partial(self._alternatives, text, entry))
         table["text_offset"].append(cursor.offset)
         cursor.offset += len(text)
+
+    def _alternatives(self, text: str, entry: Logprob) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in (*entry.top, (entry.token_id, entry.logprob)):
+            top.setdefault(text if token == entry.token_id else self._token_text(token), logprob)
+        return top

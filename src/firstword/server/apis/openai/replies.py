@@ -3,7 +3,9 @@
 import secrets
 import time
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import ClassVar
 
 from firstword.request import Logprob, Piece, PrefillProgress
@@ -35,15 +37,18 @@ class OpenAIReply(Reply):
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _logprob_entries(self, logprobs: list[Logprob]) -> list[Json]:
+    def _logprob_entries(self, logprobs: list[Logprob]) -> list[Callable[[], Json]]:
+        """Each entry is made only when `to_json` writes it."""
+
         def entry(token: int, logprob: float) -> Json:
             data = list(self._tokenizer.token_bytes(token))
             return {"token": self._token_text(token), "logprob": logprob, "bytes": data}
 
-        return [
-            entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*t) for t in each.top]}
-            for each in logprobs
-        ]
+        def with_alternatives(each: Logprob) -> Json:
+            top = [entry(*pair) for pair in each.top]
+            return entry(each.token_id, each.logprob) | {"top_logprobs": top}
+
+        return [partial(with_alternatives, each) for each in logprobs]
 
 
 class ChoicesReply(OpenAIReply):
@@ -82,7 +87,7 @@ class ChoicesReply(OpenAIReply):
     def whole(self, pieces: list[Piece]) -> Json:
         pieces.sort(key=lambda piece: piece.choice)
         self.results = [piece.result for piece in pieces if piece.result]
-        choices = [self._choice(piece) for piece in pieces]
+        choices = [partial(self._choice, piece) for piece in pieces]
         fields = {"object": self.whole_object, "choices": choices, **self._totals()}
         return self._envelope | fields | self._prompt_fields(pieces[0])
 

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 
 from firstword.request import Piece, ToolCall
 from firstword.server.apis.openai.replies import OpenAIReply
@@ -20,9 +21,9 @@ class ResponsesReply(OpenAIReply):
         super().__init__(service, choices_per_prompt=1)
         self._items: list[Json] = []
         self._texts: list[str] = []  # the text of the open item so far
-        self._logprobs: list[Json] = []  # the log-probabilities of that text
+        self._logprobs: list[Callable[[], Json]] = []  # the log-probabilities of that text
         # A token's log-probability waits here until there is message text to send it with.
-        self._pending_logprobs: list[Json] = []
+        self._pending_logprobs: list[Callable[[], Json]] = []
         self._events: list[Json] = []
         self._sequence_number = 0
         echoed = ("instructions", "max_output_tokens", "reasoning", "temperature", "top_p")

@@ -1,29 +1,49 @@
 """The routes that vLLM adds to OpenAI's API for its tokenizer."""
 
-import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from fastapi import APIRouter, Request
 
 from firstword.server.apis.openai.bodies import DetokenizeBody, TokenizeBody
 from firstword.server.bodies import describe_body, read_body
+from firstword.server.delivery import while_connected
 from firstword.server.json_text import Json
-from firstword.server.state import state_of
+from firstword.server.state import account_of, state_of
+
+_TOKEN_BYTES = 48  # a token id in a list, and in the reply's text
+_TEXT_COPIES = 4  # made while a text is decoded and sent
+T = TypeVar("T")
 
 router = APIRouter()
+
+
+async def _in_thread(request: Request, work: Callable[[], T]) -> T:
+    running = state_of(request).ready().run_async(work, account_of(request))
+    return await while_connected(request.receive, running)
 
 
 @router.post("/tokenize", openapi_extra=describe_body(TokenizeBody, {"prompt": "Once"}))
 async def tokenize(request: Request) -> Json:
     body, service = await read_body(request, TokenizeBody), state_of(request).ready()
-    tokens = await asyncio.to_thread(service.tokenizer.encode, body.prompt, body.add_special_tokens)
+    encode = partial(service.tokenizer.encode, body.prompt, body.add_special_tokens)
+    tokens = await _in_thread(request, encode)
+    account_of(request).charge(len(tokens) * _TOKEN_BYTES)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.setup.max_context}
 
 
 @router.post("/detokenize", openapi_extra=describe_body(DetokenizeBody, {"tokens": [1]}))
 async def detokenize(request: Request) -> Json:
     body, service = await read_body(request, DetokenizeBody), state_of(request).ready()
-    tokens = await asyncio.to_thread(service.prompts.checked_ids, body.tokens, "tokens")
-    return {"prompt": await asyncio.to_thread(service.tokenizer.decode, tokens)}
+
+    def decode() -> str:
+        tokens = service.prompts.checked_ids(body.tokens, "tokens")
+        text_bytes = sum(len(service.tokenizer.token_bytes(token)) for token in tokens)
+        account_of(request).charge(text_bytes * _TEXT_COPIES)
+        return service.tokenizer.decode(tokens)
+
+    return {"prompt": await _in_thread(request, decode)}
 
 
 @router.get("/tokenizer_info")
