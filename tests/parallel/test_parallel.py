@@ -66,6 +66,11 @@ def pids(service):
     return [report["pid"] for _, report in sorted(service._cluster.job.reports.items())]
 
 
+def children(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for path in lists for child in path.read_text().split()]
+
+
 def is_alive(pid):
     try:
         return ") Z" not in Path(f"/proc/{pid}/stat").read_text()
@@ -216,6 +221,37 @@ def test_restarts_are_bounded(tiny_llama, monkeypatch):
         os.kill(pids(llm._service)[0], signal.SIGKILL)
         with pytest.raises(EngineError, match="given up"):
             llm.generate(SHARED, SamplingParams(max_tokens=900, ignore_eos=True))
+
+
+def test_after_the_last_restart_the_server_fails_and_leaves_no_frozen_rank(tiny_llama, tmp_path):
+    script = (
+        "import firstword.cli, firstword.parallel.cluster as c; c.MAX_RESTARTS, c._PAUSE_S = 1, 0;"
+        "firstword.cli.main()"
+    )
+    model = copy_of(tiny_llama, tmp_path)
+    command = [sys.executable, "-c", script, "serve", model, "--port=0", "--tensor-parallel=2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("Serving" in line for line in process.stderr)
+            [mpiexec] = (pid for pid in children(process.pid) if children(pid))
+            [proxy] = children(mpiexec)
+            (model / "model.safetensors").unlink()
+            for rank in (ranks := children(proxy)):
+                os.kill(rank, signal.SIGSTOP)
+            os.kill(proxy, signal.SIGKILL)  # it would otherwise end them
+            assert process.wait(60) == 1 and len(ranks) == 2
+            wait_until(lambda: not any(map(is_alive, ranks)), seconds=10)
+            assert "given up" in process.stderr.read().splitlines()[-1]
+        finally:
+            process.kill()
+
+
+def test_open_mpi_s_mpiexec_is_refused_with_a_remedy(tiny_llama, tmp_path, monkeypatch):
+    (program := tmp_path / "mpiexec").write_text("#!/bin/sh\necho 'mpiexec (Open MPI) 5.0.11'\n")
+    program.chmod(0o700)
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: str(program))
+    with pytest.raises(OptionError, match=r"Open MPI.*pip install mpich"):
+        LLM(tiny_llama, replicas=2)
 
 
 def test_ranks_share_the_cores_rest_when_idle_and_end_with_their_server(tiny_llama):

@@ -42,6 +42,7 @@ class MpiJob:
         self.reports: dict[int, Message] = {}  # of the ranks that are ready
         self._changed = threading.Condition()
         self._channels: dict[int, Channel] = {}
+        self._local_pids: list[int] = []
         # Each rank's count of missed heartbeats starts below zero, to give it time to start.
         self._silent = dict.fromkeys(range(layout.size), SILENT_BEATS - _STARTING_BEATS)
         self._results = [queue.SimpleQueue[Message | None]() for _ in range(layout.replicas)]
@@ -133,6 +134,9 @@ class MpiJob:
             replies.put(None)
         for channel in list(self._channels.values()):
             channel.hang_up()  # a rank that loses its line exits
+        for pid in self._local_pids:  # a frozen one must wake to see that, if mpiexec cannot end it
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGCONT)
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
@@ -171,6 +175,8 @@ class MpiJob:
                 if message["kind"] == "hello":
                     rank = message["rank"]
                     self._channels[rank] = channel
+                    if line.getpeername()[0] == line.getsockname()[0]:
+                        self._local_pids.append(message["pid"])
                 self._take(rank or 0, message)
         if rank is not None:
             self.end(errors.RanksLostError(f"Rank {rank} has died."))

@@ -38,7 +38,7 @@ class _Rank:
     def serve(self) -> None:
         # This comes before any thread starts, since threads inherit the affinity mask.
         threads = hardware.take_share_of_cores(*self._peers.place_on_host)
-        self._channel.send("hello", rank=self._peers.rank)
+        self._channel.send("hello", rank=self._peers.rank, pid=os.getpid())
         self._in_thread(self._listen)
         self._in_thread(self._beat)
         self._load(threads)
