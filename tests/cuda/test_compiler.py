@@ -1,6 +1,7 @@
 """NVRTC compiles every kernel for each generation of GPU, with exact arithmetic and no spills."""
 
 import re
+from typing import get_args
 
 import emulator
 import pytest
@@ -57,7 +58,7 @@ def test_products(target, layout):
 )
 def test_attention(target, head_dim, group, kv_format):
     cache = KVCache(0, 8, head_dim, kv_format, kv_format)
-    chosen = [tiles.attention_tile(cache, group, is_long) for is_long in (False, True)]
+    chosen = [tiles.attention_tile(cache, group, kind) for kind in get_args(tiles.AttentionKind)]
     assert_no_spills({tiles.attention_kernel(cache, group, tile) for tile in chosen}, target)
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -43,7 +43,7 @@ class StepShape(NamedTuple):
     """All that the launches of a step depend on."""
 
     rows: int  # a power of two; the step may have fewer
-    has_long_chunks: bool = False
+    attention: tuple[tiles.AttentionKind, ...] = ()
 
 
 class Launch(NamedTuple):
@@ -243,9 +243,8 @@ class Binder:
         cache = op.cache
         group = call.output.width // cache.head_dim // cache.kv_heads
 
-        def for_chunks(is_long: bool) -> Callable[[int], Launch]:
-            tile = tiles.attention_tile(cache, group, is_long)
-            kernel = tiles.attention_kernel(cache, group, tile)
+        def bind(kind: tiles.AttentionKind) -> tuple[tiles.AttentionTile, Kernel, Any]:
+            tile = tiles.attention_tile(cache, group, kind)
             arguments = struct(
                 "Attention",
                 queries=self._buffers.rows(call.inputs[0]),
@@ -253,25 +252,19 @@ class Binder:
                 cache=self._pools.pages(cache),
                 partials=self._buffers.spare,
                 scale=op.scale,
-                task_list=self._task_list(
-                    AttentionTasks(is_long, group, tile.queries, cache.window)
-                ),
+                task_list=self._task_list(AttentionTasks(kind, group, tile.queries, cache.window)),
             )
+            return tile, tiles.attention_kernel(cache, group, tile), arguments
 
-            def launch(rows: int) -> Launch:
-                # The grid is a guess at the number of tasks. Its blocks take any more in turns.
-                tasks = divide_up((rows if is_long else 4 * min(rows, 128)) * group, tile.queries)
-                blocks = max(tasks * cache.kv_heads, 2 * self._gpu.multiprocessors)
-                return Launch(kernel, (blocks, 1), arguments)
-
-            return launch
-
-        short, long = for_chunks(False), for_chunks(True)
+        by_kind = {kind: bind(kind) for kind in get_args(tiles.AttentionKind)}
 
         def launches(shape: StepShape) -> Iterator[Launch]:
-            yield short(shape.rows)
-            if shape.has_long_chunks:
-                yield long(shape.rows)
+            for kind in shape.attention:
+                tile, kernel, arguments = by_kind[kind]
+                # The grid is a guess at the number of tasks. Its blocks take any more in turns.
+                spans = shape.rows if kind == "long" else 4 * min(shape.rows, 128)
+                blocks = divide_up(spans * group, tile.queries) * cache.kv_heads
+                yield Launch(kernel, (max(blocks, 3 * self._gpu.multiprocessors), 1), arguments)
 
         return launches
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
+from typing import get_args
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from firstword.devices.cuda.memory import Buffers, Constants, Pools
 from firstword.devices.cuda.stages import HEAD_ROWS, STEP_ROWS, into_stages
 from firstword.devices.cuda.step_data import BodyEncoder, Head, Words
 from firstword.devices.cuda.structs import struct
+from firstword.devices.cuda.tiles import AttentionKind
 from firstword.devices.device import Runner, StageProfile
 from firstword.devices.stages import label_of
 from firstword.graph.graph import Call, Graph
@@ -113,10 +115,10 @@ class CudaRunner(Runner):
 
     def kernels(self) -> set[Kernel]:
         """Every kernel that some step would launch."""
-        found = {STOP_CLOCK}
+        found, kinds = {STOP_CLOCK}, get_args(AttentionKind)
         for segment in self._segments():
             most = HEAD_ROWS if segment.in_head else STEP_ROWS
-            for shape in (StepShape(1 << power, True) for power in range(most.bit_length())):
+            for shape in (StepShape(1 << power, kinds) for power in range(most.bit_length())):
                 found |= {each.kernel for _, stage in segment.launchers for each in stage(shape)}
         return found
 
@@ -164,7 +166,7 @@ class CudaRunner(Runner):
     def _run_body(self, plan: StepPlan) -> None:
         body = self._encoder.encode(plan)
         self._send("body", body.words)
-        self._run_parts(plan, len(plan.tokens), False, body.has_long_chunks)
+        self._run_parts(plan, len(plan.tokens), False, body.attention)
 
     def _run_slice(self, plan: StepPlan, first: int) -> Head:
         """Starts the head, and any draws, on the logit rows from `first` on."""
@@ -173,17 +175,19 @@ class CudaRunner(Runner):
         head = Head(rows, draws, self._output.width)
         self._reserve("results", 4 * head.result_words)
         self._send("head", head.words)
-        self._run_parts(plan, len(rows), True, False)
+        self._run_parts(plan, len(rows), True, ())
         if draws:
             self._replay(self._sampling, StepShape(_power_of_two(len(rows))))
         return head
 
-    def _run_parts(self, plan: StepPlan, rows: int, in_head: bool, has_long_chunks: bool) -> None:
+    def _run_parts(
+        self, plan: StepPlan, rows: int, in_head: bool, attention: tuple[AttentionKind, ...]
+    ) -> None:
         for part in self._parts:
             if part.in_head != in_head:
                 continue
             if isinstance(part, _Segment):
-                self._replay(part, StepShape(_power_of_two(rows), has_long_chunks))
+                self._replay(part, StepShape(_power_of_two(rows), attention))
                 continue
             self._stream.wait()
             began, output = time.perf_counter(), part.call.output

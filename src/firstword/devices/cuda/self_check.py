@@ -96,7 +96,8 @@ class _Model:
         for function in get_args(Activation):
             x = ops.add(x, ops.scale(ops.activate(function, x, x), 0.1))
         x = ops.rope(ops.apply(SoftCap(5), x), Rope((1, 0.1, 0.01, 0.001)))
-        x = ops.apply(MixHeads(*self._floats(2, _WIDTH), self._floats(32, 32)), x)
+        centres, factors = self._floats(2, _WIDTH)
+        x = ops.apply(MixHeads(centres, factors, self._floats(32, 32)), x)
         parts = [self._project(ops, x, layout=layout) for layout in needs.layouts]
         parts += [self._attend(ops, x, *each) for each in needs.attention]
         parts += [self._recur(ops, x, *sizes) for sizes in needs.states]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from firstword.devices.cuda.stages import STEP_ROWS
 from firstword.devices.cuda.structs import capacity
-from firstword.devices.cuda.tiles import SPAN_TOKENS
+from firstword.devices.cuda.tiles import SPAN_TOKENS, AttentionKind
 from firstword.graph.graph import Graph
 from firstword.graph.ops.rows import Embed
 from firstword.step import CacheGroup, Draw, LogitEdits, Sample, StepPlan, blocks_for
@@ -21,7 +21,9 @@ from firstword.step import CacheGroup, Draw, LogitEdits, Sample, StepPlan, block
 Words = NDArray[np.int32]
 
 # A chunk with more rows than this takes attention's large tiles.
-SHORT_CHUNK_ROWS = 8
+_SHORT_CHUNK_ROWS = 8
+# If the short chunks' rows see at most so many spans together, each query gets a block.
+_FEW_SPANS = 12
 # Blocks share the spans of a chunk with at most so many rows. Each row then leaves a partial result
 # for each span, and a step has room for PARTIALS of those.
 _SPLIT_CHUNK_ROWS = 256
@@ -35,7 +37,7 @@ _MOST_POSITIONS = 1 << 24
 class AttentionTasks(NamedTuple):
     """Describes a list of tasks, which all layers of one shape share."""
 
-    is_long: bool  # it has the long chunks, or else the short ones
+    kind: AttentionKind
     group: int  # the query heads of a KV head
     tile_queries: int
     window: int
@@ -49,7 +51,7 @@ _Chunk = tuple[int, int, int, bool]  # its first and end row, its first position
 
 class Body(NamedTuple):
     words: Words
-    has_long_chunks: bool
+    attention: tuple[AttentionKind, ...]  # the kinds of kernel that it needs
 
 
 def _require(condition: object, message: str) -> None:
@@ -73,8 +75,9 @@ class BodyEncoder:
         lengths = [blocks_for(end) + 1 for end in ends]  # a state's table needs two entries
         tables = self._tables(plan, lengths)
         records: list[int] = []
-        chunks: tuple[list[_Chunk], list[_Chunk]] = [], []  # the short ones, and the long ones
-        at, partials = _HEADER_WORDS + 6 * rows, 0
+        short: list[_Chunk] = []
+        long: list[_Chunk] = []
+        at, partials, short_spans = _HEADER_WORDS + 6 * rows, 0, 0
         group_words = sum(lengths)
         for (first, end), stop, length in zip(pairwise(offsets), ends, lengths, strict=True):
             count, spans = end - first, (stop - 1) // SPAN_TOKENS + 1
@@ -83,28 +86,32 @@ class BodyEncoder:
             for row in range(first, end):
                 if (position := positions[row]) != stop - end + row:
                     raise ValueError("a sequence's positions are not consecutive")
-                records += (
-                    tokens[row],
-                    position,
-                    at,
-                    group_words,
-                    partials if is_split else -1,
-                    first,
-                )
+                first_partial = partials if is_split else -1
+                records += tokens[row], position, at, group_words, first_partial, first
                 partials += spans * is_split
-            chunks[count > SHORT_CHUNK_ROWS].append((first, end, stop - count, is_split))
+            is_short = count <= _SHORT_CHUNK_ROWS
+            (short if is_short else long).append((first, end, stop - count, is_split))
+            short_spans += count * spans * is_short
             at += length
+
+        chunks: dict[AttentionKind, list[_Chunk]] = {"long": long} if long else {}
+        if short:
+            chunks["single" if short_spans <= _FEW_SPANS else "short"] = short
 
         header = [rows, 0]
         tasks: list[int] = []
         tasks_at = _HEADER_WORDS + len(records) + sum(map(len, tables))
-        for kind in self._lists:
-            listed = _attention_tasks(kind, chunks[kind.is_long]) if kind else _sequence_tasks(plan)
+        for wanted in self._lists:
+            listed = (
+                _attention_tasks(wanted, chunks.get(wanted.kind, []))
+                if wanted
+                else _sequence_tasks(plan)
+            )
             header += tasks_at + len(tasks), len(listed) // 4
             tasks += listed
         header += [0] * (_HEADER_WORDS - len(header))
         words = np.concatenate([_as_words(header + records), *tables, _as_words(tasks)])
-        return Body(words, has_long_chunks=bool(chunks[1]))
+        return Body(words, tuple(chunks))
 
     def _check(self, plan: StepPlan) -> None:
         tokens, positions, offsets = plan.tokens, plan.positions, list(plan.row_offsets)
@@ -143,8 +150,8 @@ def _sequence_tasks(plan: StepPlan) -> list[int]:
     return [word for rows in pairwise(plan.row_offsets) for word in (*rows, 0, 0)]
 
 
-def _attention_tasks(kind: AttentionTasks, chunks: list[_Chunk]) -> list[int]:
-    _, group, tile_queries, window = kind
+def _attention_tasks(wanted: AttentionTasks, chunks: list[_Chunk]) -> list[int]:
+    _, group, tile_queries, window = wanted
     words: list[int] = []
     for first_row, end_row, position, is_split in chunks:
         start, end, offset = first_row * group, end_row * group, position - first_row

@@ -4,7 +4,7 @@ The shapes were tuned on an H100. Other GPUs get the same ones, as far as their 
 """
 
 import functools
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from firstword.devices.cuda.compiler import Kernel
 from firstword.devices.cuda.stages import FACTOR_BYTES, GROUP, SLICE_BYTES, divide_up, round_up
@@ -130,13 +130,20 @@ class AttentionTile(NamedTuple):
         return self.threads // self.sharing_threads * self.own_queries
 
 
-def attention_tile(cache: KVCache, group: int, is_long: bool) -> AttentionTile:
-    """`group` query heads share a KV head. A long chunk has enough rows to fill a large tile."""
-    if not is_long:
+# A step with very little attention gives each query a block. Otherwise a short chunk's block has
+# the queries of one row, and a long chunk's has those of many.
+AttentionKind = Literal["single", "short", "long"]
+
+
+def attention_tile(cache: KVCache, group: int, kind: AttentionKind) -> AttentionTile:
+    """`group` query heads share a KV head."""
+    if kind == "single":
+        return AttentionTile(128, 128, own_queries=1, chunk_kib=16, stages=4, prefetches=True)
+    if kind == "short":
         queries = min(8, 1 << (group - 1).bit_length())
-        return AttentionTile(128, 128, queries, chunk_kib=16, stages=4, prefetches=True)
+        return AttentionTile(128, 128, queries, chunk_kib=8, stages=4)
     queries = 8 if cache.head_dim <= 128 else 4
-    return AttentionTile(128, 32, queries, chunk_kib=8, stages=3, resident_blocks=2)
+    return AttentionTile(128, 32, queries, chunk_kib=8, stages=3)
 
 
 def attention_kernel(cache: KVCache, group: int, tile: AttentionTile) -> Kernel:
