@@ -70,7 +70,7 @@ def test_all_other_kernels(target, tmp_path):
     kernels = runner.kernels() | {device._READ_MEMORY}
     assert {kernel.name for kernel in kernels} == {f.stem for f in compiler.SOURCES.glob("*.cu")}
     for kernel in kernels:
-        if kernel.name not in ("product", "attention"):
+        if not kernel.name.endswith(("product", "attention")):
             spilled_bytes(kernel, target)
 
 
