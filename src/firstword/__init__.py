@@ -1,4 +1,4 @@
-"""An LLM inference engine for CPUs and GPUs. The names in __all__ are the whole public interface."""
+"""An LLM inference engine for CPUs and GPUs. __all__ names its whole public interface."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -54,7 +54,12 @@ def test_products(target, layout):
 
 @pytest.mark.parametrize(
     ("head_dim", "group", "kv_format"),
-    [(64, 3, "f16"), (256, 8, "f16"), *((128, 4, kv_format) for kv_format in KV_FORMATS)],
+    [
+        (64, 3, "f16"),
+        (256, 8, "f16"),
+        (512, 8, "f16"),
+        *((128, 4, kv_format) for kv_format in KV_FORMATS),
+    ],
 )
 def test_attention(target, head_dim, group, kv_format):
     cache = KVCache(0, 8, head_dim, kv_format, kv_format)

@@ -12,7 +12,9 @@ from firstword.devices.cuda.device import CudaDevice
 from firstword.devices.cuda.launches import STOP_CLOCK
 from firstword.devices.cuda.library import KernelLibrary
 from firstword.errors import UnavailableError
+from firstword.worker import gpus
 from support.commands import assert_short_error, firstword
+from support.logits import assert_same_bits, run_chunks
 from support.programs import cpu, family_graph, random_weights, sized_groups
 from support.serving import serving
 
@@ -116,3 +118,60 @@ def test_a_gpu_that_rounds_differently_is_refused(tmp_path, monkeypatch):
     weights = random_weights(choose_isa(), graph, "q8")
     with emulator.emulated(), pytest.raises(OptionError, match="other results than the CPU"):
         open_gpu(tmp_path).compile(graph, weights, sized_groups(graph))
+
+
+@pytest.mark.slow
+def test_a_tile_that_only_long_steps_take_is_checked_too(tmp_path, monkeypatch):
+    sources = shutil.copytree(compiler.SOURCES, tmp_path / "kernels")
+    product = (sources / "product.cu").read_text()
+    assert "store(out + column, both);" in product
+    wrong = "both.at[1] *= kRows < 32 ? 1 : 1.000001f; store(out + column, both);"
+    (sources / "product.cu").write_text(product.replace("store(out + column, both);", wrong))
+    monkeypatch.setattr(compiler, "SOURCES", sources)
+    graph = family_graph("llama")
+    weights = random_weights(choose_isa(), graph, "q8")
+    with emulator.emulated(), pytest.raises(OptionError, match="other results than the CPU"):
+        open_gpu(tmp_path).compile(graph, weights, sized_groups(graph))
+
+
+@pytest.mark.slow
+def test_a_step_runs_although_its_capture_is_broken(tmp_path, monkeypatch):
+    graph = family_graph("llama")
+    weights, groups = random_weights(choose_isa(), graph, "q8"), sized_groups(graph)
+    with emulator.emulated() as machine:
+        end_capture = machine.cuStreamEndCapture
+
+        def invalidated(stream):
+            machine.cuGraphDestroy(end_capture(stream))
+            raise emulator.machine.DriverError("STREAM_CAPTURE_INVALIDATED", "the GPU was awaited")
+
+        runner = open_gpu(tmp_path)._runner(graph, weights, groups)
+        with monkeypatch.context() as patch:
+            patch.setattr(machine, "cuStreamEndCapture", invalidated)
+            uncaptured = run_chunks(runner, [5, 6, 7])
+        assert_same_bits(uncaptured, run_chunks(runner, [5, 6, 7]))
+
+
+def test_a_missing_compiler_names_the_extra(tmp_path, monkeypatch):
+    def not_found():
+        raise RuntimeError("libnvrtc.so.13 cannot be opened")
+
+    real_version = compiler.compiler_version
+    with emulator.emulated(), monkeypatch.context() as patch:
+        patch.setattr(compiler, "compiler_version", real_version)
+        patch.setattr(compiler.nvrtc, "nvrtcVersion", not_found)
+        with pytest.raises(OptionError, match=r"NVRTC was not found.*\[cuda\]"):
+            gpus.open_gpu(0, cpu(choose_isa(), threads=1), tmp_path)
+
+
+def test_a_forked_process_is_told_to_spawn(tmp_path):
+    with emulator.emulated():
+        open_gpu(tmp_path).gpu.process += 1
+        with pytest.raises(OptionError, match="spawn"):
+            open_gpu(tmp_path)
+
+
+def test_the_threads_current_gpu_is_left_alone(tmp_path):
+    with emulator.emulated():
+        open_gpu(tmp_path).free_bytes()
+        assert emulator.machine.current.stack == [None]

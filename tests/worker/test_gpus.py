@@ -8,7 +8,9 @@ import pytest
 
 from firstword import LLM, ModelError, OptionError, SamplingParams
 from firstword.config import EngineOptions
+from firstword.step import CacheGroup
 from firstword.worker.gpus import with_own_gpu
+from firstword.worker.memory import size_groups
 from support.gpus import emulated, free_gpu_bytes
 
 PROMPT = list(range(3, 43))
@@ -82,6 +84,16 @@ def test_the_pool_is_taken_at_once_and_closing_gives_it_back(tiny_llama, expecte
 def test_a_small_model_leaves_most_of_a_gpu_to_others(tiny_llama):
     with emulated(), LLM(tiny_llama, device="cuda", kv_cache="q8") as llm:
         assert pool_bytes(llm) // llm._service.setup.groups[0].block_bytes == (1 << 20) // 16
+
+
+def test_a_pool_of_a_given_size_leaves_the_driver_some_memory():
+    groups, sizes = (
+        [CacheGroup("full", block_bytes=1 << 20)],
+        {"model_context": 64, "step_rows": 64},
+    )
+    options = EngineOptions.resolve({"device": "cuda", "kv_memory": "900MiB"})
+    with pytest.raises(OptionError, match=r"the weights leave 832\.0 MiB"):
+        size_groups(groups, options, model="m", left=1 << 30, **sizes)
 
 
 @pytest.mark.slow

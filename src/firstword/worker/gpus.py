@@ -29,7 +29,8 @@ def _needing_the_extra() -> Iterator[None]:
 def open_gpu(index: int, cpu: CpuDevice, cache_folder: Path) -> "CudaDevice":
     with _needing_the_extra():
         from firstword.devices.cuda.device import CudaDevice
-    return CudaDevice(index, cpu, cache_folder)
+
+        return CudaDevice(index, cpu, cache_folder)
 
 
 def with_own_gpu(options: EngineOptions, index_on_host: int, ranks_on_host: int) -> EngineOptions:

@@ -87,6 +87,8 @@ def size_groups(
         replace(group, num_blocks=min(count, _MAX_BLOCKS))
         for group, count in zip(groups, counts, strict=True)
     ]
+    if options.gpu_index is not None:  # the driver needs memory for each graph that it captures
+        left -= _HEADROOM_BYTES
     if asked and (total := sum(group.nbytes for group in sized)) > left:
         raise OptionError(
             f"kv-memory asks for {format_bytes(total)}, but the weights leave "

@@ -47,7 +47,10 @@ class Compiled(NamedTuple):
 
 
 def compiler_version() -> str:
-    return ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+    try:
+        return ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+    except RuntimeError as cause:  # the bindings load the library only when it is first called
+        raise ImportError("NVRTC was not found") from cause
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> Compiled:

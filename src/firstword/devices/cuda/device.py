@@ -1,6 +1,7 @@
 """An NVIDIA GPU as a device."""
 
 import functools
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from firstword.devices.cuda.runner import CudaRunner
 from firstword.devices.cuda.self_check import Needs, digest
 from firstword.devices.cuda.stages import STEP_ROWS, buffer_bytes, into_stages, lowered_for_gpu
 from firstword.devices.cuda.structs import struct
+from firstword.devices.cuda.tiles import ProductTile
 from firstword.devices.device import Device, Runner
 from firstword.devices.stages import place_values
 from firstword.errors import OptionError
@@ -25,7 +27,7 @@ from firstword.step import CacheGroup
 
 _READ_MEMORY = Kernel.of("read_memory", threads=512, loads=8)
 _READ_BLOCK_BYTES = 512 * 8 * 16
-_checked: set[tuple[Gpu, Needs]] = set()
+_checked: set[tuple[Gpu, Needs | str, ProductTile | None]] = set()
 
 
 @functools.cache
@@ -35,13 +37,18 @@ def _open(index: int, kernel_folder: Path) -> tuple[Gpu, KernelLibrary]:
 
 
 class CudaDevice(Device):
-    """Its weights and pools take their memory when a graph is compiled, and not when first used."""
+    """On a GPU, weights and pools take their memory when the graph is compiled."""
 
     limits = replace(CpuDevice.limits, step_rows=STEP_ROWS, experts=MAX_EXPERTS)
 
     def __init__(self, index: int, cpu: CpuDevice, cache_folder: Path) -> None:
         self.memory_kind, self._cpu = f"cuda:{index}", cpu
         self.gpu, self._library = _open(index, cache_folder / "kernels")
+        if self.gpu.process != os.getpid():
+            raise OptionError(
+                "A forked process cannot use a GPU that its parent has opened. "
+                "Start it with multiprocessing's spawn method."
+            )
 
     @property
     def name(self) -> str:
@@ -57,7 +64,7 @@ class CudaDevice(Device):
         return sum(map(self.cache_bytes, caches))
 
     def scratch_bytes(self, graph: Graph) -> int:
-        """It is asked before the weights' formats are known, so it takes the worse case."""
+        """The weights' formats are not known yet, so this takes the worse case."""
 
         def size(is_quantized: bool) -> int:
             lowered = lowered_for_gpu(graph, lambda _: is_quantized)
@@ -70,21 +77,33 @@ class CudaDevice(Device):
         runner = self._runner(graph, weights, groups)
         self._library.load(runner.kernels())  # so that no request waits for the compiler
         self._check(Needs.of(graph, weights))
+        for layout, tile in runner.product_tiles:
+            self._check(layout, tile)
         return runner
 
-    def _runner(self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup]) -> CudaRunner:
+    def _runner(
+        self,
+        graph: Graph,
+        weights: Weights,
+        groups: Sequence[CacheGroup],
+        tile: ProductTile | None = None,
+    ) -> CudaRunner:
         graph = lowered_for_gpu(graph, weights.is_quantized)
-        return CudaRunner(graph, weights, groups, gpu=self.gpu, library=self._library)
+        return CudaRunner(
+            graph, weights, groups, gpu=self.gpu, library=self._library, only_tile=tile
+        )
 
-    def _check(self, needs: Needs) -> None:
-        if (self.gpu, needs) in _checked:
+    def _check(self, subject: Needs | str, tile: ProductTile | None = None) -> None:
+        if (self.gpu, subject, tile) in _checked:
             return
-        if digest(needs, self._runner) != digest(needs, self._cpu.compile):
+        if digest(subject, functools.partial(self._runner, tile=tile)) != digest(
+            subject, self._cpu.compile
+        ):
             raise OptionError(
                 f"The {self.name} gave other results than the CPU in the check at start-up, so its "
                 "answers could be wrong. Update NVIDIA's driver, or use --device cpu."
             )
-        _checked.add((self.gpu, needs))
+        _checked.add((self.gpu, subject, tile))
 
     def bandwidth(self) -> float:
         """Measures how many bytes a second the GPU reads from its memory."""

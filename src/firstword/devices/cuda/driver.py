@@ -1,8 +1,10 @@
 """The few calls of NVIDIA's driver that we use. It stays thin, since emulation cannot test it."""
 
 import ctypes
+import os
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -15,6 +17,10 @@ _OVERLAP_CAPABILITY = (9, 0)
 _ADVICE = "Use --device cpu on this machine."
 
 
+class CaptureBrokenError(Exception):
+    """Another thread waited for the whole GPU during a capture, as PyTorch may. It is no fault."""
+
+
 def _checked(call: str, *arguments: object) -> Any:
     """Calls the driver. Returns its one result, or a list if it has none or several."""
     status, *results = getattr(cu, call)(*arguments)
@@ -22,6 +28,8 @@ def _checked(call: str, *arguments: object) -> Any:
         raise EngineError(
             "The GPU is out of memory. Stop other programs that use it, or lower --kv-memory."
         )
+    if status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED:
+        raise CaptureBrokenError
     if status != cu.CUresult.CUDA_SUCCESS:
         # After most errors the driver refuses all further work from this process.
         raise UnavailableError(
@@ -72,19 +80,22 @@ class Gpu:
         self.clock_hz = 1000 * attribute("CLOCK_RATE")
         self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = _checked("cuDevicePrimaryCtxRetain", device)
+        self.process = os.getpid()  # a forked child cannot use the context
 
     def call(self, name: str, *arguments: object) -> Any:
-        _checked("cuCtxSetCurrent", self._context)
-        return _checked(name, *arguments)
+        """Leaves the thread's current GPU as it was, since other libraries go by it."""
+        _checked("cuCtxPushCurrent", self._context)
+        try:
+            return _checked(name, *arguments)
+        finally:
+            cu.cuCtxPopCurrent()
 
     def free_with(self, owner: object, call: str, handle: object) -> None:
-        """Frees a handle when its owner is collected. A driver that has failed may refuse."""
+        """Frees a handle when its owner is collected."""
 
         def free() -> None:
-            # A collection can interrupt a call to another GPU, whose context must stay current.
-            cu.cuCtxPushCurrent(self._context)
-            getattr(cu, call)(handle)
-            cu.cuCtxPopCurrent()
+            with suppress(EngineError):  # a driver that has failed refuses this too
+                self.call(call, handle)
 
         weakref.finalize(owner, free).atexit = False
 
@@ -126,15 +137,17 @@ class Stream:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self._uploading: list[NDArray[Any]] = []
         self._handle = gpu.call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         gpu.free_with(self, "cuStreamDestroy", self._handle)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
-        """The array must be contiguous. The driver has read it by the time that this returns."""
+        """The array must be contiguous. It must stay unchanged until the next `wait`."""
         if array.size:
             self._gpu.call(
                 "cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self._handle
             )
+            self._uploading.append(array)
 
     def download(self, array: NDArray[Any], address: int) -> None:
         """Fills a contiguous array once all earlier work is done, and waits for that."""
@@ -145,7 +158,9 @@ class Stream:
         self.wait()
 
     def wait(self) -> None:
+        uploaded, self._uploading = self._uploading, []
         self._gpu.call("cuStreamSynchronize", self._handle)
+        uploaded.clear()
 
     def launch(
         self, function: Function, grid: tuple[int, int], arguments: ctypes.Structure

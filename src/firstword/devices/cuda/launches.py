@@ -13,12 +13,12 @@ from firstword.devices.cuda.memory import Buffers, Constants, Pools, rows_at
 from firstword.devices.cuda.stages import (
     GROUP,
     STEP_ROWS,
-    Quantized,
     buffer_bytes,
     divide_up,
     is_chain,
     most_pieces,
     round_up,
+    unfused,
 )
 from firstword.devices.cuda.step_data import PARTIALS, AttentionTasks, TaskList
 from firstword.devices.cuda.structs import ENUMS, TYPES, struct
@@ -35,8 +35,10 @@ from firstword.graph.ops.rows import MixHeads, Norm, Route
 
 MAX_EXPERTS = 1024
 STOP_CLOCK = Kernel.of("stop_clock", threads=32)
+# Each kernel asserts that its struct Shared fits the bytes that it is given here or in tiles.py.
 SAMPLE = Kernel.of("sample", threads=1024, shared_bytes=9 << 10)
 _TOKEN_STAGES = 8
+_CHAIN_BYTES = 16 << 10
 
 
 class StepShape(NamedTuple):
@@ -56,7 +58,7 @@ Launcher = Callable[[StepShape], Iterator[Launch]]
 
 
 def spare_bytes(graph: Graph) -> int:
-    """What stages need besides their values. Only the next stage may read what one leaves here."""
+    """The working memory of sampling, attention, DeltaNet and experts, which they use in turn."""
     sizes = [2 * buffer_bytes(graph.output) if graph.output else 0]
     for attention, call in graph.calls_of(Attention):
         dim = attention.cache.head_dim
@@ -66,6 +68,13 @@ def spare_bytes(graph: Graph) -> int:
     for _, call in graph.calls_of(ExpertLinear):
         sizes.append(16 * STEP_ROWS * call.output.fanout)  # the sorted rows, and a tile for each
     return max(sizes)
+
+
+def _shared_bytes(op: Op) -> int:
+    """What a row operation needs. It comes in coarse steps, so that models share kernels."""
+    if isinstance(op, Norm):  # it keeps a whole head, and two floats for each of 64 half-warps
+        return round_up(4 * op.head_dim, _CHAIN_BYTES) + 64 * 8
+    return _CHAIN_BYTES if isinstance(op, MixHeads | Route) else 0
 
 
 def _token_floats(layer: Recurrence) -> int:
@@ -81,9 +90,16 @@ class Binder:
     """Gives each description in a stage the memory that it stands for."""
 
     def __init__(
-        self, gpu: tiles.Size, constants: Constants, buffers: Buffers, pools: Pools
+        self,
+        gpu: tiles.Size,
+        constants: Constants,
+        buffers: Buffers,
+        pools: Pools,
+        only_tile: tiles.ProductTile | None,
     ) -> None:
         self._gpu, self._constants, self._buffers, self._pools = gpu, constants, buffers, pools
+        self._only_tile = only_tile
+        self.product_tiles: set[tuple[str, tiles.ProductTile]] = set()  # chosen so far, by layout
         self.task_lists: list[TaskList] = []  # those that a step must bring
 
     def bind(self, stage: Stage) -> Launcher:
@@ -128,15 +144,11 @@ class Binder:
         )
         names, shared_bytes = [], 0
         for call, entry in zip(stage, chain.calls, strict=False):
-            is_fused = isinstance(call.op, Quantized)
-            op = call.op.op if isinstance(call.op, Quantized) else call.op
+            op = unfused(call.op)
             name, arguments = type(op).__name__, self._row_op(op, call)
-            names.append(f"Quantized<{name}>{{}}" if is_fused else f"{name}{{}}")
+            names.append(f"{name}{{}}" if op is call.op else f"Quantized<{name}>{{}}")
             ctypes.memmove(entry.op, ctypes.byref(arguments), ctypes.sizeof(arguments))
-            if isinstance(op, Norm):  # it keeps a whole head, and two numbers for each half-warp
-                shared_bytes = max(shared_bytes, round_up(4 * op.head_dim, 16 << 10) + 512)
-            elif isinstance(op, MixHeads | Route):
-                shared_bytes = max(shared_bytes, 16 << 10)
+            shared_bytes = max(shared_bytes, _shared_bytes(op))
         width = max(value.width for call in stage for value in (*call.inputs, call.output))
         parts = most_pieces(stage)
 
@@ -182,6 +194,11 @@ class Binder:
             product.out = self._buffers.rows(call.output)
         return arguments, ENUMS["Layout"][matrix.layout.value]
 
+    def _product_tile(self, layout: str, rows: int, outputs: int) -> tiles.ProductTile:
+        tile = self._only_tile or tiles.product_tile(self._gpu, layout, rows, outputs)
+        self.product_tiles.add((layout, tile))
+        return tile
+
     def _product_launch(
         self, arguments: Any, layout: str, tile: tiles.ProductTile, row_tiles: int
     ) -> Launch:
@@ -201,7 +218,7 @@ class Binder:
         outputs = sum(call.output.width for call in stage)
 
         def launches(shape: StepShape) -> Iterator[Launch]:
-            tile = tiles.product_tile(self._gpu, layout, shape.rows, outputs)
+            tile = self._product_tile(layout, shape.rows, outputs)
             yield self._product_launch(arguments, layout, tile, divide_up(shape.rows, tile.rows))
 
         return launches
@@ -230,7 +247,7 @@ class Binder:
             chosen = min(rows, experts)
             # Popular experts get more than the mean number of rows.
             usual = min(shape.rows, divide_up(2 * rows, chosen))
-            tile = tiles.product_tile(self._gpu, layout, usual, outputs * chosen)
+            tile = self._product_tile(layout, usual, outputs * chosen)
             sorting.tile_rows = tile.rows
             sorting.most_tiles = chosen + (rows - chosen) // tile.rows
             sort = Kernel.of("sort_experts", 256, 8 * MAX_EXPERTS, max_experts=MAX_EXPERTS)
@@ -291,10 +308,8 @@ class Binder:
             cache_group=group,
             task_list=self._task_list(None),
         )
-        sizes, token_bytes = (
-            {"key_dim": layer.key_dim, "value_dim": layer.value_dim},
-            4 * _token_floats(layer),
-        )
+        sizes = {"key_dim": layer.key_dim, "value_dim": layer.value_dim}
+        token_bytes = 4 * _token_floats(layer)
         tokens = Kernel.of("delta_tokens", 128, token_bytes, **sizes)
         threads = round_up(layer.value_dim, GROUP)
         rule = Kernel.of(

@@ -1,19 +1,17 @@
 """Runs a graph on a GPU. A step is a copy in, a few captured graphs, and a small copy out."""
 
-import ctypes
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, islice
 from typing import get_args
 
 import numpy as np
 
 from firstword.arrays import Bytes, Floats
 from firstword.devices.cuda.compiler import Kernel
-from firstword.devices.cuda.driver import CapturedGraph, Gpu, Memory, Stream
+from firstword.devices.cuda.driver import CaptureBrokenError, CapturedGraph, Gpu, Memory, Stream
 from firstword.devices.cuda.launches import (
     STOP_CLOCK,
     Binder,
@@ -26,7 +24,7 @@ from firstword.devices.cuda.memory import Buffers, Constants, Pools
 from firstword.devices.cuda.stages import HEAD_ROWS, STEP_ROWS, into_stages
 from firstword.devices.cuda.step_data import BodyEncoder, Head, Words
 from firstword.devices.cuda.structs import struct
-from firstword.devices.cuda.tiles import AttentionKind
+from firstword.devices.cuda.tiles import AttentionKind, ProductTile
 from firstword.devices.device import Runner, StageProfile
 from firstword.devices.stages import label_of
 from firstword.graph.graph import Call, Graph
@@ -73,8 +71,9 @@ class CudaRunner(Runner):
         *,
         gpu: Gpu,
         library: KernelLibrary,
+        only_tile: ProductTile | None = None,
     ) -> None:
-        """`graph` must be lowered for the GPU."""
+        """`graph` must be lowered for the GPU. The self-check gives all products `only_tile`."""
         super().__init__(groups, STEP_ROWS)
         self._gpu, self._library, self._output = gpu, library, graph.output
         # Blocks are copied on a stream of their own, since any thread may ask during a step.
@@ -82,8 +81,9 @@ class CudaRunner(Runner):
         stages = into_stages(graph, lambda matrix: weights.matrices[matrix].layout)
         self._buffers = Buffers(gpu, stages, graph.output, spare_bytes(graph))
         self._pools = Pools(gpu, graph, groups)
-        constants = Constants(gpu, self._stream, graph, weights)
-        binder = Binder(gpu, constants, self._buffers, self._pools)
+        self._constants = Constants(gpu, self._stream, graph, weights)
+        binder = Binder(gpu, self._constants, self._buffers, self._pools, only_tile)
+        self.product_tiles = binder.product_tiles
 
         self._parts: list[_Segment | _Pause] = []
         self._stages: list[tuple[str, Op | None]] = []
@@ -128,15 +128,19 @@ class CudaRunner(Runner):
     def start(self, plan: StepPlan) -> Callable[[], list[Sample]]:
         if plan.draws and len(plan.draws) != len(self._logit_rows(plan)):
             raise ValueError("each logit row needs a draw, and the graph an output")
-        self._run_body(plan)
-        # The host prepares the draws while the GPU is busy with the body.
-        heads = (self._run_slice(plan, first) for first in self._slices(plan))
-        return partial(self._samples, chain(list(islice(heads, 1)), heads))
+        try:
+            self._run_body(plan)
+            # The host prepares the first draws while the GPU is busy with the body.
+            head = self._run_slice(plan, 0) if self._logit_rows(plan) else None
+        except BaseException:
+            self._stream.wait()  # the caller will give the step's blocks to others
+            raise
+        return partial(self._samples, plan, head)
 
-    def _samples(self, heads: Iterator[Head]) -> list[Sample]:
-        """Taking a head starts it, so the results of the one before must have been fetched."""
+    def _samples(self, plan: StepPlan, started: Head | None) -> list[Sample]:
         samples: list[Sample] = []
-        for head in heads:
+        for first in self._slices(plan):
+            head = started if started and first == 0 else self._run_slice(plan, first)
             results = np.empty(head.result_words, np.int32)
             self._stream.download(results, self._growing["results"].address)
             samples += head.samples(results)
@@ -210,7 +214,8 @@ class CudaRunner(Runner):
             self._stream.wait()
             self._growing[name] = Memory(self._gpu, 2 * size)
             for segment in self._segments():  # their graphs hold the old address
-                segment.captured.clear()
+                if segment.in_head == (name != "body"):
+                    segment.captured.clear()
 
     def _send(self, name: str, words: Words) -> None:
         self._reserve(name, words.nbytes)
@@ -218,9 +223,12 @@ class CudaRunner(Runner):
 
     def _replay(self, segment: _Segment, shape: StepShape) -> None:
         if shape not in segment.captured:
-            with self._capturing:
-                launch_all = partial(self._launch, segment, shape)
-                segment.captured[shape] = self._stream.capture(launch_all)
+            launch_all = partial(self._launch, segment, shape)
+            try:
+                with self._capturing:
+                    segment.captured[shape] = self._stream.capture(launch_all)
+            except CaptureBrokenError:  # the next step of this shape tries again
+                return launch_all()
         self._stream.replay(segment.captured[shape])
 
     def _launch(self, segment: _Segment, shape: StepShape) -> None:
@@ -238,7 +246,7 @@ class CudaRunner(Runner):
                 )
                 self._stream.launch(self._library[kernel], grid, arguments)
                 self._blocks[index], previous = grid[0] * grid[1], clock
-        last: ctypes.Structure = struct("Launch", step=step, previous_clock=previous)
+        last = struct("Launch", step=step, previous_clock=previous)
         self._stream.launch(self._library[STOP_CLOCK], (1, 1), last)
 
     def _runs(self, group: int, blocks: Sequence[int], data: Bytes) -> Iterator[tuple[int, Bytes]]:

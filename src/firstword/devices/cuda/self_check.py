@@ -1,6 +1,7 @@
 """Digests what a device makes of a small graph, so that a GPU can be held against the CPU.
 
-The graph has every row operation, and each weight layout and kind of cache that a model uses.
+One graph has every row operation, and each weight layout and kind of cache that a model uses.
+Another is one long product, for each tile that the model's products may take.
 """
 
 import hashlib
@@ -29,8 +30,9 @@ from firstword.step import CacheGroup, Draw, StepPlan, blocks_for
 Compile = Callable[[Graph, Weights, Sequence[CacheGroup]], Runner]
 
 _WIDTH = 96
-# A long chunk that crosses the edge of attention's first span, and then a step of decoding.
-_CHUNKS = range(250, 260), range(260, 261)
+_LONG_PRODUCT_COLUMNS = 4200
+# There is a chunk for each kind of attention. The first crosses the edge of a span.
+_CHUNKS = [range(250, 260), range(260, 267), range(267, 268)]
 _DRAW = Draw(temperature=1.5, top_k=50, top_p=0.95, key=1, top_logprobs=2)
 
 
@@ -39,9 +41,10 @@ class Needs:
     """What decides the kernels of a model."""
 
     layouts: tuple[str, ...]
-    attention: tuple[tuple[KVCache, int], ...]  # each cache has one head, for so many query heads
-    states: tuple[tuple[int, int], ...]  # the sizes of a recurrent head's keys and values
-    has_experts: bool
+    # Each cache has one KV head, for so many query heads.
+    attention: tuple[tuple[KVCache, int], ...] = ()
+    states: tuple[tuple[int, int], ...] = ()  # the sizes of a recurrent head's keys and values
+    has_experts: bool = False
 
     @classmethod
     def of(cls, graph: Graph, weights: Weights) -> "Needs":
@@ -109,6 +112,10 @@ class _Model:
             x = ops.add(x, self._project(ops, part))
         return self._project(ops, ops.logit_rows(x))
 
+    def long_product(self, ops: Ops) -> Value:
+        x = ops.embed(self._matrix(16, _LONG_PRODUCT_COLUMNS))
+        return ops.logit_rows(ops.linear(x, self._matrix(40, x.width)))
+
     def _attend(self, ops: Ops, x: Value, cache: KVCache, heads: int) -> Value:
         stored = self._project(ops, x, cache.head_dim)
         ops.store_kv(stored, stored, cache)
@@ -124,17 +131,24 @@ class _Model:
         return ops.delta_net(self._project(ops, x, taps.rows), gate, gate, layer)
 
 
-def digest(needs: Needs, compile_graph: Compile) -> bytes:
-    model, blocks = _Model(needs), range(blocks_for(_CHUNKS[-1].stop))
-    graph = trace(model.forward)
+def digest(subject: Needs | str, compile_graph: Compile) -> bytes:
+    """The subject is a model's needs, or the layout of the long product."""
+    if isinstance(subject, Needs):
+        model, chunks = _Model(subject), _CHUNKS
+        graph = trace(model.forward)
+    else:
+        model, chunks = _Model(Needs(layouts=(subject,))), [range(4)]
+        graph = trace(model.long_product)
+    blocks = range(blocks_for(chunks[-1].stop))
     groups = [replace(group, num_blocks=len(blocks)) for group in cache_groups(graph.caches)]
     runner, found = compile_graph(graph, model.weights, groups), hashlib.sha256()
     for group in range(len(groups)):
         block_bytes = runner.read_blocks(group, []).shape[1]
         runner.write_blocks(group, blocks, _noise(len(blocks), block_bytes))
-    for chunk in _CHUNKS:
+    for chunk in chunks:
         plan = StepPlan.side_by_side(groups, [range(len(chunk))], chunk.start, range(len(chunk)))
         for row in runner.outputs(plan):
             found.update(row.tobytes())
-    found.update(repr(runner.run(replace(plan, draws=[_DRAW]))).encode())
+    if isinstance(subject, Needs):
+        found.update(repr(runner.run(replace(plan, draws=[_DRAW]))).encode())
     return found.digest()

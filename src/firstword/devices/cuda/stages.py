@@ -10,7 +10,7 @@ from firstword.devices.cuda.structs import CONSTANTS, capacity
 from firstword.devices.stages import Stage, group_calls
 from firstword.graph.graph import Call, Graph, GraphBuilder, rewritten
 from firstword.graph.ops.attention import Attention, StoreKV
-from firstword.graph.ops.base import ReferenceStep, RowOp, Value
+from firstword.graph.ops.base import Op, ReferenceStep, RowOp, Value
 from firstword.graph.ops.control import Select
 from firstword.graph.ops.products import Combine, Product, Scatter
 from firstword.graph.ops.rows import Activate, Add, Norm, Quantize, Scale, SoftCap
@@ -58,6 +58,10 @@ class Quantized(RowOp):
 
     def reference(self, step: ReferenceStep, *inputs: Floats) -> Floats:
         return self.op.reference(step, *inputs)
+
+
+def unfused(op: Op) -> Op:
+    return op.op if isinstance(op, Quantized) else op
 
 
 def divide_up(a: int, b: int) -> int:
@@ -121,7 +125,7 @@ def most_pieces(chain: Stage) -> int:
 
 
 def _independent_parts(call: Call) -> int:
-    op, width = call.op.op if isinstance(call.op, Quantized) else call.op, call.output.width
+    op, width = unfused(call.op), call.output.width
     if isinstance(op, StoreKV):
         return op.cache.kv_heads
     if isinstance(op, Add | Scale | SoftCap | Activate | Quantize | Select | Combine):

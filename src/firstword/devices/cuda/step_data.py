@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from firstword.devices.cuda.stages import STEP_ROWS
-from firstword.devices.cuda.structs import capacity
+from firstword.devices.cuda.structs import capacity, packer
 from firstword.devices.cuda.tiles import SPAN_TOKENS, AttentionKind
 from firstword.graph.graph import Graph
 from firstword.graph.ops.rows import Embed
@@ -24,13 +24,15 @@ Words = NDArray[np.int32]
 _SHORT_CHUNK_ROWS = 8
 # If the short chunks' rows see at most so many spans together, each query gets a block.
 _FEW_SPANS = 12
-# Blocks share the spans of a chunk with at most so many rows. Each row then leaves a partial result
-# for each span, and a step has room for PARTIALS of those.
+# A chunk with at most so many rows is split: each of its spans goes to another block, as in
+# FlashDecoding. Each row then leaves a partial result for each span, which MergeSpans joins. A step
+# has room for PARTIALS of those, and the chunks that come after that are not split.
 _SPLIT_CHUNK_ROWS = 256
 PARTIALS = 4096
 
 _HEADER_WORDS = 2 + 2 * capacity("StepHeader", "lists")
-_DRAW, _EDITS = struct.Struct("dQ2i2f5i4x"), struct.Struct("3f10i")
+_ROW_WORDS = packer("StepRow").size // 4
+_DRAW, _EDITS = packer("Draw"), packer("Edits")
 _MOST_POSITIONS = 1 << 24
 
 
@@ -77,7 +79,7 @@ class BodyEncoder:
         records: list[int] = []
         short: list[_Chunk] = []
         long: list[_Chunk] = []
-        at, partials, short_spans = _HEADER_WORDS + 6 * rows, 0, 0
+        at, partials, short_spans = _HEADER_WORDS + _ROW_WORDS * rows, 0, 0
         group_words = sum(lengths)
         for (first, end), stop, length in zip(pairwise(offsets), ends, lengths, strict=True):
             count, spans = end - first, (stop - 1) // SPAN_TOKENS + 1
@@ -189,6 +191,7 @@ class Head:
                 -1 if wanted is None else min(wanted, size),
                 -1 if given is None else given,
                 _add_edits(data, edits, size) if edits else 0,
+                0,
             )
             self._starts.append(self._starts[-1] + 3 + 2 * min(wanted or 0, size))
         self.words: Words = np.frombuffer(data, np.int32)

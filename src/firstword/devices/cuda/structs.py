@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from struct import Struct
 from typing import Any
 
 from firstword.devices.cuda.compiler import SOURCES
@@ -46,6 +47,11 @@ def struct(name: str, **values: object) -> Any:
         if names := ENUMS.get(kinds[field].__name__):
             values[field] = names.index(str(value))
     return TYPES[name](**values)
+
+
+def packer(name: str) -> Struct:
+    """Packs a struct of plain numbers from its fields in order, which is quicker than `struct`."""
+    return Struct("".join(kind._type_ for _, kind in TYPES[name]._fields_))
 
 
 def capacity(name: str, field: str) -> int:

@@ -142,8 +142,11 @@ def attention_tile(cache: KVCache, group: int, kind: AttentionKind) -> Attention
     if kind == "short":
         queries = min(8, 1 << (group - 1).bit_length())
         return AttentionTile(128, 128, queries, chunk_kib=8, stages=4)
-    queries = 8 if cache.head_dim <= 128 else 4
-    return AttentionTile(128, 32, queries, chunk_kib=8, stages=3)
+    # These are the most queries whose sums stay in registers.
+    is_plain = "turbo" not in cache.key_format + cache.value_format
+    queries = 8 if cache.head_dim <= 128 and is_plain else 4
+    sharing = 32 if cache.head_dim <= 256 else 64
+    return AttentionTile(4 * sharing, sharing, queries, chunk_kib=8, stages=3)
 
 
 def attention_kernel(cache: KVCache, group: int, tile: AttentionTile) -> Kernel:

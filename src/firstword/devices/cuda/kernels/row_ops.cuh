@@ -46,7 +46,7 @@ struct Row {
 // A block's piece of a row. If it quantizes what it stores, its widths are whole groups.
 template <bool kQuantizes>
 struct Piece : Row {
-  static constexpr bool kHasQuads = kQuantizes;
+  static constexpr bool kWholeGroups = kQuantizes;
 
   // These give its share of so many columns or heads.
   FW_INLINE static int count(int whole) { return gridDim.y == 1 ? whole : whole / gridDim.y; }
@@ -169,7 +169,7 @@ FW_INLINE void normalize(const Norm& op, const auto& piece) {
 }
 
 FW_INLINE void run(const Norm& op, const auto& piece) {
-  piece.kHasQuads || op.head_dim % 4 == 0 ? normalize<4>(op, piece) : normalize<1>(op, piece);
+  piece.kWholeGroups || op.head_dim % 4 == 0 ? normalize<4>(op, piece) : normalize<1>(op, piece);
 }
 
 FW_INLINE float activated(Activation function, float x) {
@@ -382,7 +382,8 @@ FW_INLINE void run(const MergeSpans& op, const auto& piece) {
   if (piece.record.first_partial < 0)
     return piece.map(
         op.out, [](float x) { return x; }, op.x);
-  piece.kHasQuads || op.head_dim % 4 == 0 ? merge_spans<4>(op, piece) : merge_spans<1>(op, piece);
+  piece.kWholeGroups || op.head_dim % 4 == 0 ? merge_spans<4>(op, piece)
+                                             : merge_spans<1>(op, piece);
 }
 
 }  // namespace firstword::cuda

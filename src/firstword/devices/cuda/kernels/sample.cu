@@ -87,7 +87,8 @@ struct Candidates {
   int size;
 
   __noinline__ Candidates(Logits logits, int* ids, int count) : logits(logits), ids(ids) {
-    // If `count` threads have a token above a floor, then no token below it is wanted.
+    // Each thread finds its best logit. The count-th greatest of those is a floor that `count`
+    // tokens reach, and usually few more. It is found bit by bit, from the top.
     bool has_nan = false;
     const uint64_t own = rank_key(logits.own_best(has_nan).logit, 0);
     uint64_t floor = 0;

@@ -19,8 +19,8 @@ struct Shared {
   alignas(16) StageTerms terms[2];
 };
 
-// Row r of the tile is column 2r of the multiplication, whose results go to every fourth thread.
-// A short stage's last groups give terms that nothing reads.
+// An mma gives thread t of each four the results of its operand's columns 2t and 2t + 1. So row t
+// of the tile is given to it as column 2t. In a short stage, the last groups' terms are never read.
 FW_INLINE void find_terms(const Stage& stage, StageTerms& out) {
   const unsigned warp = thread() / 32;
   const int panel = warp / kSharingWarps, pair = thread() % 32 / 4, row = thread() % 4;
