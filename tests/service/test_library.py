@@ -1,5 +1,7 @@
 import asyncio
 import gc
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -52,6 +54,30 @@ def test_choices_differ_and_share_their_prompt(tiny_llama, prefix_cache):
         assert [r.choice for r in results] == [0, 1, 2, 3]
         assert len({tuple(r.token_ids) for r in results}) == 4
         assert totals(llm)["computed_tokens"] == 320 + 4 * 5
+
+
+def test_a_caller_may_change_the_prompt_ids_of_one_choice_alone(llm):
+    params = SamplingParams(n=2, max_tokens=2, ignore_eos=True)
+    pieces = list(llm.stream([5, 6, 7], params))
+    holders = [piece for piece in pieces if piece.prompt_token_ids]
+    holders += [piece.result for piece in pieces if piece.result]
+    holders += llm.generate([5, 6, 7], params)
+    for holder in holders:
+        holder.prompt_token_ids.append(8)
+    assert [holder.prompt_token_ids for holder in holders] == [[5, 6, 7, 8]] * 6
+
+
+@pytest.mark.slow
+def test_a_thread_that_outlives_the_main_one_may_send_a_huge_text():
+    script = """
+import sys, threading, firstword
+llm = firstword.LLM(sys.argv[1])
+def ask():
+    threading.main_thread().join()
+    print(len(llm.generate(" " * 60_000, firstword.SamplingParams(max_tokens=1))))
+threading.Thread(target=ask).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, SMOL], text=True) == "1\n"
 
 
 def test_a_second_turn_reuses_the_first(llm):

@@ -34,6 +34,7 @@ async def generate(
         params,
         streamed=streamed,
         with_progress=streamed and reply.wants_progress,
+        read_only=True,
         max_queue=state.options.max_queue,
         account=account_of(request),
     )

@@ -21,16 +21,16 @@ class Answer:
         tokenizer: Tokenizer,
         *,
         choice: int,
-        prompt_token_ids: list[int],
         submission: Submission,
         streamed: bool,
         with_progress: bool,
+        read_only: bool,
     ) -> None:
         params, answer_format = request.params, request.answer_format
         self._choice, self._params, self._eos_ids = choice, params, request.eos_ids
         self._sink, self._account = submission.put, submission.account
         self._streamed, self._with_progress = streamed, with_progress
-        self._prompt_token_ids = prompt_token_ids
+        self._read_only = read_only
         self._detokenizer = Detokenizer(tokenizer)
         self._control, self._markers = tokenizer.control, answer_format.markers
         self._parser, self._stops = Parser(answer_format), StopMatcher(params.stop)
@@ -83,7 +83,7 @@ class Answer:
         piece.result = Result(
             text="".join(self._texts),
             token_ids=self._tokens,
-            prompt_token_ids=self._prompt_token_ids,
+            prompt_token_ids=self._prompt_ids(job),
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             timings=job.timings(),
             choice=self._choice,
@@ -99,6 +99,9 @@ class Answer:
     def fail(self, error: Exception) -> None:
         self._sink(error)
 
+    def _prompt_ids(self, job: Job) -> list[int]:
+        return job.sequence.prompt if self._read_only else list(job.sequence.prompt)
+
     def _next_piece(self, job: Job) -> Piece:
         parser, (tokens, texts, reasoning, calls) = self._parser, self._sent
         self._sent = len(self._tokens), len(self._texts), len(parser.reasoning), len(parser.calls)
@@ -109,6 +112,6 @@ class Answer:
         if self._params.logprobs is not None:
             piece.logprobs = self._logprobs[tokens:]
         if tokens == 0:
-            piece.prompt_token_ids = self._prompt_token_ids
+            piece.prompt_token_ids = self._prompt_ids(job)
             piece.prompt_logprobs = job.prompt_logprobs()
         return piece

@@ -99,6 +99,7 @@ class Service:
         *,
         streamed: bool = False,
         with_progress: bool = False,
+        read_only: bool = False,
         max_queue: int | None = None,
         account: Account | None = None,
         arrived_at: float | None = None,
@@ -106,9 +107,10 @@ class Service:
     ) -> Submission:
         """Starts the requests' answers, which are numbered through all of them as `choice`.
 
-        Unless `streamed`, an answer comes as one piece. `on_done` is called at least once, on an
-        engine's thread, when all the answers have finished or one has failed. `with_progress` adds
-        a `PrefillProgress` piece after each step that leaves part of a prompt to do.
+        Unless `streamed`, an answer comes as one piece. `on_done` is called at least once, on any
+        thread, when all the answers have finished or one has failed. `with_progress` adds a
+        `PrefillProgress` piece after each step that leaves part of a prompt to do. `read_only`
+        promises that the reader changes no piece, so a prompt's choices share one list of its ids.
         """
         account, arrived_at = account or Account(), arrived_at or time.perf_counter()
         each = [request.running_bytes for request in requests for _ in range(request.params.n)]
@@ -126,16 +128,15 @@ class Service:
                 request=turn,
             )
             shelf = self._disk_cache.look_up(prompt) if self._disk_cache else None
-            prompt_token_ids = list(request.tokens)  # the caller may change it
             for index in range(params.n):
                 answer = Answer(
                     request,
                     self.tokenizer,
                     choice=len(jobs),
-                    prompt_token_ids=prompt_token_ids,
                     submission=submission,
                     streamed=streamed,
                     with_progress=with_progress,
+                    read_only=read_only,
                 )
                 task = request.task.for_choice(index)
                 jobs.append(Job(prompt.fork(), task, answer, shelf, arrived_at))
@@ -155,6 +156,7 @@ class Service:
         *,
         streamed: bool = False,
         with_progress: bool = False,
+        read_only: bool = False,
         max_queue: int | None = None,
         account: Account | None = None,
     ) -> Submission:
@@ -170,6 +172,7 @@ class Service:
                 self.prepare(prompts, params, account),
                 streamed=streamed,
                 with_progress=with_progress,
+                read_only=read_only,
                 max_queue=max_queue,
                 account=account,
                 arrived_at=arrived_at,

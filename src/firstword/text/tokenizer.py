@@ -128,9 +128,8 @@ class Tokenizer:
         if not follows_token:
             return self._encode(self._literal_backend, text, add_special_tokens=False)
         # The sentinel stands in for the token before, since a text's very start may gain a space.
-        return self._encode(self._literal_backend, self._sentinel + text, add_special_tokens=False)[
-            1:
-        ]
+        ids = self._encode(self._literal_backend, self._sentinel + text, add_special_tokens=False)
+        return ids[1:]
 
     def has_the_tokens_of(self, other: "Tokenizer") -> bool:
         """Compares vocabularies without added tokens, in which base and chat models differ."""
@@ -176,4 +175,10 @@ class Tokenizer:
 
         It takes a few hundred times a text's size in memory, which malloc keeps for that thread.
         """
-        return self._huge_texts.submit(work).result() if size > _HUGE_TEXT_CHARS else work()
+        if size <= _HUGE_TEXT_CHARS:
+            return work()
+        try:
+            submitted = self._huge_texts.submit(work)
+        except RuntimeError:  # executors take no work once the main thread has ended
+            return work()
+        return submitted.result()
