@@ -186,9 +186,10 @@ def test_slow_grammars_are_counted_passed_and_given_up(server, monkeypatch):
     assert len(compiled) == 3
 
 
-def test_a_budget_that_is_no_size_is_refused(tiny_llama):
+@pytest.mark.parametrize("size", ["lots", "512"])
+def test_a_budget_that_is_no_size_or_lacks_its_unit_is_refused(tiny_llama, size):
     assert_short_error(
-        firstword("serve", tiny_llama, "--port=0", "--request-memory=lots"), "512MiB"
+        firstword("serve", tiny_llama, "--port=0", f"--request-memory={size}"), "512MiB"
     )
 
 

@@ -12,6 +12,7 @@ from firstword.config import EngineOptions, parse_bytes
 from firstword.errors import OptionError
 
 _DEFAULT_PORT = 8000
+_LEAST_REQUEST_BYTES = 1 << 20  # less is a forgotten unit, and would refuse nearly every request
 
 
 def _port(value: str | int) -> int:
@@ -56,8 +57,8 @@ def serve(
     EngineOptions.resolve(options)  # refuse a mistake before taking the port
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise OptionError("--api-key is empty or has spaces around it.")
-    if not (request_bytes := parse_bytes(request_memory)):
-        raise OptionError("--request-memory must be a size such as 512MiB or 2GiB.")
+    if (request_bytes := parse_bytes(request_memory) or 0) < _LEAST_REQUEST_BYTES:
+        raise OptionError("--request-memory must be a size of at least 1MiB, such as 512MiB.")
 
     from firstword.server.launch import Server
     from firstword.server.state import ServerOptions
