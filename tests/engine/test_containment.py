@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from firstword import LLM, EngineError, RequestError, SamplingParams
+from firstword.disk_cache.cache import DiskCache
 from firstword.speculation.drafter import DraftBudget
 from support.logits import assert_no_block_is_held, engine_of, random_tokens
 
@@ -64,6 +65,29 @@ def outcome(results):
     return [(r.token_ids, r.finish_reason, r.prompt_logprobs) for r in results]
 
 
+def answered_alone(model, chance):
+    cases = []
+    with LLM(model, max_context=CONTEXT, draft="off", prefix_cache=False) as llm:
+        while len(cases) < 60:
+            prompt, params = odd_request(chance)
+            try:
+                cases.append((prompt, params, outcome(llm.generate([prompt], params))))
+            except RequestError as error:
+                assert "context" in str(error)
+    return cases
+
+
+def run_together(model, cases, **options):
+    """Checks the cases in a tiny pool, and returns the engine that ran them."""
+    with LLM(model, max_context=CONTEXT, kv_memory="128tokens", **options) as llm:
+        service, engine = llm._service, engine_of(llm)
+        submissions = [service.submit(service.prepare([p], params)) for p, params, _ in cases]
+        for submission, (_, _, expected) in zip(submissions, cases, strict=True):
+            assert outcome(submission.results()) == expected
+    assert_no_block_is_held(engine)
+    return engine
+
+
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_5_text"])
 @pytest.mark.parametrize("draft", ["lookup", "itself"])
 @pytest.mark.slow
@@ -72,19 +96,21 @@ def test_odd_requests_together_end_as_each_does_alone(tiny_of, family, draft, mo
     monkeypatch.setattr(
         DraftBudget, "is_worth", lambda self, _, rows=1, *__: rows <= self.rows_left
     )
-    model, chance, cases = tiny_of(family), random.Random(family + draft), []
-    with LLM(model, max_context=CONTEXT, draft="off", prefix_cache=False) as llm:
-        while len(cases) < 60:
-            prompt, params = odd_request(chance)
-            try:
-                cases.append((prompt, params, outcome(llm.generate([prompt], params))))
-            except RequestError as error:
-                assert "context" in str(error)
-    options = {"kv_memory": "128tokens", "draft": model if draft == "itself" else draft}
-    with LLM(model, max_context=CONTEXT, **options) as llm:
-        service, engine = llm._service, engine_of(llm)
-        submissions = [service.submit(service.prepare([p], params)) for p, params, _ in cases]
-        for submission, (_, _, expected) in zip(submissions, cases, strict=True):
-            assert outcome(submission.results()) == expected
+    model = tiny_of(family)
+    cases = answered_alone(model, random.Random(family + draft))
+    run_together(model, cases, draft=model if draft == "itself" else draft)
     assert "failed" not in caplog.text
-    assert_no_block_is_held(engine)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.slow
+def test_so_do_they_while_the_disk_cache_reads(tiny_of, family, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(DiskCache, "is_quicker", lambda *_: True)
+    model, chance, hit_tokens = tiny_of(family), random.Random(family), 0
+    cases = answered_alone(model, chance)
+    for _ in range(3):
+        chance.shuffle(cases)
+        hit_tokens += run_together(
+            model, cases, cache_dir=tmp_path, disk_cache="50MiB"
+        ).disk.hit_tokens
+    assert hit_tokens and "failed" not in caplog.text

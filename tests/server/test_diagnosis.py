@@ -20,6 +20,7 @@ CALM = Pressure(preemptions=0, refusals=0, pool_is_full=False, batch_slowdown=1)
         ({"ttft_s": 5, "queue_s": 4}, {}, {}, "queue", "--tpot-target"),
         ({"ttft_s": 5, "prompt_tokens": 4000}, {}, {}, "long prompts", "--prefill-replicas"),
         ({"ttft_s": 5}, {"pool_is_full": True}, {}, "missed prefixes", "--kv-memory"),
+        ({"ttft_s": 5}, {"pool_is_full": True}, {}, "missed prefixes", "--disk-cache"),
         ({"ttft_s": 5}, {}, {"prefix_cache": False}, "missed prefixes", "--no-prefix-cache"),
         ({"tpot_s": 0.2}, {}, {}, "bandwidth", "--weights q4"),
         ({"tpot_s": 0.2, "prompt_tokens": 8000}, {}, {}, "kv size", "--kv-cache q8"),
