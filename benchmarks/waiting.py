@@ -1,7 +1,7 @@
 """How long requests wait for their first token: behind others, and after a restart.
 
-The first two parts compare this checkout with an earlier release, through the public library alone.
-Each measurement runs in a new process, which is this file again.
+The first part compares this checkout with an earlier release, through the public library alone.
+Its measurements run in new processes, which are this file again.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from firstword import LLM, SamplingParams
 
@@ -34,15 +35,10 @@ def first_token_s(llm: LLM, tokens: list[int]) -> float:
 
 def behind_a_long_prompt(llm: LLM, seed: int) -> Figures:
     first_token_s(llm, prompt(3000, -1))  # it touches the memory
-    alone_s = first_token_s(llm, prompt(3000, seed + 100)) + first_token_s(llm, prompt(16, -1))
     with ThreadPoolExecutor(1) as pool:
-        long = pool.submit(first_token_s, llm, prompt(3000, seed))
+        pool.submit(first_token_s, llm, prompt(3000, seed))
         time.sleep(random.Random(seed).uniform(0.1, 0.5))
-        short_s = first_token_s(llm, prompt(16, seed))
-    return {
-        "16 tokens behind 3,000: seconds to the first token": short_s,
-        "The long prompt's time, over that of both alone": long.result() / alone_s,
-    }
+        return {"16 tokens behind 3,000: TTFT in seconds": first_token_s(llm, prompt(16, seed))}
 
 
 def mixed_crowd(llm: LLM, seed: int) -> Figures:
@@ -77,37 +73,65 @@ def measure(python: str, work: str, model: str, seed: int, **options: str) -> Fi
     return dict(json.loads(subprocess.check_output(command, env=environment)))
 
 
-def main() -> None:
+def beside_the_release(arguments: argparse.Namespace, cache: str) -> None:
     from harness import hub_id, print_header, print_row
 
+    print_header("Figure", "Now", "Before", "Ratio")
+    for work, size in (("behind_a_long_prompt", "135M"), ("mixed_crowd", "360M")):
+        sides = [(sys.executable, f"{cache}/now", []), (arguments.python, f"{cache}/old", [])]
+        for seed in range(arguments.rounds):
+            for python, folder, runs in sides[:: -1 if seed % 2 else 1]:
+                runs.append(measure(python, work, hub_id(size), seed, cache_dir=folder))
+        for name in sides[0][2][0]:
+            now, before = (statistics.median(run[name] for run in runs) for *_, runs in sides)
+            print_row(f"{size}, {name}", f"{now:.2f}", f"{before:.2f}", f"{now / before:.3f}")
+
+
+def drop_from_page_cache(folder: Path) -> None:
+    os.sync()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def the_disk_cache(arguments: argparse.Namespace, cache: str) -> None:
+    from harness import hub_id, print_header, print_row
+
+    model, options = hub_id("360M"), {"cache_dir": f"{cache}/now", "disk_cache": "2GiB"}
+    print_header("360M, a prompt of 4,000 tokens", "Seconds to the first token")
+    seconds: dict[str, list[float]] = {"Cold": [], "After a restart": []}
+    for seed in range(arguments.rounds):
+        for runs in seconds.values():
+            drop_from_page_cache(Path(cache))
+            runs.append(measure(sys.executable, "long_prompt", model, seed, **options)["seconds"])
+    for name, runs in seconds.items():
+        print_row(name, f"{statistics.median(runs):.2f} ({min(runs):.2f} to {max(runs):.2f})")
+
+    # The machine's speed drifts by more than writing costs, so this takes many short pairs.
+    with LLM(model, cache_dir=options["cache_dir"]) as plain, LLM(model, **options) as writing:
+        ratios = []
+        for seed in range(12 * arguments.rounds):
+            spent = {}
+            for llm in (plain, writing)[:: -1 if seed % 2 else 1]:
+                spent[llm] = first_token_s(llm, prompt(1024, seed))
+                time.sleep(0.2)  # the last writes must not slow the other side
+            ratios.append(spent[writing] / spent[plain])
+    print_header("360M, prompts of 1,024 tokens", "First quartile", "Median", "Third quartile")
+    print_row(
+        "TTFT while writing, over without", *(f"{q:.3f}" for q in statistics.quantiles(ratios))
+    )
+
+
+def main() -> None:
+    parts = {"release": beside_the_release, "disk": the_disk_cache}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="a Python in which the earlier release is installed")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
-    seeds = range(arguments.rounds)
     with tempfile.TemporaryDirectory() as cache:
-        print_header("Figure", "Now", "Before", "Ratio")
-        for work, size in (("behind_a_long_prompt", "135M"), ("mixed_crowd", "360M")):
-            sides = [(sys.executable, f"{cache}/now", []), (arguments.python, f"{cache}/old", [])]
-            for seed in seeds:
-                for python, folder, runs in sides[:: -1 if seed % 2 else 1]:
-                    runs.append(measure(python, work, hub_id(size), seed, cache_dir=folder))
-            for name in sides[0][2][0]:
-                now, before = (statistics.median(run[name] for run in runs) for *_, runs in sides)
-                print_row(f"{size}, {name}", f"{now:.2f}", f"{before:.2f}", f"{now / before:.3f}")
-
-        print_header("360M, a prompt of 4,000 tokens", "Seconds to the first token")
-        disk = {"disk_cache": "2GiB"}
-        cases = {"No disk cache": {}, "Cold, and writing": disk, "After a restart": disk}
-        seconds: dict[str, list[float]] = {name: [] for name in cases}
-        for seed in seeds:
-            plain, *cached = cases
-            for name in [*cached, plain] if seed % 2 else cases:
-                options = cases[name] | {"cache_dir": f"{cache}/now"}
-                run = measure(sys.executable, "long_prompt", hub_id("360M"), seed, **options)
-                seconds[name].append(run["seconds"])
-        for name, runs in seconds.items():
-            print_row(name, f"{statistics.median(runs):.2f} ({min(runs):.2f} to {max(runs):.2f})")
+        for name in arguments.only:
+            parts[name](arguments, cache)
 
 
 if __name__ == "__main__":
