@@ -89,12 +89,9 @@ FW_INLINE float fminf(float a, float b) { return -fmaxf(-a, -b); }
 
 FW_INLINE uint8_t* shared_memory() { return shared_start; }
 
-FW_INLINE void copy_async(void* to, const void* from, bool wanted = true,
-                          uint64_t /* policy */ = 0) {
+FW_INLINE void copy_async(void* to, const void* from, bool wanted = true) {
   if (wanted) emulator::start_copy(to, from);
 }
-FW_INLINE uint64_t evict_first() { return 0; }
-FW_INLINE uint64_t evict_normal() { return 0; }
 FW_INLINE void commit_copies() { emulator::commit_copy_group(); }
 template <int kPending>
 FW_INLINE void wait_for_copies() {

@@ -33,7 +33,6 @@ from firstword.graph.ops.control import HostCall
 from firstword.graph.packed import Weights
 from firstword.step import CacheGroup, Sample, StepPlan
 
-OVERLAP: dict[str, int] = {}
 _LEAST_BUFFER_BYTES = 1 << 20
 
 
@@ -237,13 +236,7 @@ class CudaRunner(Runner):
         for index, launcher in segment.launchers:
             clock = self._clocks.address + 8 * index
             for kernel, grid, arguments in launcher(shape):
-                arguments.launch = struct(
-                    "Launch",
-                    step=step,
-                    clock=clock,
-                    previous_clock=previous,
-                    overlap=OVERLAP.get(kernel.name, 1),
-                )
+                arguments.launch = struct("Launch", step=step, clock=clock, previous_clock=previous)
                 self._stream.launch(self._library[kernel], grid, arguments)
                 self._blocks[index], previous = grid[0] * grid[1], clock
         last = struct("Launch", step=step, previous_clock=previous)

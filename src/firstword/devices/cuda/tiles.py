@@ -1,6 +1,6 @@
 """Chooses how much work a block of each kernel takes. No choice here can change a result.
 
-The shapes were tuned on an H100. Other GPUs get the same ones, as far as their shared memory goes.
+The shapes were chosen for sm_90. Other GPUs get the same ones, as far as their shared memory goes.
 """
 
 import functools
@@ -14,6 +14,11 @@ from firstword.graph.layouts import FLOAT_LAYOUTS, PANEL_ROWS, panels_shape
 
 SPAN_TOKENS = CONSTANTS["kSpanTokens"]
 _LINE_BYTES = 64
+_TWO_TERM_LAYOUTS = "q4_offset", "q4k", "q6k"  # a group has an offset, or a second scale
+# Quantized tiles of at most so many rows go to thin_product.cu, with this many threads a panel.
+_THIN_ROWS, _THIN_PANEL_THREADS = 4, 128
+_KEY_GAPS_BYTES = 16 * 32  # between the pages in a chunk of keys
+_TABLES_BYTES = 16 * 8 + 24 * 4  # a span's pages, and the turbo formats' levels
 _KV_BITS = {"f16": 16, "q8": 8, "turbo4": 4, "turbo3": 3}
 
 
@@ -33,27 +38,19 @@ class ProductTile(NamedTuple):
     ring_kib: int  # the shared memory for its stages, of which it takes at least two
     copiers: int = 0  # threads that only copy; without any, the workers copy too
     resident_blocks: int = 1  # registers are limited so that a multiprocessor holds this many
-    unrolled_groups: int = 16
-    converts: int = 0
-    read_once: int = 1
-    sharing_warps: int = 1
 
 
 # For steps of up to so many rows, the tiles from the most efficient to the smallest.
 PRODUCT_TILES = {
-    1: [ProductTile(1, 1, 1, 1, slices=4, ring_kib=54, sharing_warps=4)],
-    4: [ProductTile(1, 4, 1, 4, slices=2, ring_kib=54, sharing_warps=4)],
-    8: [ProductTile(1, 8, 1, 8, slices=2, ring_kib=48, copiers=64)],
-    16: [ProductTile(2, 16, 1, 8, slices=2, ring_kib=80)],
+    1: [ProductTile(1, 1, 1, 1, slices=4, ring_kib=54, copiers=64)],
+    _THIN_ROWS: [ProductTile(1, 4, 1, 4, slices=2, ring_kib=54, copiers=64)],
+    8: [ProductTile(2, 8, 1, 8, slices=4, ring_kib=96, copiers=128)],
+    16: [ProductTile(2, 16, 1, 8, slices=2, ring_kib=80, copiers=128)],
     32: [ProductTile(2, 32, 1, 8, slices=2, ring_kib=96)],
-    128: [
+    1 << 30: [
+        ProductTile(8, 64, 4, 32, slices=1, ring_kib=70, resident_blocks=3),
         ProductTile(4, 64, 2, 16, slices=1, ring_kib=100, resident_blocks=2),
         ProductTile(2, 64, 1, 16, slices=2, ring_kib=200),
-        ProductTile(2, 32, 1, 8, slices=2, ring_kib=96),
-    ],
-    1 << 30: [
-        ProductTile(8, 64, 4, 32, slices=1, ring_kib=70, resident_blocks=3, read_once=0),
-        ProductTile(4, 64, 2, 16, slices=1, ring_kib=100, resident_blocks=2),
         ProductTile(2, 32, 1, 8, slices=2, ring_kib=96),
     ],
 }
@@ -77,42 +74,38 @@ def product_kernel(gpu: Size, layout: str, tile: ProductTile) -> Kernel:
 @functools.cache
 def _product_kernel(shared_bytes: int, layout: str, tile: ProductTile) -> Kernel:
     is_float = layout in FLOAT_LAYOUTS
+    # The gaps after lines keep a warp's loads in different banks. A stage holds whole bundles.
     line_stride = _LINE_BYTES if is_float else 80 if layout == "q8" else 96
     slices = round_up(tile.slices, 2) if layout in ("q4k", "q6k") else tile.slices
     columns = slices * (GROUP if is_float else SLICE_BYTES)
     lines = panels_shape(layout, PANEL_ROWS, columns)[1] // _LINE_BYTES
     stage_bytes = tile.panels * lines * line_stride
     stage_bytes += slices * tile.rows * (SLICE_BYTES + FACTOR_BYTES)
+    group_terms = 2 if layout in _TWO_TERM_LAYOUTS else 1
+
+    def kernel(name: str, threads: int, other_bytes: int, **constants: int) -> Kernel:
+        stages = max(2, (min(tile.ring_kib << 10, shared_bytes) - other_bytes) // stage_bytes)
+        ring = {"line_stride": line_stride, "slices": slices, "stages": stages}
+        sizes = ring | {"panels": tile.panels, "rows": tile.rows} | constants
+        return Kernel.of(name, threads, stages * stage_bytes + other_bytes, layout=layout, **sizes)
+
+    if tile.rows <= _THIN_ROWS and not is_float:
+        outputs, workers = tile.panels * tile.rows * PANEL_ROWS, tile.panels * _THIN_PANEL_THREADS
+        term_bytes = 2 * (columns // GROUP * group_terms) * outputs * 8  # for two stages
+        return kernel("thin_product", workers + round_up(outputs, 32), term_bytes, copiers=workers)
     workers = 32 * (tile.panels // tile.warp_panels) * (tile.rows // tile.warp_rows)
-    name, copiers, threads, term_bytes = (
+    # The largest warps have no registers to spare for a second term.
+    is_tight = group_terms > 1 and tile.warp_panels > 1
+    resident_blocks = tile.resident_blocks - 1 if is_tight else tile.resident_blocks
+    return kernel(
         "product",
-        tile.copiers or workers,
         workers + tile.copiers,
-        0,
-    )
-    if tile.sharing_warps > 1 and not is_float:
-        name, copiers = "thin_product", 32 * tile.panels * tile.sharing_warps
-        outputs = tile.panels * tile.rows * PANEL_ROWS
-        threads = copiers + round_up(outputs, 32)
-        term_bytes = 16 * 4 * slices * outputs * (2 if layout in ("q4_offset", "q4k", "q6k") else 1)
-    stages = max(2, (min(tile.ring_kib << 10, shared_bytes) - term_bytes) // stage_bytes)
-    return Kernel.of(
-        name,
-        threads=threads,
-        shared_bytes=stages * stage_bytes + term_bytes,
-        copiers=copiers,
-        layout=layout,
-        line_stride=line_stride,
-        panels=tile.panels,
-        rows=tile.rows,
+        other_bytes=0,
+        copiers=tile.copiers or workers,
         warp_panels=tile.warp_panels,
         warp_rows=tile.warp_rows,
-        slices=slices,
-        stages=stages,
-        unrolled_groups=tile.unrolled_groups,
-        resident_blocks=tile.resident_blocks,
-        converts=tile.converts,
-        read_once=tile.read_once,
+        unrolled_groups=(4 if layout == "q4_offset" else 2) if is_tight else 16,
+        resident_blocks=max(1, min(resident_blocks, shared_bytes // (2 * stage_bytes))),
     )
 
 
@@ -122,8 +115,7 @@ class AttentionTile(NamedTuple):
     own_queries: int
     chunk_kib: int
     stages: int
-    resident_blocks: int = 1
-    prefetches: bool = False
+    is_sparse: bool = False  # its few blocks leave the GPU nearly idle, so it works ahead
 
     @property
     def queries(self) -> int:
@@ -138,7 +130,7 @@ AttentionKind = Literal["single", "short", "long"]
 def attention_tile(cache: KVCache, group: int, kind: AttentionKind) -> AttentionTile:
     """`group` query heads share a KV head."""
     if kind == "single":
-        return AttentionTile(128, 128, own_queries=1, chunk_kib=16, stages=4, prefetches=True)
+        return AttentionTile(128, 128, own_queries=1, chunk_kib=16, stages=4, is_sparse=True)
     if kind == "short":
         queries = min(8, 1 << (group - 1).bit_length())
         return AttentionTile(128, 128, queries, chunk_kib=8, stages=4)
@@ -152,12 +144,13 @@ def attention_tile(cache: KVCache, group: int, kind: AttentionKind) -> Attention
 def attention_kernel(cache: KVCache, group: int, tile: AttentionTile) -> Kernel:
     dim = round_up(cache.head_dim, PANEL_ROWS)
     value_bytes = 2 * dim * _KV_BITS[cache.value_format]
-    chunk_bytes = max(value_bytes, (tile.chunk_kib << 10) + 512)  # keys need gaps between pages
-    query_bytes = 4 * (dim + SPAN_TOKENS + 3)
+    chunk_bytes = max(value_bytes, (tile.chunk_kib << 10) + _KEY_GAPS_BYTES)
+    query_bytes = 4 * (dim + SPAN_TOKENS + 3)  # its vector, scores, Softmax and position
+    shared_bytes = tile.stages * chunk_bytes + tile.queries * query_bytes + _TABLES_BYTES
     return Kernel.of(
         "attention",
         threads=tile.threads,
-        shared_bytes=round_up(tile.stages * chunk_bytes + tile.queries * query_bytes + 224, 16),
+        shared_bytes=round_up(shared_bytes, 16),
         key_format=cache.key_format,
         value_format=cache.value_format,
         head_dim=cache.head_dim,
@@ -167,8 +160,7 @@ def attention_kernel(cache: KVCache, group: int, tile: AttentionTile) -> Kernel:
         own_dims=1 << (divide_up(dim, tile.sharing_threads) - 1).bit_length(),
         chunk_bytes=chunk_bytes,
         stages=tile.stages,
-        resident_blocks=tile.resident_blocks,
-        prefetches=int(tile.prefetches),
+        is_sparse=int(tile.is_sparse),
     )
 
 

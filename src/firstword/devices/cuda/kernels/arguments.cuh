@@ -90,7 +90,6 @@ struct Launch {
   // The nanoseconds spent in this kernel's stage, and in that of the kernel before it, if any.
   uint64_t* clock;
   uint64_t* previous_clock;
-  int overlap;
 };
 
 // ---- Row operations. Each has the name of its class in Python. Its Rows are the call's inputs in

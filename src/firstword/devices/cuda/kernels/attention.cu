@@ -255,11 +255,12 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
       // Nothing may be read yet, but the pages can be on their way from memory.
       constexpr int kCopiers = THREADS / kSpanBlocks;
       const uint8_t* page = shared.pages[thread() / kCopiers];
-      for (int at = thread() % kCopiers * 128; PREFETCHES && page && at < op.cache.head_bytes;
+      for (int at = thread() % kCopiers * 128; IS_SPARSE && page && at < op.cache.head_bytes;
            at += 128 * kCopiers) {
         prefetch_to_l2(page + at);
       }
       begin(op.launch);
+      if (IS_SPARSE) let_next_kernel_start();
     }
     if (number == task.first_span) {
       constexpr int kStep = kDim % 4 ? 1 : 4;
@@ -313,9 +314,8 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     attention(const __grid_constant__ Attention op) {
-  enter(op.launch);
   const TaskList list = header_of(op.launch.step).lists[op.task_list];
   const int heads = op.cache.kv_heads, first = blockIdx.x;
   if (first >= list.count * heads) return sit_out(op.launch);

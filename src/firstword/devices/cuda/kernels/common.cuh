@@ -52,15 +52,13 @@ FW_INLINE Task task_of(const int* step, TaskList list, int index) {
 
 FW_INLINE bool is_first_block() { return blockIdx.x == 0 && blockIdx.y == 0; }
 
-FW_INLINE void enter(const Launch& launch) {
-  if (launch.overlap == 0) let_next_kernel_start();
-}
-
 // Waits for the kernel before this one, and moves the profile's clock from its stage to ours. A
 // stage's start is subtracted from its total and its end is added, so nothing has to be read back.
+//
+// A kernel that fills the GPU lets the next one start only near its own end. Any sooner, the next
+// one's blocks would all crowd onto the first multiprocessors that have room.
 FW_INLINE void begin(const Launch& launch) {
   wait_for_previous_kernel();
-  if (launch.overlap == 1) let_next_kernel_start();
   if (is_first_block() && thread() == 0) {
     const uint64_t now = nanoseconds();
     if (launch.clock) atomicAdd(launch.clock, 0 - now);

@@ -19,7 +19,6 @@ FW_INLINE void set_length(float* x, float length) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     delta_tokens(const __grid_constant__ DeltaNet op) {
-  enter(op.launch);
   const int row = blockIdx.x;
   if (row >= header_of(op.launch.step).rows) return sit_out(op.launch);
   const Head head(op, blockIdx.y, record_of(op.launch.step, row).first_row);
@@ -27,6 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   auto* floats = reinterpret_cast<float*>(&token);
   for (int i = thread(); i < kTokenFloats; i += THREADS) floats[i] = 0;
   begin(op.launch);
+  let_next_kernel_start();
   __syncthreads();
 
   for (int channel = thread(); channel < kChannels; channel += THREADS) {

@@ -31,29 +31,10 @@ FW_INLINE void copy_async(void* to, const void* from, bool wanted = true) {
           address),
       "l"(from), "r"(int{wanted}));
 }
-FW_INLINE void copy_async(void* to, const void* from, bool wanted, uint64_t policy) {
-  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %2, 0;"
-      "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3;}" ::"r"(address),
-      "l"(from), "r"(int{wanted}), "l"(policy));
-}
 FW_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPending>
 FW_INLINE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// These are policies for the L2 cache. What is read only once should not push other data out.
-FW_INLINE uint64_t evict_first() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-FW_INLINE uint64_t evict_normal() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
 }
 
 FW_INLINE void prefetch_to_l2(const void* address) {

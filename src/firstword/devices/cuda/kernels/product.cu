@@ -124,7 +124,6 @@ struct Worker {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     product(const __grid_constant__ Products all) {
-  enter(all.launch);
   const Tile tile = Tile::find(all);
   if (tile.rows.count <= 0) return;
   Worker worker;

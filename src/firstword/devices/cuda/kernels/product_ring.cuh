@@ -100,13 +100,11 @@ FW_INLINE void stream(const Tile& tile, Stage (&ring)[kStages], Work work) {
   const int panel = thread() / kSharing, first = thread() % kSharing * 16;
   const int64_t source = min(tile.first_panel + panel, (tile.product.out.width - 1) / kLanes);
   const uint8_t* weights = tile.weights + source * all.panel_bytes + first;
-  const uint64_t policy = READ_ONCE ? evict_first() : evict_normal();
   const auto copy_weights = [&](Stage& stage, int index) {
     const int left = min(kBytes, all.panel_bytes - index * kBytes) - first;
     uint8_t* lines = stage.panels[panel] + first / kLineBytes * LINE_STRIDE + first % kLineBytes;
     FW_UNROLL for (int at = 0; at < kBytes; at += 16 * kSharing) {
-      copy_async(lines + at / kLineBytes * LINE_STRIDE, weights + index * kBytes + at, at < left,
-                 policy);
+      copy_async(lines + at / kLineBytes * LINE_STRIDE, weights + index * kBytes + at, at < left);
     }
   };
   const int slices = divide_up(all.x.width, kGroup * kSliceGroups);
@@ -163,8 +161,7 @@ struct Octet {
   FW_INLINE void multiply(const Fragment& weights, Add add) const {
     // An integer sum that starts from this float's bits becomes a float by one exact subtraction,
     // which also undoes the codes' shift.
-    constexpr bool kConverts = CONVERTS && Weights::kShift == 0;
-    constexpr float kStart = kConverts ? 0 : kRounder / (1 << Weights::kShift);
+    constexpr float kStart = kRounder / (1 << Weights::kShift);
     FW_UNROLL for (int half = 0; half < Weights::kScalesPerGroup; ++half) {
       const bool counts = Weights::kScalesPerGroup == 1 || thread() % 4 / 2 == half;
       int32_t dots[4];
@@ -173,7 +170,7 @@ struct Octet {
       FW_UNROLL for (int result = 0; result < kResults; ++result) {
         const auto term = [&](int row) -> Run<float, 2> {
           const int dot = dots[2 * row + result];
-          return {kConverts ? static_cast<float>(dot) : as<float>(dot) - kStart,
+          return {as<float>(dot) - kStart,
                   weights.scales[half][row] * load<float>(factors[result])};
         };
         add(half, result, Terms{term(0), term(1)});

@@ -24,6 +24,7 @@ FW_INLINE void run_chain(const RowChain& chain, const Piece<false>& piece) {
   const RowCall* call = chain.calls;
   (prefetch(*reinterpret_cast<const Ops*>(call++)), ...);
   begin(chain.launch);
+  let_next_kernel_start();
   call = chain.calls;
   ((call == chain.calls ? void() : __syncthreads(),
     run(*reinterpret_cast<const Ops*>(call++), piece)),
@@ -42,7 +43,6 @@ struct Chain {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     rows(const __grid_constant__ RowChain chain) {
-  enter(chain.launch);
   Piece<false> piece{{chain.launch.step, chain.partials, static_cast<int>(blockIdx.x), {}}};
   if (piece.row >= header_of(piece.step).rows * chain.fanout) return sit_out(chain.launch);
   if (chain.has_step_rows) piece.record = record_of(piece.step, piece.row / chain.fanout);

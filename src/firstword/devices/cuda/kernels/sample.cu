@@ -274,11 +274,11 @@ FW_INLINE void report_logprobs(Logits logits, int token, int wanted, int* ids, i
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) sample(const __grid_constant__ Sampling op) {
-  enter(op.launch);
   const int *step = op.launch.step, row = blockIdx.x;
   if (row >= header_of(step).rows) return sit_out(op.launch);
   const Draw draw = record_of<Draw>(step, row);
   begin(op.launch);
+  let_next_kernel_start();
   const Logits raw{row_of(op.logits, row), draw.vocab_size};
   float* spare = row_of(op.candidates, row);
   int token = draw.given_token;

@@ -10,7 +10,6 @@ struct Shared {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     sort_experts(const __grid_constant__ Sorting op) {
-  enter(op.launch);
   Shared& shared = shared_as<Shared>();
   const int choices = op.routes.width / 2, rows = header_of(op.launch.step).rows * choices;
   const auto expert_of = [&](int row) {
@@ -18,6 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   };
   for (int e = thread(); e < op.experts; e += THREADS) shared.counts[e] = 0;
   begin(op.launch);
+  let_next_kernel_start();
   for (int i = thread(); i < op.most_tiles; i += THREADS) op.tiles[i].count = 0;
   __syncthreads();
   for (int row = thread(); row < rows; row += THREADS) atomicAdd(shared.counts + expert_of(row), 1);

@@ -53,9 +53,8 @@ FW_INLINE float add_terms(const StageTerms& terms, int output, int columns, floa
   return sum;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     thin_product(const __grid_constant__ Products all) {
-  enter(all.launch);
   const Tile tile = Tile::find(all);
   if (tile.rows.count <= 0) return;
   Shared& shared = shared_as<Shared>();
