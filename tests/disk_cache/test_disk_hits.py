@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import signal
 import stat
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from firstword import LLM, OptionError, SamplingParams
 from firstword.devices.cpu.runner import CpuRunner
+from firstword.disk_cache import cache, tier
 from firstword.disk_cache.cache import DiskCache
 from firstword.disk_cache.store import KVStore
 from support.checkpoints import copy_of, edit_json
@@ -32,6 +34,8 @@ pytestmark = pytest.mark.slow
 def _reading_always_pays(monkeypatch):
     """A tiny model may well compute faster than a disk reads."""
     monkeypatch.setattr(DiskCache, "is_quicker", lambda *_: True)
+    monkeypatch.setattr(tier, "_LEAST_PATIENCE_S", 600)
+    monkeypatch.setattr(tier, "_LONGEST_SILENCE_S", 600)
 
 
 def ask(llm, prompt=PROMPT, **settings):
@@ -193,6 +197,80 @@ def test_a_hanging_read_gives_its_blocks_to_a_running_answer(start, tiny_llama):
         assert len(running.results()[0].token_ids) == 500 and not engine.scheduler.num_preemptions
         assert waiting.results()[0].token_ids == llm.generate([PROMPT], short)[0].token_ids
     assert_no_block_is_held(engine)
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_a_read_that_hangs_is_given_up_for_computing(start, tiny_llama, monkeypatch, has_stepped):
+    expected, _ = start()
+    start(prompt=(other := random_tokens(300, seed=1)))
+    read, reads, disk_is_back = KVStore.read, [], []
+
+    def hanging_read(store, key):
+        reads.append(key)
+        wait_until(lambda: len(reads) < 5 or disk_is_back, seconds=120)
+        return read(store, key)
+
+    with LLM(tiny_llama, **start.options) as llm, mock.patch.object(KVStore, "read", hanging_read):
+        service, engine = llm._service, engine_of(llm)
+        if has_stepped:
+            llm.generate("a", SamplingParams(max_tokens=1))
+        params = SamplingParams(seed=1, max_tokens=20, ignore_eos=True)
+        own = service.submit(service.prepare([PROMPT], params))
+        wait_until(lambda: len(reads) == 5)
+        sharing = service.submit(service.prepare([PROMPT], params))
+        monkeypatch.setattr(tier, "_LEAST_PATIENCE_S", 0.05)
+        if not has_stepped:
+            monkeypatch.setattr(tier, "_LONGEST_SILENCE_S", 0.05)
+        try:
+            wait_until(lambda: engine.counters.generated_tokens >= 40 + has_stepped, seconds=30)
+            [first], [second] = own.results(), sharing.results()
+            assert first.token_ids == second.token_ids == expected[0]
+            assert min(first.cached_tokens, second.cached_tokens) == 4 * 16
+            assert ask(llm, other)[1] == 0 and not engine.disk.is_reading
+        finally:
+            disk_is_back.append(True)
+        wait_until(lambda: not service._disk_cache._unread_bytes)
+        assert ask(llm) == (expected, WHOLE_HIT)  # the late block has overwritten nothing
+    assert_no_block_is_held(engine)
+
+
+def test_entries_are_read_ahead_within_a_bound(start, monkeypatch):
+    expected, _ = start()
+    asked, leads, read, read_ahead = [], [], KVStore.read, KVStore.read_ahead
+
+    def note_and_read(store, key):
+        if key in asked:
+            leads.append(len(asked) - asked.index(key))
+        return read(store, key)
+
+    monkeypatch.setattr(cache, "_READ_AHEAD_BYTES", 4 * (start.files()[0].stat().st_size - 16))
+    monkeypatch.setattr(KVStore, "read", note_and_read)
+    monkeypatch.setattr(KVStore, "read_ahead", lambda *a: asked.append(a[1]) or read_ahead(*a))
+    assert start() == (expected, WHOLE_HIT)
+    assert leads == [4] * 15 + [3, 2, 1]
+
+
+def test_a_writer_killed_in_mid_write_costs_only_the_hit(start, tiny_llama):
+    expected, _ = start(disk_cache=None)
+    script = f"""
+import itertools, os, signal, sys, firstword
+from firstword.disk_cache import store
+checksum, count = store._checksum, itertools.count()
+def die_before_the_sixth_checksum(key, data):
+    if next(count) == 5:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return checksum(key, data)
+store._checksum = die_before_the_sixth_checksum
+with firstword.LLM(sys.argv[1], cache_dir=sys.argv[2], disk_cache="50MiB") as llm:
+    llm.generate([{PROMPT}])
+"""
+    command = [sys.executable, "-c", script, tiny_llama, start.options["cache_dir"]]
+    assert subprocess.run(command).returncode == -signal.SIGKILL
+    assert sorted(path.suffix for path in start.files()) == [""] * 5 + [".part"]
+    answer, cached = start()
+    assert answer == expected and cached <= 5 * 16
+    assert start() == (expected, WHOLE_HIT)
+    assert not any(path.suffix for path in start.files())
 
 
 def test_it_keeps_to_its_size_and_drops_the_oldest_first(start):

@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -23,6 +23,7 @@ FORMAT = 1
 _MOST_WAITING_BYTES = 256 << 20
 _CLOSING_TIMEOUT_S = 10
 _USUAL_READ_BYTES_PER_S = 500e6
+_READ_AHEAD_BYTES = 16 << 20  # enough to keep a disk busy, and little to waste if a read ends early
 
 
 class BlockId(NamedTuple):
@@ -60,6 +61,7 @@ class DiskCache:
         self._waiting_bytes = self._unread_bytes = 0
         self._read_bytes_per_s = _USUAL_READ_BYTES_PER_S
         self._has_warned = False
+        self._asked_at: float | None = None  # when the reading thread began to wait for its block
         # These threads are daemons, unlike an executor's, so they work until the process ends.
         self._reads: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._read_all, name="firstword-disk-read", daemon=True).start()
@@ -108,6 +110,12 @@ class DiskCache:
             self._waiting_bytes += data.nbytes
         self._writes.put(write)
 
+    @property
+    def silent_s(self) -> float:
+        """How long the read under way has been waiting for its next block."""
+        asked_at = self._asked_at
+        return 0 if asked_at is None else time.perf_counter() - asked_at
+
     def is_quicker(self, size: int, computing_s: float) -> bool:
         """Whether reading that many bytes, after the reads under way, beats computing them."""
         if (self._unread_bytes + size) / self._read_bytes_per_s < computing_s:
@@ -128,8 +136,8 @@ class DiskCache:
         def read() -> None:
             began, count = time.perf_counter(), 0
             try:
-                for block in blocks:
-                    if (data := self._store.read(self._key(block))) is None or not put(count, data):
+                for data in self._read_in_order(list(map(self._key, blocks)), sizes):
+                    if data is None or not put(count, data):
                         break
                     count += 1
             except Exception as error:
@@ -156,6 +164,21 @@ class DiskCache:
     def _key(self, block: BlockId) -> str:
         text = block.group.to_bytes(4) + block.hash
         return hashlib.blake2b(text, key=self._namespace, digest_size=20).hexdigest()
+
+    def _read_in_order(self, keys: list[str], sizes: list[int]) -> Iterator[Bytes | None]:
+        """Yields each entry, while the system already reads those that follow it."""
+        ahead, ahead_bytes = 0, 0
+        for key, size in zip(keys, sizes, strict=True):
+            self._asked_at = time.perf_counter()
+            try:
+                while ahead < len(keys) and ahead_bytes < _READ_AHEAD_BYTES:
+                    self._store.read_ahead(keys[ahead])
+                    ahead, ahead_bytes = ahead + 1, ahead_bytes + sizes[ahead]
+                data = self._store.read(key)
+            finally:
+                self._asked_at = None
+            ahead_bytes -= size
+            yield data
 
     def _read_all(self) -> None:
         while read := self._reads.get():

@@ -8,6 +8,7 @@ before its row, so a writer that is killed leaves nothing behind that is not cou
 import os
 import shutil
 import sqlite3
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from firstword.arrays import Bytes
 _CHECKSUM_BYTES = 16
 _FILE_OVERHEAD_BYTES = 4096  # for the checksum, the rest of the last disk block, and the index
 _LOCK_TIMEOUT_S = 5
+_USUAL_WINDOW_BYTES = 128 << 10
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, model TEXT, bytes INTEGER, used REAL);
 CREATE INDEX IF NOT EXISTS by_age ON entries (used);
@@ -41,6 +43,16 @@ class KVStore:
 
     def has(self, key: str) -> bool:
         return os.path.exists(self._path(key))
+
+    def read_ahead(self, key: str) -> None:
+        """Asks Linux to start bringing an entry into memory, and does not wait for it."""
+        if sys.platform == "linux":
+            with suppress(OSError), open(self._path(key), "rb", buffering=0) as file:
+                # One call reads no more than the device's read-ahead window.
+                for start in range(0, os.fstat(file.fileno()).st_size, _USUAL_WINDOW_BYTES):
+                    os.posix_fadvise(
+                        file.fileno(), start, _USUAL_WINDOW_BYTES, os.POSIX_FADV_WILLNEED
+                    )
 
     def read(self, key: str) -> Bytes | None:
         """Gives None if the entry is missing or damaged. A damaged one is removed."""

@@ -6,6 +6,7 @@ prefix hit. Whatever goes wrong on the way, the engine simply computes what it l
 """
 
 import threading
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +26,10 @@ _ON_DISK = -1  # stands for the number of a block that only the disk has
 _MOST_READS = 3
 # A read leaves this many blocks for each running sequence to grow into, or it would soon be ended.
 _SPARE_BLOCKS = 4
+# A prompt waits for the disk for as long as computing would take, but at least this long.
+_LEAST_PATIENCE_S = 1.0
+# Until a step has been timed, it waits unless the disk gives nothing for this long.
+_LONGEST_SILENCE_S = 3.0
 
 
 @dataclass
@@ -33,6 +38,7 @@ class _Tracked:
     saved_length: int = 0  # its KV blocks before this index have been offered to the disk
     reads: int = 0
     counted_length: int = 0  # its blocks before this index have been counted as hits
+    waits_since: float | None = None  # for another prompt's read
 
 
 @dataclass
@@ -42,6 +48,7 @@ class _Read:
     targets: list[tuple[BlockPool, int]]  # a newly allocated block for each
     kept: list[tuple[BlockPool, int]]  # the rest of the hit, which must not be evicted meanwhile
     gained: range  # the blocks of tokens that the prompt can skip only with this read
+    began: float = field(default_factory=time.perf_counter)
     done: Future[None] = field(init=False)
     count: int = 0  # this many blocks have been written to their targets
     is_over: bool = False  # the targets are no longer its own
@@ -107,6 +114,7 @@ class DiskTier:
         pools = [cache.pool for cache in scheduler.caches]
         lookups = [partial(_find, number, pool, tracked.shelf) for number, pool in enumerate(pools)]
         longer = scheduler.memory.find_prefix(sequence, list(lookups))
+        waits_since, tracked.waits_since = tracked.waits_since, None
         if longer.length <= prefix.length:
             return False
         blocks: list[BlockId] = []
@@ -120,9 +128,12 @@ class DiskTier:
             fits = fits and pool.has_room(len(lacking) + grows * spare, keeping=present)
             blocks += lacking
             kept += [(pool, block) for block in present]
-        if any(not set(read.blocks).isdisjoint(blocks) for read in self._reads):
-            return True
         gained = range(prefix.length, longer.length)
+        if busy := next((r for r in self._reads if not set(r.blocks).isdisjoint(blocks)), None):
+            if busy.tracked.shelf is tracked.shelf:  # `collect` keeps its own read's deadline
+                return True
+            tracked.waits_since = waits_since or time.perf_counter()
+            return not self._is_overdue(tracked.waits_since, gained)
         size = sum(runner.groups[block.group].block_bytes for block in blocks)
         if not fits or tracked.reads == _MOST_READS or not self._is_worth_reading(size, gained):
             return False
@@ -146,8 +157,10 @@ class DiskTier:
         return True
 
     def collect(self) -> None:
-        """Publishes the blocks of the reads that have ended."""
-        for read in [read for read in self._reads if read.done.done()]:
+        """Publishes the blocks of the reads that have ended, and ends those that take too long."""
+        for read in list(self._reads):
+            if not (read.done.done() or self._is_overdue(read.began, read.gained)):
+                continue
             self._end(read)
             # What follows a bad entry is not known to be good, so it is offered again too.
             read.tracked.shelf.blocks.difference_update(read.blocks[read.count :])
@@ -181,10 +194,22 @@ class DiskTier:
 
     def _is_worth_reading(self, size: int, blocks: range) -> bool:
         """Before the first step nothing is known of computing, which is usually far slower."""
-        cost, rows = self._scheduler.cost, len(blocks) * BLOCK_TOKENS
+        if self._cache.silent_s > _LEAST_PATIENCE_S:  # it would queue behind a read that hangs
+            return False
+        is_known = self._scheduler.cost.most_rows_seen
+        return not is_known or self._cache.is_quicker(size, self._computing_s(blocks))
+
+    def _is_overdue(self, since: float, blocks: range) -> bool:
+        if not self._scheduler.cost.most_rows_seen:
+            return self._cache.silent_s > _LONGEST_SILENCE_S
+        waited_s = time.perf_counter() - since
+        return waited_s > _LEAST_PATIENCE_S and waited_s > self._computing_s(blocks)
+
+    def _computing_s(self, blocks: range) -> float:
+        rows = len(blocks) * BLOCK_TOKENS
         steps = -(-rows // self._scheduler.step_rows)
         work = StepSize(steps=steps).plus(blocks.start * BLOCK_TOKENS, rows, logit_rows=0)
-        return not cost.most_rows_seen or self._cache.is_quicker(size, cost.predict_s(work))
+        return self._scheduler.cost.predict_s(work)
 
 
 def _find(group: int, pool: BlockPool, shelf: Shelf, digest: bytes) -> int | None:
