@@ -1,6 +1,7 @@
 """Tokenizing, chat templates, detokenizing and stops, through the library."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import transformers
@@ -38,6 +39,22 @@ def test_tokenizing_stops_soon_after_the_context(smol, monkeypatch, start, later
     with pytest.raises(RequestError, match="more than 8192 tokens"):
         smol.chat([{"role": "user", "content": start + "12,3.5\n" * 80_000}, *later])
     assert 0 < sum(sizes) <= 50_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("start", "rows", "later"),
+    [("", 715_000, []), ("<|im_end|>", 215_000, []), ("<|im_end|>", 215_000, CHAT[2:])],
+    ids=["5 MB", "a control token", "earlier"],
+)
+def test_tokenizing_stops_soon_after_a_long_context(smol, monkeypatch, start, rows, later):
+    prompts = replace(smol._service.prompts, max_context=131_072)
+    sizes, run = [], Tokenizer._run
+    monkeypatch.setattr(Tokenizer, "_run", lambda *given: sizes.append(given[1]) or run(*given))
+    chat = [{"role": "user", "content": start + "12,3.5\n" * rows}, *later]
+    with pytest.raises(RequestError, match="more than 131072 tokens"):
+        prompts.encode(chat, SamplingParams())
+    assert max(sizes) <= 50_000 and 131_072 < sum(sizes) <= 150_000  # a character is a token
 
 
 @pytest.mark.slow
