@@ -7,7 +7,9 @@ import select
 import socket
 import threading
 import time
+from types import SimpleNamespace
 from urllib.parse import urlsplit
+from uuid import uuid4
 
 import pytest
 
@@ -25,6 +27,7 @@ pytestmark = pytest.mark.slow
 PATH, MIB = "/v1/completions", 1 << 20
 SMALL = {"prompt": "a", "max_tokens": 1}
 LARGE = {"prompt": "a", "max_tokens": 1000, "n": 64, "logprobs": 20, "ignore_eos": True}
+CALL = {"function": {"name": "f", "arguments": json.dumps({"a": [{}] * 10_000})}}
 
 
 @pytest.fixture(scope="module")
@@ -97,12 +100,22 @@ def test_unfinished_uploads_count_and_leave_room_for_a_small_request(server, con
         (PATH, SMALL | {"prompt": [5] * 1000, "n": 16, "echo": True, "logprobs": 20}),
         (PATH, LARGE),
         ("/detokenize", {"tokens": [5] * 500_000}),
+        (PATH, SMALL | {"a": '"', "b": "\\", "padding": [{}] * 100_000}),
+        ("/v1/chat/completions", {"messages": [{"role": "assistant", "tool_calls": [CALL] * 20}]}),
     ],
-    ids=["body", "prompt", "answers", "detokenize"],
+    ids=["body", "prompt", "answers", "detokenize", "after escapes", "arguments"],
 )
 def test_a_request_that_could_never_fit_gets_413(server, path, body):
     response = server.fetch(path, body)
     assert response.status == 413 and "--request-memory" in response.text
+
+
+@pytest.mark.parametrize("unit", ["{", "[", ",", '"{', '\\"{'])
+def test_marks_inside_a_string_are_charged_as_text(server, unit):
+    text = unit * 300_000
+    assert server.fetch(PATH, SMALL | {"padding": text}).status == 200
+    response = server.fetch(PATH, SMALL | {"prompt": text})
+    assert response.status == 400 and "maximum context length" in response.text
 
 
 def test_an_unread_stream_is_ended_and_gives_its_memory_back(server):
@@ -169,7 +182,8 @@ def test_slow_grammars_are_counted_passed_and_given_up(server, monkeypatch):
     monkeypatch.setattr(grammars, "_compile", slowly)
     try:
         leavers = [send_slow(count) for count in range(1, 25)]
-        wait_until(lambda: server.metric("requests_waiting") == 24 and len(compiled) == 2)
+        wait_until(lambda: server.metric("requests_waiting") == 24)
+        wait_until(lambda: len(compiled) == grammars._THREADS)
         assert server.fetch(PATH, SMALL).status == 200
         stayer = send_slow(25)
         wait_until(lambda: server.metric("requests_waiting") == 25)
@@ -183,7 +197,57 @@ def test_slow_grammars_are_counted_passed_and_given_up(server, monkeypatch):
         may_end.set()
     with contextlib.closing(stayer):
         assert json.load(stayer.getresponse())["timings"]["queue_s"] > held_s
-    assert len(compiled) == 3
+    assert len(compiled) == grammars._THREADS + 1
+
+
+@pytest.fixture
+def slow_grammars(server, monkeypatch):
+    """Connected clients send grammars that each compile only once `may_end` is released."""
+    may_end, compile_it, lines = threading.Semaphore(0), grammars._compile, []
+
+    def slowly(tokenizer, lark, client_grammar):
+        assert "slow" not in lark or may_end.acquire(timeout=60)
+        return compile_it(tokenizer, lark, client_grammar)
+
+    def send(count, **fields):
+        for _ in range(count):
+            lines.append(server.send(PATH, SMALL | fields | {"guided_regex": f"slow{uuid4()}"}))
+        waiting = server.state.ready()._preparer.guidance().compiler._waiting
+        wait_until(lambda: server.metric("requests_waiting") == len(lines))
+        wait_until(lambda: len(waiting) == max(0, len(lines) - grammars._THREADS))
+
+    monkeypatch.setattr(grammars, "_compile", slowly)
+    yield SimpleNamespace(send=send, may_end=may_end)
+    may_end.release(len(lines))
+    for line in lines:
+        with contextlib.closing(line):
+            assert line.getresponse().status == 200
+
+
+def test_slow_grammars_of_connected_clients_keep_nobody_waiting(server, slow_grammars):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+    chat = {"messages": [{"role": "user", "content": "a"}], "tools": [tool], "max_tokens": 1}
+    grammar, large = {"guided_regex": "quick+"}, {"padding": "a" * 200_000}
+
+    def assert_all_are_answered():
+        assert server.fetch("/v1/chat/completions", chat).status == 200
+        for fields in (grammar, large, grammar | large):
+            assert server.fetch(PATH, SMALL | fields).status == 200
+
+    slow_grammars.send(4)
+    assert_all_are_answered()  # their grammars are compiled beside the slow ones
+    slow_grammars.send(10)
+    slow_grammars.send(6, **large)
+    assert_all_are_answered()  # every compiling thread is taken, but they need none
+
+
+def test_a_new_grammar_passes_a_backlog_of_slow_ones(server, slow_grammars):
+    slow_grammars.send(20)
+    waiting = server.state.ready()._preparer.guidance().compiler._waiting
+    with contextlib.closing(server.send(PATH, SMALL | {"guided_regex": "new+"})) as newcomer:
+        wait_until(lambda: len(waiting) == 21 - grammars._THREADS)
+        slow_grammars.may_end.release(2)
+        assert newcomer.getresponse().status == 200
 
 
 @pytest.mark.parametrize("size", ["lots", "512"])

@@ -207,7 +207,8 @@ def test_closing_ends_every_thread(tiny_llama, tmp_path):
     llm = AsyncLLM(tiny_llama, cache_dir=tmp_path, disk_cache="1MiB")
     asyncio.run(use(llm))
     started = set(threading.enumerate()) - before
-    kinds = {"prepare", "prepare-slow", "grammar", "tokenize", "engine", "disk-read", "disk-write"}
+    kinds = {"prepare", "prepare-grammar", "grammar", "tokenize", "engine"}
+    kinds |= {"disk-read", "disk-write"}
     assert kinds <= {t.name.removeprefix("firstword-").partition("_")[0] for t in started}
     llm.close()
     wait_until(lambda: not any(thread.is_alive() for thread in started))

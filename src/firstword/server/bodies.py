@@ -9,11 +9,11 @@ from starlette.exceptions import HTTPException
 from firstword.errors import RequestError
 from firstword.server.reply import Framing
 from firstword.server.state import account_of
+from firstword.text.json_size import structure_bytes
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_VALUES = 1_000_000  # parsing holds the GIL, which stalls the engine
-# A parsed body is charged for copies of its text, for each value, and for each list or object.
-_TEXT_COPIES, _VALUE_BYTES, _CONTAINER_BYTES = 8, 64, 200
+_TEXT_COPIES = 8  # a parsed body is charged for these, and for its structure
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -43,12 +43,12 @@ async def read_body(request: Request, kind: type[B]) -> B:
         data += part
         if len(data) > MAX_BODY_BYTES:
             raise HTTPException(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
-    commas, lists, objects = (data.count(mark) for mark in b",[{")
-    if commas + lists > MAX_BODY_VALUES:
+    if data.count(b",") + data.count(b"[") > MAX_BODY_VALUES:
         raise HTTPException(413, f"The body has more than {MAX_BODY_VALUES:,} values or commas.")
-    structure_bytes = commas * _VALUE_BYTES + (lists + objects) * _CONTAINER_BYTES
-    account.charge(len(data) * (_TEXT_COPIES - 1) + structure_bytes)
-    return kind.parse(bytes(data))
+    account.charge(len(data) * (_TEXT_COPIES - 1))
+    text = bytes(data)
+    account.charge(structure_bytes(text))
+    return kind.parse(text)
 
 
 def describe_body(

@@ -18,6 +18,7 @@ from firstword.engine.engine import Engine
 from firstword.engine.job import Job
 from firstword.engine.router import Router
 from firstword.errors import UnavailableError
+from firstword.lanes import Lane
 from firstword.request import SamplingParams
 from firstword.scheduling import sequence
 from firstword.scheduling.scheduler import DEFAULT_SLOWDOWN, Scheduler
@@ -31,9 +32,9 @@ from firstword.service.submission import LoopWaker, Submission
 
 # With replicas for prefill, the others see only the ends of prompts, which need not slow them.
 _DECODER_SLOWDOWN = 1.1
-# Requests with a grammar or much data have threads of their own, so that plain ones pass them.
-# Those are few, since each one that runs Python makes the engine wait longer for the GIL.
-_QUICK_THREADS, _SLOW_THREADS = 16, 4
+# Requests with a grammar and those with much data each have a lane, so that others pass them.
+# Lanes are narrow, since each thread that runs Python makes the engine wait longer for the GIL.
+_QUICK_THREADS, _LANE_WIDTH = 16, 4
 _MUCH_DATA_BYTES = 1 << 20
 
 T = TypeVar("T")
@@ -52,7 +53,8 @@ class Service:
         self.tokenizer, self._cluster = opened.prompts.tokenizer, opened.cluster
         self._preparer = Preparer(self.prompts, self.defaults, self.options, self.setup.max_context)
         self._quick_threads = ThreadPoolExecutor(_QUICK_THREADS, "firstword-prepare")
-        self._slow_threads = ThreadPoolExecutor(_SLOW_THREADS, "firstword-prepare-slow")
+        self._grammar_lane = Lane(_LANE_WIDTH, "firstword-prepare-grammar")
+        self._data_lane = Lane(_LANE_WIDTH, "firstword-prepare-data")
         self._preparing: set[Account] = set()  # these requests count as waiting
         self._waker = LoopWaker()
         self._disk_cache = _open_disk_cache(opened, self.options)
@@ -66,7 +68,8 @@ class Service:
         closing = ExitStack()
         closing.callback(self._preparer.close)
         closing.callback(self._quick_threads.shutdown, wait=False)
-        closing.callback(self._slow_threads.shutdown, wait=False)
+        closing.callback(self._grammar_lane.shutdown, wait=False)
+        closing.callback(self._data_lane.shutdown, wait=False)
         if self._disk_cache:
             closing.callback(self._disk_cache.close)
         closing.callback(self._router.close)
@@ -198,9 +201,16 @@ class Service:
         return await asyncio.wrap_future(self._hand_over(work, account, has_grammar=False))
 
     def _hand_over(self, work: Callable[[], T], account: Account, has_grammar: bool) -> Future[T]:
-        is_slow = has_grammar or account.held_bytes > _MUCH_DATA_BYTES
+        def work_if_wanted() -> T:
+            account.require_open()
+            return work()
+
         try:
-            return (self._slow_threads if is_slow else self._quick_threads).submit(work)
+            if account.held_bytes > _MUCH_DATA_BYTES:
+                return self._data_lane.submit(work_if_wanted)
+            if has_grammar:
+                return self._grammar_lane.submit(work_if_wanted)
+            return self._quick_threads.submit(work_if_wanted)
         except RuntimeError:
             raise UnavailableError("The engine has been shut down.") from None
 

@@ -2,29 +2,35 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import re
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import llguidance
 
 from firstword.errors import RequestError, UnavailableError
+from firstword.lanes import stepping_aside
 from firstword.structured.guide import MAX_FORCED_BYTES
 from firstword.structured.vocabulary import GrammarVocabulary
 
 _CACHED_GRAMMARS = 64
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote the whole grammar
 _NICENESS = 10
+_THREADS = 6  # a compilation cannot be interrupted, so a quick one needs a thread beside slow ones
+
+_Result = llguidance.LLMatcher | str
 
 
 @dataclass
 class _Entry:
-    result: llguidance.LLMatcher | str | None = None
+    result: _Result | None = None
     compiling: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -37,7 +43,10 @@ class Compiler:
             n_vocab=len(vocabulary.tokens),
             eos_token=vocabulary.eos_ids,
         )
-        self._threads = ThreadPoolExecutor(2, "firstword-grammar", _lower_thread_priority)
+        self._threads = ThreadPoolExecutor(_THREADS, "firstword-grammar", _lower_thread_priority)
+        self._waiting: deque[tuple[Callable[[], _Result], Future[_Result]]] = deque()
+        # The oldest and the newest take turns: none starves, and a newcomer passes a backlog.
+        self._ways_to_take = itertools.cycle([self._waiting.popleft, self._waiting.pop])
         self._entry = functools.lru_cache(_CACHED_GRAMMARS)(lambda lark, client_grammar: _Entry())
 
     def compile(
@@ -50,24 +59,39 @@ class Compiler:
         if it is no longer wanted.
         """
 
-        def compile_if_wanted() -> llguidance.LLMatcher | str:
+        def compile_if_wanted() -> _Result:
             checkpoint()
             return _compile(self._tokenizer, lark, client_grammar)
 
         entry = self._entry(lark, client_grammar)
-        with entry.compiling:
-            if entry.result is None:
-                try:
-                    compiled = self._threads.submit(compile_if_wanted)
-                except RuntimeError:
-                    raise UnavailableError("The engine has been shut down.") from None
-                entry.result = compiled.result()
+        if entry.result is None:
+            with stepping_aside(), entry.compiling:
+                if entry.result is None:
+                    entry.result = self._run_in_turn(compile_if_wanted)
         if not isinstance(entry.result, llguidance.LLMatcher):
             raise RequestError(f"{param} cannot be enforced: {entry.result}", param)
         return entry.result
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
+
+    def _run_in_turn(self, work: Callable[[], _Result]) -> _Result:
+        done: Future[_Result] = Future()
+        self._waiting.append((work, done))
+        try:
+            self._threads.submit(self._run_waiting)
+        except RuntimeError:
+            raise UnavailableError("The engine has been shut down.") from None
+        return done.result()
+
+    def _run_waiting(self) -> None:
+        with contextlib.suppress(IndexError):  # another thread has taken the last one
+            while self._waiting:
+                work, done = next(self._ways_to_take)()
+                try:
+                    done.set_result(work())
+                except BaseException as error:  # a panic in llguidance is no Exception
+                    done.set_exception(error)
 
 
 def regex_rule(pattern: str) -> str:
@@ -84,9 +108,7 @@ def _lower_thread_priority() -> None:
             os.setpriority(os.PRIO_PROCESS, thread, niceness)
 
 
-def _compile(
-    tokenizer: llguidance.LLTokenizer, lark: str, client_grammar: str | None
-) -> llguidance.LLMatcher | str:
+def _compile(tokenizer: llguidance.LLTokenizer, lark: str, client_grammar: str | None) -> _Result:
     """Returns a matcher, or the reason why there is none, so that failures are cached too."""
     grammars = [{"lark_grammar": lark}]
     if client_grammar is not None:

@@ -6,21 +6,34 @@ from typing import Any
 
 from firstword.errors import RequestError
 from firstword.structured.schema import is_too_deep
+from firstword.text.json_size import structure_bytes
 
 MAX_MESSAGES = 20_000
 Message = Mapping[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def normalize(messages: object) -> list[dict[str, Any]]:
+def normalize(messages: object, require_room: Callable[[int], None]) -> list[dict[str, Any]]:
+    """`require_room` is told how much memory the calls' parsed arguments take, and may raise."""
+    parsed_bytes = 0
+
+    def parse(arguments: str) -> object:
+        nonlocal parsed_bytes
+        parsed_bytes += structure_bytes(arguments.encode(errors="replace"))
+        require_room(parsed_bytes)
+        try:
+            return json.loads(arguments)
+        except (ValueError, RecursionError):  # agents send back calls that max_tokens cut short
+            return {"invalid_json": arguments}
+
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"messages may hold {MAX_MESSAGES:,} messages at most.", "messages")
-    return [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    return [_message(message, f"messages[{i}]", parse) for i, message in enumerate(messages)]
 
 
-def _message(given: object, where: str) -> dict[str, Any]:
+def _message(given: object, where: str, parse: Callable[[str], object]) -> dict[str, Any]:
     if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}.", f"{where}.role")
     message = {key: value for key, value in given.items() if value is not None}
@@ -35,7 +48,7 @@ def _message(given: object, where: str) -> dict[str, Any]:
     if not isinstance(calls, list):
         raise RequestError(f"{where}.tool_calls must be a list.", f"{where}.tool_calls")
     if calls:
-        message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls") for call in calls]
+        message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls", parse) for call in calls]
     return message
 
 
@@ -57,15 +70,13 @@ def _content(content: object, where: str) -> str:
     return "".join(texts)
 
 
-def _tool_call(call: object, where: str) -> dict[str, Any]:
+def _tool_call(call: object, where: str, parse: Callable[[str], object]) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(call, Mapping) or not isinstance(function, Mapping):
         raise RequestError(f"Each of {where} needs a function.", where)
     arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):  # agents send back calls that max_tokens cut short
-        arguments = {"invalid_json": arguments}
+    if isinstance(arguments, str):
+        arguments = parse(arguments)
     if is_too_deep(arguments):
         raise RequestError(f"The arguments in {where} are nested too deeply.", "messages")
     return {**call, "function": {**function, "arguments": arguments}}

@@ -147,7 +147,7 @@ class PromptBuilder:
 
         try:
             effort = params.reasoning_effort
-            given = normalize(chat.messages)
+            given = normalize(chat.messages, require_room)
             # A template may drop earlier messages, so only the last can be checked beforehand.
             self._check(given[-1]["content"], "messages", require_room)
             messages, variables = conversation.compose(given, tools, effort)
