@@ -21,6 +21,7 @@ from firstword import LLM, SamplingParams
 Figures = dict[str, float]
 _ONE_TOKEN = SamplingParams(max_tokens=1)
 _CLIENTS = 16
+_REBOOTED = "After a restart, with an empty page cache"
 
 
 def prompt(length: int, seed: int) -> list[int]:
@@ -99,10 +100,11 @@ def the_disk_cache(arguments: argparse.Namespace, cache: str) -> None:
 
     model, options = hub_id("360M"), {"cache_dir": f"{cache}/now", "disk_cache": "2GiB"}
     print_header("360M, a prompt of 4,000 tokens", "Seconds to the first token")
-    seconds: dict[str, list[float]] = {"Cold": [], "After a restart": []}
+    seconds: dict[str, list[float]] = {"Cold": [], "After a restart": [], _REBOOTED: []}
     for seed in range(arguments.rounds):
-        for runs in seconds.values():
-            drop_from_page_cache(Path(cache))
+        for name, runs in seconds.items():
+            if name == _REBOOTED:
+                drop_from_page_cache(Path(cache))
             runs.append(measure(sys.executable, "long_prompt", model, seed, **options)["seconds"])
     for name, runs in seconds.items():
         print_row(name, f"{statistics.median(runs):.2f} ({min(runs):.2f} to {max(runs):.2f})")
