@@ -1,11 +1,11 @@
 """Reads a model that is stored in one GGUF file, or split over several."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from firstword.checkpoint.checkpoint import Vocabulary
-from firstword.checkpoint.gguf.families import FAMILIES, ROPE_TENSORS, GGUFContents
+from firstword.checkpoint.gguf.arranging import arrange
+from firstword.checkpoint.gguf.families import FAMILIES, GGUFContents
 from firstword.checkpoint.gguf.header import read_header
 from firstword.checkpoint.gguf.tokenizer import read_vocabulary
 from firstword.checkpoint.source import Source
@@ -95,35 +95,5 @@ class GGUFModel:
 
     def tensors(self) -> dict[str, StoredTensor]:
         """Returns the tensors under transformers' names. The config must be validated first."""
-        config, tensors = self.config(), {}
-        heads = {}
-        if self._family.interleaved:
-            heads["attn_q"] = config["num_attention_heads"]
-            heads["attn_k"] = config["num_key_value_heads"] or heads["attn_q"]
-        # Layers beyond the model's own are for multi-token prediction, which is not used.
         stored_layers = self._metadata[f"{self._architecture}.block_count"]
-        extra = range(config.get("num_hidden_layers", stored_layers), stored_layers)
-        unused = tuple(f"blk.{layer}." for layer in extra[:16])
-        for name, tensor in self._unfused().items():
-            if name not in ROPE_TENSORS and not name.startswith(unused):
-                count = heads.get(["", *name.split(".")][-2], 0)
-                tensor = replace(tensor, converted=True, interleaved_heads=count)
-                tensors[self._family.names.translate(name)] = tensor
-        return tensors
-
-    def _unfused(self) -> dict[str, StoredTensor]:
-        """Splits the DeltaNet projections that some converters fuse: qkv+gate and beta+alpha."""
-        tensors = {}
-        for name, tensor in self._stored.items():
-            match = re.fullmatch(r"(blk\.\d+)\.(attn_qkv_gate|ssm_beta_alpha)\.weight", name)
-            out = match and self._stored.get(f"{match[1]}.ssm_out.weight")
-            if not match or not out or len(tensor.shape) != 2:
-                tensors[name] = tensor
-                continue
-            rows = tensor.shape[0]
-            parts, cut = ("ssm_beta", "ssm_alpha"), rows // 2
-            if match[2] == "attn_qkv_gate":
-                parts, cut = ("attn_qkv", "attn_gate"), max(0, rows - out.shape[-1])
-            tensors[f"{match[1]}.{parts[0]}.weight"] = tensor.part(0, cut)
-            tensors[f"{match[1]}.{parts[1]}.weight"] = tensor.part(cut, rows - cut)
-        return tensors
+        return arrange(self._stored, self._family, self.config(), stored_layers)
