@@ -8,6 +8,7 @@ from typing import Any
 
 from firstword.checkpoint.locate import locate
 from firstword.checkpoint.matching import match_tensors
+from firstword.checkpoint.quantized import require_readable
 from firstword.config import EngineOptions
 from firstword.devices.device import Device
 from firstword.files import read_model_json
@@ -68,6 +69,7 @@ def read_shape(name: str, options: EngineOptions, weights: str) -> Shape:
         values = checkpoint.config()
     config = text_settings(values, name)
     model = build_model(config)
+    require_readable(values, name)
     graph, device = trace(model.forward), resources().device(options)
     device.limits.check(graph, name)
     graph = with_kv_format(graph, options.kv_cache, {})

@@ -50,7 +50,7 @@ def text_settings(
     config = Settings(values, origin, max_context)
     if config.get("model_type") not in _MULTIMODAL or not config.get("text_config"):
         return config
-    shared = ("eos_token_id", "tie_word_embeddings", "quantization_config", "quantization")
+    shared = ("eos_token_id", "tie_word_embeddings")
     outer = {key: values[key] for key in shared if config.get(key) is not None}
     return (
         config.section("text_config")
@@ -64,11 +64,5 @@ def build_model(config: Settings) -> Decoder:
     if family.removesuffix("_text") not in _FAMILIES:
         config.refuse(
             f"the architecture {family!r} is not supported. These are: {', '.join(_FAMILIES)}."
-        )
-    if config.get("quantization_config") or config.get("quantization"):
-        method = config.section("quantization_config").get("quant_method", "an unknown method")
-        config.refuse(
-            f"weights quantized with {method!r} cannot be read. Use a GGUF file of this model, "
-            "or its unquantized original with --weights q8 or q4."
         )
     return _FAMILIES[family.removesuffix("_text")](config)

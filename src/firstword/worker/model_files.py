@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.checkpoint.locate import locate
+from firstword.checkpoint.quantized import require_readable
 from firstword.config import EngineOptions
 from firstword.graph.tracer import trace
 from firstword.models import build_model, text_settings
@@ -35,6 +36,7 @@ def read_model(name: str, options: EngineOptions, refresh: bool = False) -> Mode
 
     config = text_settings(checkpoint.config(), origin("config.json"), options.max_context)
     decoder = build_model(config)
+    require_readable(checkpoint.config(), origin("config.json"))
     vocabulary = checkpoint.vocabulary()
     return ModelFiles(
         checkpoint=checkpoint,
