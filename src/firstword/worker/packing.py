@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 
 from firstword.arrays import Bytes, Floats
-from firstword.checkpoint.gguf.blocks import KEPT, dequantize
+from firstword.checkpoint.floats import dequantize
+from firstword.checkpoint.gguf.blocks import KEPT
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.devices.cpu.device import CpuDevice
 from firstword.errors import ModelError

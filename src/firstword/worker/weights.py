@@ -19,6 +19,7 @@ from firstword.checkpoint.tensors import (
     StoredTensor,
     digest_all_rows,
     digest_first_rows,
+    in_files,
 )
 from firstword.config import EngineOptions
 from firstword.devices.cpu.calibration import MAX_TOKENS, Calibration
@@ -142,7 +143,7 @@ class WeightLoader:
     def _fetch(
         self, kind: str, calibrates: bool, size: int, fill: Callable[[Bytes], None]
     ) -> Bytes:
-        paths = sorted({os.path.realpath(tensor.path) for tensor in self._tensors.values()})
+        paths = sorted({os.path.realpath(each.path) for each in in_files(self._tensors.values())})
         own_text = self.calibration_text if calibrates and self._options.calibration else None
         stamp = (
             [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)],

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from firstword.arrays import Bytes, Floats
-from firstword.errors import ModelError
+from firstword.arrays import Bytes
 from firstword.graph.layouts import Codes, Words
 
 _NIBBLES = 0x0F0F0F0F
@@ -103,17 +102,3 @@ KEPT: dict[str, tuple[str, Callable[[Bytes], Codes]]] = {
     "q4_1": ("q4_offset", _q4_1),
     "q4_k": ("q4k", _q4_k),
 }
-
-
-def dequantize(data: Bytes, stored_type: str, where: str) -> Floats:
-    import gguf
-
-    try:
-        with np.errstate(all="ignore"):  # packing reports values that are not finite
-            floats = gguf.dequantize(data, gguf.GGMLQuantizationType[stored_type.upper()])
-    except (KeyError, NotImplementedError):
-        raise ModelError(
-            f"{where} is stored as {stored_type.upper()}, which cannot be read. Use a checkpoint "
-            "in BF16, F16 or F32, or a GGUF file such as Q4_K_M."
-        ) from None
-    return np.ascontiguousarray(floats, np.float32)

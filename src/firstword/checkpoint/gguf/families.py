@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from firstword.checkpoint.gguf.blocks import dequantize
+from firstword.checkpoint.floats import dequantize
 from firstword.checkpoint.gguf.names import GEMMA3, GEMMA4, GPT2, LLAMA, PHI3, QWEN35, Names
 from firstword.checkpoint.tensors import StoredTensor
 
