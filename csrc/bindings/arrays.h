@@ -94,7 +94,8 @@ struct LayerCache {
     require(window >= 0, "the window is negative");
     const size_t key_bytes = page_bytes(keys, head_dim), head_bytes = array.shape(2);
     const size_t stride = array.stride(0);
-    require(head_bytes == key_bytes + page_bytes(values, head_dim),
+    const bool is_latent = head_bytes == key_bytes && keys == values && window == 0;
+    require(is_latent || head_bytes == key_bytes + page_bytes(values, head_dim),
             "the pages have the wrong size");
     require(array.stride(2) == 1 && array.stride(0) > 0 && stride % 4 == 0 &&
                 (array.shape(1) == 1 || array.stride(1) == static_cast<int64_t>(head_bytes)),

@@ -30,12 +30,14 @@ class CheckedProgram {
     program_.add_store({rows(keys, width), rows(values, width), to});
   }
 
-  void attend(Buffer queries, const LayerCache& cache, float scale, Buffer out) {
+  void attend(Buffer queries, const LayerCache& cache, float scale, float soft_cap,
+              std::optional<Vector> sinks, Buffer out) {
     const Pages from = pages(cache);
     const size_t width = queries.shape(1),
                  kv_width = static_cast<size_t>(from.kv_heads) * from.head_dim;
     require(width % kv_width == 0 && width / kv_width <= 1024, "the heads do not share evenly");
-    program_.add_attention({rows(queries), from, scale, rows(out, width)});
+    program_.add_attention({rows(queries), from, scale, rows(out, width), soft_cap,
+                            floats(sinks, width / from.head_dim)});
   }
 
   // X is a Buffer or a GroupBuffer, here and below.
@@ -56,14 +58,18 @@ class CheckedProgram {
   }
 
   template <class X>
-  void experts(X x, const std::vector<const PackedMatrix*>& by, Buffer routes, Buffer out) {
+  void experts(X x, const std::vector<const PackedMatrix*>& by, const std::vector<Vector>& biases,
+               Buffer routes, Buffer out) {
     Routing sorted = routing(routes, by.size());
     require_fanned_out(x, routes);
     require_fanned_out(out, routes);
+    require(biases.empty() || biases.size() == by.size(), "each expert needs a bias");
     std::vector<Matmul> products;
     for (const PackedMatrix* expert : by) {
       require(expert, "an expert is missing");
-      products.push_back(product(x, *expert, nullptr, out));
+      const float* bias =
+          biases.empty() ? nullptr : floats(biases[products.size()], expert->matrix.rows);
+      products.push_back(product(x, *expert, bias, out));
     }
     program_.add_experts(std::move(products), std::move(sorted));
   }
@@ -75,10 +81,45 @@ class CheckedProgram {
     program_.add_row_op(&Kernels::combine, op);
   }
 
+  void move_heads(Buffer wide, Buffer narrow, Buffer routes, bool joins) {
+    const size_t heads = routes.shape(1) / 2;
+    require_fanned_out(narrow, routes);
+    MoveHeads op{rows(wide, heads * narrow.shape(1)), rows(narrow), nullptr, joins};
+    op.places = program_.start_routed_stage(routing(routes, heads));
+    program_.add_row_op(&Kernels::move_heads, op);
+  }
+
+  void convolve(Buffer x, Dense<const float, 2> filter, std::optional<Vector> bias, bool silu,
+                StateArray states, int cache_group, Buffer out) {
+    const int width = dimension(x.shape(1)), taps = dimension(filter.shape(0));
+    require(taps > 1 && taps <= kMaxTaps && filter.shape(1) == x.shape(1),
+            "the filter has the wrong shape");
+    const size_t stride = use_states(states, taps - 1, panels_in(width) * kLanes, cache_group);
+    const Convolve op{rows(x), keep(filter), floats(bias, width), taps,
+                      silu,    keep(states), stride,              rows(out, width)};
+    const int runs = (width + kConvolvedChannels - 1) / kConvolvedChannels;
+    program_.add_recurrence(&Kernels::convolve, op, runs, cache_group);
+  }
+
+  void scan(Buffer xbc, Buffer steps, Vector rates, Vector biases, Vector skips, size_t groups,
+            StateArray states, int cache_group, Buffer out) {
+    const int heads = dimension(steps.shape(1)), head_dim = dimension(out.shape(1) / heads);
+    const size_t width = static_cast<size_t>(heads) * head_dim;
+    const int state_dim = dimension((xbc.shape(1) - width) / 2 / dimension(groups));
+    require(heads % groups == 0, "the heads do not share evenly");
+    const size_t stride =
+        use_states(states, heads, panels_in(head_dim) * kLanes * state_dim, cache_group);
+    program_.add_recurrence(
+        &Kernels::scan,
+        {rows(xbc, width + 2 * groups * state_dim), rows(steps), floats(rates, heads),
+         floats(biases, heads), floats(skips, heads), heads, dimension(groups), head_dim, state_dim,
+         keep(states), stride, rows(out, width)},
+        heads, cache_group);
+  }
+
   void delta_net(Buffer qkv, Buffer forgetting, Buffer writing, Dense<const float, 2> filter,
                  Vector rates, Vector biases, size_t key_heads, bool tiled, StateArray states,
                  int cache_group, Buffer out) {
-    require_body();
     const int heads = dimension(states.shape(1)), value_dim = dimension(out.shape(1) / heads);
     const int key_dim = dimension((qkv.shape(1) - out.shape(1)) / 2 / dimension(key_heads));
     const int taps = dimension(filter.shape(0));
@@ -86,17 +127,13 @@ class CheckedProgram {
     const size_t values = static_cast<size_t>(heads) * value_dim;
     require(heads % key_heads == 0, "the heads do not share evenly");
     require(filter.shape(1) == qkv.shape(1), "the filter has the wrong width");
-    require(states.shape(2) == head_floats && states.stride(2) == 1 &&
-                (heads == 1 || states.stride(1) == static_cast<int64_t>(head_floats)) &&
-                states.stride(0) >= static_cast<int64_t>(heads * head_floats),
-            "the states have the wrong shape");
-    use_cache_group(cache_group, states.shape(0), true);
-    program_.add_delta_net(
+    const size_t stride = use_states(states, heads, head_floats, cache_group);
+    program_.add_recurrence(
+        &Kernels::delta_net,
         {rows(qkv, 2 * key_heads * key_dim + values), rows(forgetting, heads), rows(writing, heads),
          keep(filter), floats(rates, heads), floats(biases, heads), dimension(key_heads), heads,
-         key_dim, value_dim, taps, tiled, keep(states), head_floats,
-         static_cast<size_t>(states.stride(0)), rows(out, values)},
-        cache_group);
+         key_dim, value_dim, taps, tiled, keep(states), head_floats, stride, rows(out, values)},
+        heads, cache_group);
   }
 
   void select(Buffer x, Buffer out) {
@@ -257,6 +294,17 @@ class CheckedProgram {
     keep(cache.owner);
     use_cache_group(cache.pages.cache_group, cache.owner.shape(0), false);
     return cache.pages;
+  }
+
+  // Checks an array of [state][part][float], and returns the floats from one state to the next.
+  size_t use_states(const StateArray& states, size_t parts, size_t part_floats, int cache_group) {
+    require_body();
+    require(states.shape(1) == parts && states.shape(2) == part_floats && states.stride(2) == 1 &&
+                (parts == 1 || states.stride(1) == static_cast<int64_t>(part_floats)) &&
+                states.stride(0) >= static_cast<int64_t>(parts * part_floats),
+            "the states have the wrong shape");
+    use_cache_group(cache_group, states.shape(0), true);
+    return states.stride(0);
   }
 
   void use_cache_group(int index, size_t blocks, bool is_state) {

@@ -119,16 +119,23 @@ NB_MODULE(_native, m) {
            "max_logit_rows"_a, nb::keep_alive<1, 3>())
       .def("row_op", &P::row_op, "name"_a, exact("inputs"), "attribute"_a, "out"_a)
       .def("store_kv", &P::store_kv, exact("keys"), exact("values"), "cache"_a)
-      .def("attend", &P::attend, exact("queries"), "cache"_a, "scale"_a, exact("out"))
+      .def("attend", &P::attend, exact("queries"), "cache"_a, "scale"_a, "soft_cap"_a,
+           exact("sinks").none(), exact("out"))
       .def("matmul", &P::matmul<Buffer>, exact("x"), "matrix"_a, exact("bias").none(), exact("out"))
       .def("matmul", &P::matmul<GroupBuffer>, exact("x"), "matrix"_a, exact("bias").none(),
            exact("out"))
       .def("select", &P::select, exact("x"), exact("out"))
       .def("scatter", &P::scatter, exact("x"), exact("routes"), "experts"_a, exact("out"))
-      .def("experts", &P::experts<Buffer>, exact("x"), "matrices"_a, exact("routes"), exact("out"))
-      .def("experts", &P::experts<GroupBuffer>, exact("x"), "matrices"_a, exact("routes"),
-           exact("out"))
+      .def("experts", &P::experts<Buffer>, exact("x"), "matrices"_a, exact("biases"),
+           exact("routes"), exact("out"))
+      .def("experts", &P::experts<GroupBuffer>, exact("x"), "matrices"_a, exact("biases"),
+           exact("routes"), exact("out"))
       .def("combine", &P::combine, exact("x"), exact("routes"), "experts"_a, exact("out"))
+      .def("move_heads", &P::move_heads, exact("wide"), exact("narrow"), exact("routes"), "joins"_a)
+      .def("convolve", &P::convolve, exact("x"), exact("filter"), exact("bias").none(), "silu"_a,
+           exact("states"), "cache_group"_a, exact("out"))
+      .def("scan", &P::scan, exact("xbc"), exact("steps"), exact("rates"), exact("biases"),
+           exact("skips"), "groups"_a, exact("states"), "cache_group"_a, exact("out"))
       .def("delta_net", &P::delta_net, exact("qkv"), exact("forgetting"), exact("writing"),
            exact("filter"), exact("rates"), exact("biases"), "key_heads"_a, "tiled"_a,
            exact("states"), "cache_group"_a, exact("out"))

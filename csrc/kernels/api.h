@@ -41,11 +41,20 @@ struct Combine {
   Rows out;
 };
 
+// Copies each head of a token's wide row to the narrow row that `places` gives it, or back.
+struct MoveHeads {
+  Rows wide, narrow;
+  const int32_t* places;
+  bool joins;
+};
+
 struct Attention {
   Rows queries;
   Pages pages;
   float scale;
   Rows out;
+  float soft_cap = 0;            // on the scores; 0 for none
+  const float* sinks = nullptr;  // for each query head, a score that has no value
 };
 
 // Up to kTaskQueries queries of one sequence against one KV head. With g query heads to a KV
@@ -72,8 +81,30 @@ struct DeltaNet {
   Rows out;
 };
 
-// One value head of one sequence. It starts from the state in `source`, or from nothing at
-// position 0, and leaves the new state in `target`.
+// These two have their states' layouts in kernels/state_space.h.
+struct Convolve {
+  Rows x;
+  const float* filter;  // [tap][x.width], oldest tap first
+  const float* bias;    // or null
+  int taps;
+  bool silu;
+  float* states;
+  size_t slot_stride;
+  Rows out;
+};
+
+struct Scan {
+  Rows xbc;    // x for each head, and then B and C for each group of heads
+  Rows steps;  // a column for each head, as in the three vectors
+  const float *rates, *biases, *skips;
+  int heads, groups, head_dim, state_dim;
+  float* states;
+  size_t slot_stride;
+  Rows out;
+};
+
+// One head of one sequence in a recurrent layer. It starts from the state in `source`, or from
+// nothing at position 0, and leaves the new state in `target`.
 struct StateTask {
   Range rows;
   int head, source, target;
@@ -111,11 +142,14 @@ struct Kernels {
   void (*select)(const Select&, const Step&, int row);
   void (*scatter)(const Scatter&, const Step&, int row);
   void (*combine)(const Combine&, const Step&, int row);
+  void (*move_heads)(const MoveHeads&, const Step&, int row);
   void (*store_kv)(const StoreKV&, const Step&, int head, Range rows);
   void (*matmul)(const Matmul&, Range panels, Range rows);
   void (*attend)(const Attention&, const Step&, const AttentionTask&);
   void (*merge_spans)(const Attention&, const Step&, const AttentionTask&);
   void (*delta_net)(const DeltaNet&, const Step&, const StateTask&);
+  void (*convolve)(const Convolve&, const Step&, const StateTask&);
+  void (*scan)(const Scan&, const Step&, const StateTask&);
 
   size_t (*panel_bytes)(Layout, int columns);
   size_t (*page_bytes)(KVFormat, int head_dim);

@@ -170,12 +170,44 @@ void weigh_values(const Attention& op, SpanTile& tile, int run) {
   }
 }
 
+// Does the same for kDims dimensions in latent attention, where the keys are the values. In a key
+// page a lane is a position, so each lane sums its own over the blocks, and lanes are added last.
+template <class Keys, int kQueries, int kDims>
+void weigh_keys(SpanTile& tile, int dim) {
+  F32 sums[kQueries][kDims] = {};
+  for (int start = 0; start < tile.visible[kQueries - 1]; start += kLanes) {
+    const int block = start / kLanes;
+    if (tile.first_reader) {
+      prefetch_range(tile.pages[kSpanBlocks + block], dim * 2 * Keys::kBits,
+                     (dim + kDims) * 2 * Keys::kBits);
+    }
+    F32 values[kDims];
+    FW_UNROLL for (int d = 0; d < kDims; ++d) {
+      values[d] = Keys::key(tile.pages[block], dim / 8 * 8, dim % 8 + d);
+    }
+    const auto add = [&](bool all_see) FW_LAMBDA {
+      FW_UNROLL for (int q = 0; q < kQueries; ++q) {
+        const F32 weights = load(tile.scores[q] + start);
+        const F32 seen = splat(static_cast<float>(tile.visible[q] - start));
+        FW_UNROLL for (int d = 0; d < kDims; ++d) {
+          const F32 sum = fma(values[d], weights, sums[q][d]);
+          sums[q][d] = all_see ? sum : where_greater(seen, lane_numbers(), sum, sums[q][d]);
+        }
+      }
+    };
+    start + kLanes <= tile.visible[0] ? add(true) : add(false);
+  }
+  FW_UNROLL for (int q = 0; q < kQueries; ++q) {
+    FW_UNROLL for (int d = 0; d < kDims; ++d) tile.outputs[q][dim + d] = sum_of(sums[q][d]);
+  }
+}
+
 template <class Values, int kQueries>
 void weigh_span(const Attention& op, SpanTile& tile) {
   constexpr int kWidth = tile_width(kQueries);
   // Compressed values have a scale for each position, which is folded into the weights.
   if constexpr (Values::kScaled) {
-    const size_t offset = op.pages.key_bytes + scales_at<Values>(op.pages.head_dim);
+    const size_t offset = op.pages.head_bytes - kLanes * sizeof(uint16_t);
     for (int q = 0; q < kQueries; ++q) {
       for (int i = tile.hidden[q] / kLanes * kLanes; i < tile.visible[q]; i += kLanes) {
         const F32 scales = load_f16(tile.pages[i / kLanes] + offset);
@@ -183,14 +215,29 @@ void weigh_span(const Attention& op, SpanTile& tile) {
       }
     }
   }
+  if (values_are_keys(op.pages)) {
+    for (int dim = 0; dim < op.pages.head_dim; dim += kWidth) {
+      weigh_keys<Values, kQueries, kWidth>(tile, dim);
+    }
+    return;
+  }
   const int vectors = vectors_in(op.pages.head_dim), runs = vectors / kWidth;
   for (int run = 0; run < runs; ++run) weigh_values<Values, kQueries, kWidth>(op, tile, run);
   for (int v = runs * kWidth; v < vectors; ++v) weigh_values<Values, kQueries, 1>(op, tile, v);
 }
 
+inline void cap_scores(SpanTile& tile, int queries, float limit) {
+  for (int q = 0; q < queries; ++q) {
+    for (int i = tile.hidden[q] / kLanes * kLanes; i < tile.visible[q]; i += kLanes) {
+      store(tile.scores[q] + i, soft_capped(load(tile.scores[q] + i), limit * 1.44269504f));
+    }
+  }
+}
+
 template <int kQueries>
 void attend_span(const Attention& op, SpanTile& tile) {
   with_format(op.pages.key_format, [&]<class Keys>() { score_span<Keys, kQueries>(op, tile); });
+  if (op.soft_cap > 0) cap_scores(tile, kQueries, op.soft_cap);
   soften<kQueries>(tile);
   with_format(op.pages.value_format, [&]<class V>() { weigh_span<V, kQueries>(op, tile); });
 }
@@ -203,6 +250,7 @@ FW_INLINE int first_seen(const Pages& pages, int position) {
 struct Query {
   const float* vector;
   float* out;
+  const float* sink;  // or null
   int first_position, position;
   Softmax softmax;
 
@@ -211,6 +259,7 @@ struct Query {
     const int row = index / sharing, column = (kv_head * sharing + index % sharing) * dim;
     vector = row_of(op.queries, row) + column;
     out = row_of(op.out, row) + column;
+    sink = op.sinks ? op.sinks + column / dim : nullptr;
     position = step.positions[row];
     first_position = first_seen(op.pages, position);
   }
@@ -233,7 +282,8 @@ struct Query {
   }
 
   void finish(int dim) const {
-    const float gain = 1 / softmax.sum;
+    const float sunk = sink ? max_of(exp(splat(*sink - softmax.max * 0.69314718f))) : 0;
+    const float gain = 1 / (softmax.sum + sunk);
     for_lanes(dim, [&](int i, int count)
                        FW_LAMBDA { store(out + i, load(out + i, count) * gain, count); });
   }

@@ -69,10 +69,13 @@ FW_INLINE void set_length(float* x, int count, float length) {
   for (int i = 0; i < count; i += kLanes) store(x + i, load(x + i) * gain);
 }
 
+inline float softplus(float x) {
+  return x < 20 ? static_cast<float>(log(1.0 + max_of(exp(splat(x))))) : x;
+}
+
 inline void set_gates(const DeltaNet& op, int head, int row, DeltaToken& token) {
-  const float x = row_of(op.forgetting, row)[head] + op.biases[head];
-  const float softplus = x < 20 ? static_cast<float>(log(1.0 + max_of(exp(splat(x))))) : x;
-  token.decay = max_of(exp(splat(op.rates[head] * softplus)));
+  const float step = softplus(row_of(op.forgetting, row)[head] + op.biases[head]);
+  token.decay = max_of(exp(splat(op.rates[head] * step)));
   token.strength = max_of(times_sigmoid(splat(1.0f), splat(row_of(op.writing, row)[head])));
 }
 
@@ -104,18 +107,22 @@ FW_INLINE void advance_strip(float* state, int key_dim, const DeltaToken& token,
   }
 }
 
+// Makes the task's head of its target state ready to be updated in place, and returns it.
+inline float* start_state(float* states, size_t slot_stride, size_t head_stride, const Step& step,
+                          const StateTask& task) {
+  float* heads = states + task.head * head_stride;
+  float* state = heads + task.target * slot_stride;
+  if (step.positions[task.rows.begin] == 0) {
+    std::memset(state, 0, head_stride * sizeof(float));
+  } else if (task.source != task.target) {
+    std::memcpy(state, heads + task.source * slot_stride, head_stride * sizeof(float));
+  }
+  return state;
+}
+
 inline void delta_net(const DeltaNet& op, const Step& step, const StateTask& task) {
   const int key_dim = op.key_dim, value_dim = op.value_dim;
-  const auto state_in = [&](int slot) {
-    return op.states + slot * op.slot_stride + task.head * op.head_stride;
-  };
-  float* state = state_in(task.target);
-  if (step.positions[task.rows.begin] == 0) {
-    std::memset(state, 0, op.head_stride * sizeof(float));
-  } else if (task.source != task.target) {
-    std::memcpy(state, state_in(task.source), op.head_stride * sizeof(float));
-  }
-
+  float* state = start_state(op.states, op.slot_stride, op.head_stride, step, task);
   const int key_head =
       op.tiled ? task.head % op.key_heads : task.head / (op.value_heads / op.key_heads);
   const int keys_at = op.key_heads * key_dim, stride = 2 * key_dim + value_dim;

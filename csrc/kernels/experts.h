@@ -6,18 +6,22 @@
 
 namespace firstword::FW_ISA {
 
+// An insertion sort that keeps the numbers of the best few. A tie goes to the lower number. `best`
+// needs room for one more.
+FW_INLINE void find_best(const float* scores, int count, int wanted, int* best) {
+  for (int index = 0; index < count; ++index) {
+    int at = lesser(index, wanted);
+    for (; at > 0 && scores[index] > scores[best[at - 1]]; --at) best[at] = best[at - 1];
+    best[at] = index;
+  }
+}
+
 inline void route(const Route& op, const Step&, int row) {
   const float* logits = row_of(op.logits, row);
   const int experts = op.logits.width, choices = op.out.width / 2;
   float *numbers = row_of(op.out, row), *weights = numbers + choices;
-
-  // An insertion sort that keeps the best few. A tie goes to the lower number.
   int best[kMaxExperts + 1] = {};
-  for (int expert = 0; expert < experts; ++expert) {
-    int at = lesser(expert, choices);
-    for (; at > 0 && logits[expert] > logits[best[at - 1]]; --at) best[at] = best[at - 1];
-    best[at] = expert;
-  }
+  find_best(logits, experts, choices, best);
 
   float shares[kMaxExperts];
   F32 totals = splat(0.0f);
@@ -34,6 +38,53 @@ inline void route(const Route& op, const Step&, int row) {
   for (int i = 0; i < choices; ++i) {
     numbers[i] = static_cast<float>(best[i]);
     weights[i] = shares[best[i]] / total * (op.gains ? op.gains[best[i]] : 1);
+  }
+}
+
+// Sets the scores of all but the best groups to minus infinity. A group's two best speak for it.
+inline void keep_best_groups(const SigmoidRoute& op, float* scores) {
+  const int size = op.logits.width / op.groups;
+  float totals[kMaxExperts];
+  int best[kMaxExperts + 1] = {};
+  for (int group = 0; group < op.groups; ++group) {
+    const float* own = scores + group * size;
+    find_best(own, size, 2, best);
+    totals[group] = own[best[0]] + own[best[1]];
+  }
+  find_best(totals, op.groups, op.groups, best);
+  for (int rank = op.kept_groups; rank < op.groups; ++rank) {
+    for (int i = 0; i < size; ++i) scores[best[rank] * size + i] = -kInfinity;
+  }
+}
+
+inline void sigmoid_route(const SigmoidRoute& op, const Step&, int row) {
+  const int experts = op.logits.width, choices = op.out.width / 2;
+  float shares[kMaxExperts], scores[kMaxExperts];
+  F32 spoiled = splat(0.0f);  // A NaN among the logits makes every weight NaN.
+  for_lanes(experts, [&](int i, int count) FW_LAMBDA {
+    const F32 share = times_sigmoid(splat(1.0f), load(row_of(op.logits, row) + i, count));
+    store(shares + i, share);
+    store(scores + i, op.biases ? share + load(op.biases + i, count) : share);
+    spoiled = spoiled + share * 0.0f;
+  });
+  if (op.kept_groups < op.groups) keep_best_groups(op, scores);
+  int best[kMaxExperts + 1] = {};
+  find_best(scores, experts, choices, best);
+  float total = sum_of(spoiled) + (op.normalize ? op.epsilon : 1);
+  for (int i = 0; op.normalize && i < choices; ++i) total += shares[best[i]];
+  float* out = row_of(op.out, row);
+  for (int i = 0; i < choices; ++i) {
+    out[i] = static_cast<float>(best[i]);
+    out[choices + i] = shares[best[i]] / total * op.gain;
+  }
+}
+
+inline void move_heads(const MoveHeads& op, const Step&, int row) {
+  const int dim = op.narrow.width, heads = op.wide.width / dim;
+  for (int head = 0; head < heads; ++head) {
+    float* wide = row_of(op.wide, row) + head * dim;
+    float* narrow = row_of(op.narrow, op.places[row * heads + head]);
+    std::memcpy(op.joins ? wide : narrow, op.joins ? narrow : wide, dim * sizeof(float));
   }
 }
 

@@ -54,6 +54,18 @@ FW_INLINE F32 times_sigmoid(const F32& x, const F32& gate) {
   return x / (exp(gate * -1.0f) + 1.0f);
 }
 
+// Computes limit * tanh(x / limit).
+FW_INLINE F32 soft_capped(const F32& x, float limit) {
+  const F32 power = exp(x * (2 / limit));
+  return (power - 1.0f) / (power + 1.0f) * limit;
+}
+
+// Computes gpt-oss's gated activation.
+FW_INLINE F32 clamped_gated(const F32& gate, const F32& up, float alpha, float limit) {
+  const F32 bounded = where_greater(gate, splat(limit), splat(limit), gate);
+  return (clamp(up, -limit, limit) + 1.0f) * times_sigmoid(bounded, bounded * alpha);
+}
+
 // Computes the standard normal CDF, by Abramowitz and Stegun 7.1.26 (error below 1e-7).
 FW_INLINE F32 normal_cdf(const F32& x) {
   const F32 z = abs(x) * 0.70710678f, t = splat(1.0f) / fma(z, splat(0.3275911f), splat(1.0f));

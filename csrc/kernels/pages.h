@@ -22,6 +22,8 @@ FW_INLINE uint8_t* key_page(const Pages& pages, int block, int head) {
   return pages.data + block * pages.block_stride + head * pages.head_bytes;
 }
 
+FW_INLINE bool values_are_keys(const Pages& pages) { return pages.head_bytes == pages.key_bytes; }
+
 FW_INLINE const int32_t* table_of(const Pages& pages, const Step& step, int row) {
   return step.tables[pages.cache_group][row];
 }
@@ -232,6 +234,7 @@ inline void store_kv(const StoreKV& op, const Step& step, int head, Range rows) 
     const int position = step.positions[row], slot = position % kLanes;
     uint8_t* page = key_page(op.pages, table_of(op.pages, step, row)[position / kLanes], head);
     put_key(row_of(op.keys, row) + head * dim, dim, page, slot);
+    if (values_are_keys(op.pages)) continue;
     put_value(row_of(op.values, row) + head * dim, dim, page + op.pages.key_bytes, slot);
   }
 }

@@ -1,6 +1,6 @@
 // The arguments of every operation that maps one row to one row. The kernels are in rows.h.
 //
-// Each struct has the name of its class in firstword/graph/ops/rows.py, and a `read` that says how
+// Each struct has the name of its class in firstword/graph/ops/, and a `read` that says how
 // its arguments must look. `read` is called with one of two sources. The bindings' source takes the
 // call's input buffers in order and the Python object's attributes by name, and checks them. The
 // self-check's source makes up random data, and tries every combination of flags, choices, optional
@@ -21,19 +21,25 @@
 
 // Each line pairs a struct with its kernel, and makes the slot in Kernels, the entry in every
 // instruction set's table, the binding and the self-check.
-#define FW_ROW_OPS(X)    \
-  X(Embed, embed)        \
-  X(Add, add)            \
-  X(Scale, scale)        \
-  X(SoftCap, soft_cap)   \
-  X(Columns, columns)    \
-  X(Norm, norm)          \
-  X(Activate, activate)  \
-  X(Angles, angles)      \
-  X(Rotate, rotate)      \
-  X(MixHeads, mix_heads) \
-  X(Quantize, quantize)  \
-  X(Route, route)
+#define FW_ROW_OPS(X)            \
+  X(Embed, embed)                \
+  X(Constant, constant)          \
+  X(Add, add)                    \
+  X(Scale, scale)                \
+  X(SoftCap, soft_cap)           \
+  X(Columns, columns)            \
+  X(Repeat, repeat)              \
+  X(Concatenate, concatenate)    \
+  X(Norm, norm)                  \
+  X(Activate, activate)          \
+  X(ClampedGLU, clamped_glu)     \
+  X(Angles, angles)              \
+  X(PositionGain, position_gain) \
+  X(Rotate, rotate)              \
+  X(MixHeads, mix_heads)         \
+  X(Quantize, quantize)          \
+  X(Route, route)                \
+  X(SigmoidRoute, sigmoid_route)
 
 namespace firstword {
 
@@ -46,6 +52,16 @@ struct Embed {
     by_position = from.flag("by_position");
     table = from.embedding_table("table", by_position);
     out = from.output(table.columns);
+  }
+};
+
+struct Constant {
+  const float* values;
+  Rows out;
+
+  void read(auto& from) {
+    out = from.output(from.size("width", {19}));
+    values = from.floats("values", out.width);
   }
 };
 
@@ -101,6 +117,34 @@ struct Columns {
   }
 };
 
+struct Repeat {
+  Rows x;
+  int times;
+  Rows out;
+
+  void read(auto& from) {
+    x = from.input();
+    times = from.size("times", {3});
+    out = from.output(int64_t{x.width} * times);
+  }
+};
+
+// Each head of the output is that head of `a`, and then that head of `b`.
+struct Concatenate {
+  Rows a, b;
+  int heads;
+  Rows out;
+
+  void read(auto& from) {
+    a = from.input();
+    b = from.input();
+    heads = from.size("heads", {2});
+    from.require(heads > 0 && a.width % heads == 0 && b.width % heads == 0,
+                 "the heads do not fill a row");
+    out = from.output(a.width + b.width);
+  }
+};
+
 struct Norm {
   Rows x;
   int head_dim;         // each run of this many columns is normalized by itself
@@ -134,6 +178,34 @@ struct Activate {
     factor = from.has_input() ? from.input() : Rows{};
     out = from.output(factor.data ? factor.width : x.width);
     from.require(x.width == 1 || x.width == out.width, "the factor has the wrong width");
+  }
+};
+
+struct ClampedGLU {
+  Rows gate, up;
+  float alpha, limit;
+  Rows out;
+
+  void read(auto& from) {
+    gate = from.input();
+    up = from.input(gate.width);
+    alpha = from.number("alpha");
+    limit = from.number("limit");
+    out = from.output(gate.width);
+  }
+};
+
+struct PositionGain {
+  float strength;
+  int period;
+  Rows out;
+
+  void read(auto& from) {
+    from.uses_positions();
+    strength = from.number("strength");
+    period = from.size("period", {2});
+    from.require(period > 0, "the period is zero");
+    out = from.output(1);
   }
 };
 
@@ -213,6 +285,32 @@ struct Route {
                  "the routes do not fit the experts");
     normalize = from.flag("normalize");
     gains = from.optional_floats("gains", logits.width);
+    out = from.output(2 * choices);
+  }
+};
+
+// Its output is like that of Route. Experts are chosen only among the best groups of neighbours.
+struct SigmoidRoute {
+  Rows logits;
+  const float* biases;  // on the choice alone, or null
+  int groups, kept_groups;
+  bool normalize;
+  float epsilon, gain;
+  Rows out;
+
+  void read(auto& from) {
+    logits = from.input();
+    const int choices = from.size("choices", {3});
+    groups = from.size("groups", {2});
+    kept_groups = from.size("kept_groups", {1, 2});
+    from.require(logits.width <= kMaxExperts && kept_groups > 0 && kept_groups <= groups &&
+                     logits.width % groups == 0 && choices <= logits.width / groups * kept_groups &&
+                     (kept_groups == groups || logits.width >= 2 * groups),
+                 "the routes do not fit the experts");
+    biases = from.optional_floats("biases", logits.width);
+    normalize = from.flag("normalize");
+    epsilon = from.number("epsilon");
+    gain = from.number("gain");
     out = from.output(2 * choices);
   }
 };

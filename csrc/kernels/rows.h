@@ -35,6 +35,10 @@ inline void embed(const Embed& op, const Step& step, int row) {
               [&]<class L>() { unpack_row<L>(op.table, index, row_of(op.out, row)); });
 }
 
+inline void constant(const Constant& op, const Step&, int row) {
+  std::memcpy(row_of(op.out, row), op.values, op.out.width * sizeof(float));
+}
+
 inline void add(const Add& op, const Step&, int row) {
   const float *a = row_of(op.a, row), *b = row_of(op.b, row);
   float* out = row_of(op.out, row);
@@ -54,8 +58,7 @@ inline void soft_cap(const SoftCap& op, const Step&, int row) {
   const float* x = row_of(op.x, row);
   float* out = row_of(op.out, row);
   for_lanes(op.x.width, [&](int i, int count) FW_LAMBDA {
-    const F32 power = exp(load(x + i, count) * (2 / op.limit));
-    store(out + i, (power - 1.0f) / (power + 1.0f) * op.limit, count);
+    store(out + i, soft_capped(load(x + i, count), op.limit), count);
   });
 }
 
@@ -63,6 +66,24 @@ inline void columns(const Columns& op, const Step&, int row) {
   float* out = row_of(op.out, row);
   for (int at = op.first; at < op.x.width; at += op.period, out += op.count) {
     std::memcpy(out, row_of(op.x, row) + at, op.count * sizeof(float));
+  }
+}
+
+inline void repeat(const Repeat& op, const Step&, int row) {
+  const float* x = row_of(op.x, row);
+  float* out = row_of(op.out, row);
+  for (int column = 0; column < op.x.width; ++column, out += op.times) {
+    for_lanes(op.times,
+              [&](int i, int count) FW_LAMBDA { store(out + i, splat(x[column]), count); });
+  }
+}
+
+inline void concatenate(const Concatenate& op, const Step&, int row) {
+  const int first = op.a.width / op.heads, second = op.b.width / op.heads;
+  float* out = row_of(op.out, row);
+  for (int head = 0; head < op.heads; ++head, out += first + second) {
+    std::memcpy(out, row_of(op.a, row) + head * first, first * sizeof(float));
+    std::memcpy(out + first, row_of(op.b, row) + head * second, second * sizeof(float));
   }
 }
 
@@ -116,7 +137,24 @@ inline void activate(const Activate& op, const Step&, int row) {
     case Activation::sigmoid:
       return apply([](const F32& v) FW_LAMBDA { return times_sigmoid(splat(1.0f), v); });
     case Activation::relu: return apply([](const F32& v) FW_LAMBDA { return max(splat(0.0f), v); });
+    case Activation::relu2:
+      return apply([](const F32& v) FW_LAMBDA { return max(splat(0.0f), v) * v; });
+    case Activation::identity: return apply([](const F32& v) FW_LAMBDA { return v; });
   }
+}
+
+inline void clamped_glu(const ClampedGLU& op, const Step&, int row) {
+  const float *gate = row_of(op.gate, row), *up = row_of(op.up, row);
+  float* out = row_of(op.out, row);
+  for_lanes(op.out.width, [&](int i, int count) FW_LAMBDA {
+    const F32 y = clamped_gated(load(gate + i, count), load(up + i, count), op.alpha, op.limit);
+    store(out + i, y, count);
+  });
+}
+
+inline void position_gain(const PositionGain& op, const Step& step, int row) {
+  const auto growth = static_cast<float>(log(1.0 + step.positions[row] / op.period));
+  *row_of(op.out, row) = 1 + op.strength * growth;
 }
 
 inline void angles(const Angles& op, const Step& step, int row) {

@@ -8,6 +8,7 @@
 #include "kernels/quantize.h"
 #include "kernels/rows.h"
 #include "kernels/sample.h"
+#include "kernels/state_space.h"
 
 namespace firstword::FW_ISA {
 
@@ -20,11 +21,14 @@ constinit const Kernels kKernels = {
         .select = select,
     .scatter = scatter,
     .combine = combine,
+    .move_heads = move_heads,
     .store_kv = store_kv,
     .matmul = matmul,
     .attend = attend,
     .merge_spans = merge_spans,
     .delta_net = delta_net,
+    .convolve = convolve,
+    .scan = scan,
     .panel_bytes = panel_bytes,
     .page_bytes = page_bytes,
     .pack_panel = pack_panel,

@@ -11,11 +11,12 @@ constexpr int kLanes = 16;        // of a vector; also rows of a panel and token
 constexpr int kGroup = 32;        // inputs that share a quantization scale
 constexpr int kSpanTokens = 256;  // positions that attention takes through one softmax
 
-constexpr int kMaxHeadDim = 512;
+constexpr int kMaxHeadDim = 576;
 constexpr int kTaskQueries = 48;
 constexpr int kMaxExperts = 1024;
 constexpr int kMaxStateDim = 256;
 constexpr int kMaxTaps = 8;
+constexpr int kConvolvedChannels = 256;  // in one task
 
 // Declares an enum and an array of its names. The bindings look Python's strings up in that array
 // and the self-check loops over it, so neither has to be told of a new value.
@@ -28,7 +29,7 @@ constexpr int kMaxTaps = 8;
 // The float layouts must come first, with bf16 as their last.
 #define FW_LAYOUTS(X) X(f32) X(f16) X(bf16) X(q8) X(q6k) X(q5) X(q4) X(q4_offset) X(q4k)
 #define FW_KV_FORMATS(X) X(f16) X(q8) X(turbo4) X(turbo3)
-#define FW_ACTIVATIONS(X) X(silu) X(gelu_tanh) X(gelu) X(sigmoid) X(relu)
+#define FW_ACTIVATIONS(X) X(silu) X(gelu_tanh) X(gelu) X(sigmoid) X(relu) X(relu2) X(identity)
 
 FW_NAMED_ENUM(Layout, FW_LAYOUTS);
 FW_NAMED_ENUM(KVFormat, FW_KV_FORMATS);
@@ -74,7 +75,8 @@ struct Matrix {
   size_t panel_bytes;
 };
 
-// One layer's KV cache: for each block, for each head, a page of keys and a page of values.
+// One layer's KV cache: for each block, for each head, a page of keys and a page of values. In
+// latent attention the keys are also the values, and then head_bytes equals key_bytes.
 struct Pages {
   uint8_t* data;
   KVFormat key_format, value_format;

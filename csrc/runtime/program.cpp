@@ -43,10 +43,6 @@ void Program::add_experts(std::vector<Matmul> products, Routing routing) {
   stage.products.push_back(std::move(products));
 }
 
-void Program::add_delta_net(const DeltaNet& op, int cache_group) {
-  append(std::make_unique<DeltaNetStage>(kernels_, current_, op, cache_group));
-}
-
 void Program::add_sampling(Rows logits) {
   auto stage = std::make_unique<SamplingStage>(kernels_, current_, logits);
   sampling_ = stage.get();

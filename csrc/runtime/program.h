@@ -34,7 +34,14 @@ class Program {
   void add_store(const StoreKV& op);
   void add_attention(const Attention& op);
   void add_experts(std::vector<Matmul> products, Routing routing);
-  void add_delta_net(const DeltaNet& op, int cache_group);
+  template <class Op>
+  void add_recurrence(void (*Kernels::*kernel)(const Op&, const Step&, const StateTask&),
+                      const Op& op, int heads, int cache_group) {
+    const auto bound = [run = kernels_.*kernel, op](const Step& step, const StateTask& task) {
+      run(op, step, task);
+    };
+    append(std::make_unique<StateStage>(kernels_, current_, bound, heads, cache_group));
+  }
   void add_sampling(Rows logits);
   // Closes the open stage. The next one's row operations get `fanout` rows for each token.
   void start_stage(int fanout = 1) { open_ = nullptr, fanout_ = fanout; }

@@ -133,6 +133,9 @@ class Exercise {
     const auto bytes = [](Rows rows) { return reinterpret_cast<uint8_t*>(rows.data); };
     each_row(kernels_.scatter, {bytes(x), width * sizeof(float), places.data(), 3, bytes(out)},
              out);
+    const Rows wide = random(3 * width);
+    each_row(kernels_.move_heads, {wide, out, places.data(), false}, out);
+    each_row(kernels_.move_heads, {wide, x, places.data(), true}, wide);
   }
 
   void products(int outputs, int columns) {
@@ -183,9 +186,13 @@ class Exercise {
                       floats,
                       floats,
                       out};
-    kernels_.delta_net(op, step_, {{0, 1}, 0, 0, 0});
-    if (rows_ > 1) kernels_.delta_net(op, step_, {{1, rows_}, 0, 0, 1});
-    absorb(out);
+    in_two_steps(kernels_.delta_net, op);
+
+    const Rows x = op.qkv;
+    in_two_steps(kernels_.convolve,
+                 {x, op.filter, x.data, taps, true, op.states, floats, random(width)});
+    in_two_steps(kernels_.scan, {x, gates, &rate, &bias, &bias, 1, 1, value_dim, key_dim, op.states,
+                                 floats, out});
   }
 
   void attention(int dim, int queries_a_task, int window) {
@@ -212,6 +219,11 @@ class Exercise {
           0, {rows_ - 1, rows_}, {0, spans}, random(spans * (2 + dim), 1).data, 0};
       kernels_.attend({queries, pages, 0.03f, out}, step_, shared);
       kernels_.merge_spans({queries, pages, 0.03f, out}, step_, shared);
+      absorb(out);
+      // Latent attention, with capped scores and a sink.
+      const Pages latent{memory, format, format, 1, dim, bytes, bytes, 2 * bytes, 0, 0};
+      kernels_.attend({queries, latent, 0.02f, out, 1.5f, values.data}, step_,
+                      {0, {std::max(0, rows_ - queries_a_task), rows_}, {0, spans}, nullptr, 0});
       absorb(out);
     }
   }
@@ -246,6 +258,13 @@ class Exercise {
   void each_row(void (*kernel)(const Op&, const Step&, int), const Op& op, Rows out) {
     for (int row = 0; row < rows_; ++row) kernel(op, step_, row);
     absorb(out);
+  }
+
+  template <class Op>
+  void in_two_steps(void (*kernel)(const Op&, const Step&, const StateTask&), const Op& op) {
+    kernel(op, step_, {{0, 1}, 0, 0, 0});
+    if (rows_ > 1) kernel(op, step_, {{1, rows_}, 0, 0, 1});
+    absorb(op.out);
   }
 
   void absorb(uint64_t value) {

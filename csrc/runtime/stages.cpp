@@ -113,12 +113,12 @@ void StoreStage::run(Range claimed) {
   }
 }
 
-void DeltaNetStage::run(Range claimed) {
+void StateStage::run(Range claimed) {
   for (int tile = claimed.begin; tile < claimed.end; ++tile) {
-    const int sequence = tile / op_.value_heads;
+    const int sequence = tile / heads_;
     const Range rows{current_.row_offsets[sequence], current_.row_offsets[sequence + 1]};
     const int32_t* states = current_.step.tables[cache_group_][rows.begin];
-    kernels_.delta_net(op_, current_.step, {rows, tile % op_.value_heads, states[0], states[1]});
+    kernel_(current_.step, {rows, tile % heads_, states[0], states[1]});
   }
 }
 

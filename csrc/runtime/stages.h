@@ -109,22 +109,23 @@ class StoreStage final : public ProgramStage {
   int rows_ = 0;
 };
 
-// A tile is a value head of a sequence. The sequence's table in the cache group has two blocks:
-// the state to read and the state to write.
-class DeltaNetStage final : public ProgramStage {
+// A recurrent layer. A tile is a head of a sequence. The sequence's table in the cache group has
+// two blocks: the state to read and the state to write.
+class StateStage final : public ProgramStage {
  public:
-  DeltaNetStage(const Kernels& kernels, const StepContext& current, DeltaNet op, int cache_group)
-      : ProgramStage(kernels, current), op_(op), cache_group_(cache_group) {
+  using Kernel = std::function<void(const Step&, const StateTask&)>;
+
+  StateStage(const Kernels& kernels, const StepContext& current, Kernel kernel, int heads,
+             int cache_group)
+      : ProgramStage(kernels, current), kernel_(kernel), heads_(heads), cache_group_(cache_group) {
     uneven = true;
   }
-  void plan(int) override {
-    tiles = static_cast<int>(current_.row_offsets.size() - 1) * op_.value_heads;
-  }
+  void plan(int) override { tiles = static_cast<int>(current_.row_offsets.size() - 1) * heads_; }
   void run(Range tiles) override;
 
  private:
-  const DeltaNet op_;
-  const int cache_group_;
+  const Kernel kernel_;
+  const int heads_, cache_group_;
 };
 
 // Turns rows of logits into tokens and log-probabilities. A tile is a row.

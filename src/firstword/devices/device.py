@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from firstword.arrays import Bytes, Floats
 from firstword.errors import ModelError
-from firstword.graph.caches import KVCache, LayerCache
+from firstword.graph.caches import Convolution, KVCache, LayerCache, Recurrence, StateSpace
 from firstword.graph.graph import Graph
 from firstword.graph.ops.base import Op
 from firstword.graph.packed import Weights
@@ -30,9 +30,13 @@ class DeviceLimits:
         for cache in graph.caches:
             if isinstance(cache, KVCache):
                 sizes.append((cache.head_dim, self.head_dim, "head size"))
-            else:
+            elif isinstance(cache, Recurrence):
                 state_dim = max(cache.key_dim, cache.value_dim)
                 sizes.append((state_dim, self.state_dim, "recurrent head size"))
+            elif isinstance(cache, StateSpace):
+                state_dim = max(cache.head_dim, cache.state_dim)
+                sizes.append((state_dim, self.state_dim, "recurrent head size"))
+            if isinstance(cache, Recurrence | Convolution):
                 sizes.append((cache.filter.taps, self.filter_taps, "convolution length"))
         for size, most, what in sizes:
             if size > most:

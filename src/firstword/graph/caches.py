@@ -18,6 +18,8 @@ class KVCache:
     key_format: str = "f16"
     value_format: str = "f16"
     window: int = 0  # the positions that a query sees, its own included; 0 for all
+    # In latent attention one vector is both the key and the value, so it is stored only once.
+    is_latent: bool = False
 
     @property
     def kind(self) -> CacheKind:
@@ -26,12 +28,24 @@ class KVCache:
     @property
     def block_floats(self) -> int:
         """How many numbers a block holds for this layer, before any compression."""
-        return 2 * BLOCK_TOKENS * self.kv_heads * self.head_dim
+        return (1 if self.is_latent else 2) * BLOCK_TOKENS * self.kv_heads * self.head_dim
+
+
+class State:
+    """A recurrent layer keeps a state of a fixed size for each sequence."""
+
+    @property
+    def kind(self) -> CacheKind:
+        return "state"
+
+    @property
+    def window(self) -> int:
+        return 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recurrence:
-    """A Gated DeltaNet layer, which keeps a state of a fixed size for each sequence."""
+class Recurrence(State):
+    """A Gated DeltaNet layer."""
 
     key_heads: int
     value_heads: int
@@ -43,20 +57,42 @@ class Recurrence:
     biases: Vector
 
     @property
-    def kind(self) -> CacheKind:
-        return "state"
-
-    @property
-    def window(self) -> int:
-        return 0
-
-    @property
     def block_floats(self) -> int:
         """How many numbers a state holds: the convolution's last inputs, and each head's matrix."""
         return self.filter.size + self.value_heads * self.key_dim * self.value_dim
 
 
-LayerCache = KVCache | Recurrence
+@dataclass(frozen=True, kw_only=True)
+class Convolution(State):
+    """A causal convolution of at least two taps, which remembers its last inputs."""
+
+    filter: Filter
+    bias: Vector | None = None
+    silu: bool = False  # on the output
+
+    @property
+    def block_floats(self) -> int:
+        return (self.filter.taps - 1) * self.filter.rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateSpace(State):
+    """A Mamba-2 layer, which remembers a matrix for each head."""
+
+    heads: int
+    groups: int  # of neighbouring heads that share their B and C
+    head_dim: int
+    state_dim: int
+    rates: Vector  # log(decay) = rate * softplus(step + bias)
+    biases: Vector
+    skips: Vector  # how much of each head's input goes straight to its output
+
+    @property
+    def block_floats(self) -> int:
+        return self.heads * self.state_dim * self.head_dim
+
+
+LayerCache = KVCache | Recurrence | Convolution | StateSpace
 
 
 def cache_groups(caches: Iterable[LayerCache]) -> list[CacheGroup]:

@@ -9,9 +9,11 @@ from firstword.graph.graph import Graph, GraphBuilder
 from firstword.graph.ops import rows
 from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import Value
+from firstword.graph.ops.columns import Columns, Constant
 from firstword.graph.ops.control import Select
 from firstword.graph.ops.delta_net import DeltaNet
-from firstword.graph.ops.products import Combine, ExpertLinear, Linear
+from firstword.graph.ops.products import Combine, ExpertLinear, JoinHeads, Linear, SplitHeads
+from firstword.graph.ops.routing import Routing
 from firstword.graph.weights import Matrix, Vector
 
 T = TypeVar("T")
@@ -57,7 +59,7 @@ class Ops(GraphBuilder):
         return self.apply(rows.Scale(gain), x)
 
     def columns(self, x: Value, first: int, count: int, period: int) -> Value:
-        return self.apply(rows.Columns(first, count, period), x)
+        return self.apply(Columns(first, count, period), x)
 
     def rms_norm(self, x: Value, weight: Vector | int, epsilon: float) -> Value:
         """Each head is as wide as `weight`, which is just a width if the norm has no weights."""
@@ -72,6 +74,10 @@ class Ops(GraphBuilder):
     def activate(self, function: rows.Activation, x: Value, factor: Value | None = None) -> Value:
         return self.apply(rows.Activate(function), *([x, factor] if factor else [x]))
 
+    def multiply(self, a: Value, b: Value) -> Value:
+        """`a` may have one column, which then multiplies the whole row."""
+        return self.activate("identity", a, b)
+
     def rope(self, x: Value, rope: Rope) -> Value:
         # All layers share one step's angles. A table for every position could take 100 MB.
         angles = self.apply_once(rows.Angles(rope.frequencies, rope.gain))
@@ -80,16 +86,31 @@ class Ops(GraphBuilder):
     def store_kv(self, keys: Value, values: Value, cache: KVCache) -> None:
         self.apply(StoreKV(cache), keys, values)
 
-    def attend(self, queries: Value, cache: KVCache, scale: float) -> Value:
-        return self.apply(Attention(cache, scale), queries)
+    def attend(
+        self,
+        queries: Value,
+        cache: KVCache,
+        scale: float,
+        soft_cap: float = 0,
+        sinks: Vector | None = None,
+    ) -> Value:
+        return self.apply(Attention(cache, scale, soft_cap, sinks), queries)
 
-    def route(self, logits: Value, routing: rows.Route) -> Value:
+    def route(self, logits: Value, routing: Routing) -> Value:
         routes = self.apply(routing, logits)
         self._num_experts[routes] = logits.width
         return routes
 
-    def expert_linear(self, x: Value, weights: Sequence[Matrix], routes: Value) -> Value:
-        return self.apply(ExpertLinear(tuple(weights)), x, routes)
+    def expert_linear(
+        self, x: Value, weights: Sequence[Matrix], routes: Value, biases: Sequence[Vector] = ()
+    ) -> Value:
+        return self.apply(ExpertLinear(tuple(weights), tuple(biases)), x, routes)
+
+    def head_linear(self, x: Value, weights: Sequence[Matrix]) -> Value:
+        """Multiplies each head of x by a matrix of its own."""
+        routes = self.apply_once(Constant((*range(len(weights)), *[1] * len(weights))))
+        heads = self.expert_linear(self.apply(SplitHeads(), x, routes), weights, routes)
+        return self.apply(JoinHeads(), heads, routes)
 
     def combine(self, x: Value, routes: Value) -> Value:
         return self.apply(Combine(self._num_experts[routes]), x, routes)

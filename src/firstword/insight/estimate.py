@@ -24,6 +24,7 @@ from firstword.graph.ops.attention import Attention
 from firstword.graph.ops.base import Op
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import ExpertLinear, Linear
+from firstword.graph.ops.state_space import Scan
 from firstword.graph.packed import Weights, lay_out, packed_bytes
 from firstword.graph.rewrites.kv_compression import HeadStatistics, with_kv_format
 from firstword.graph.tracer import trace
@@ -45,6 +46,7 @@ _TIMED_AS: dict[type[Op], type[Op]] = {
     ExpertLinear: Linear,
     Attention: Attention,
     DeltaNet: Attention,
+    Scan: Attention,
 }
 _THE_REST = Op  # stands for norms, activations, and the gaps between stages
 

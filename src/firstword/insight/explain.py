@@ -10,6 +10,7 @@ import numpy as np
 
 from firstword.arrays import Floats
 from firstword.errors import OptionError
+from firstword.graph.ops.attention import attention_weights
 from firstword.insight.limits import Limits
 from firstword.insight.recording import AttentionLayer, Recorder
 from firstword.request import SamplingParams
@@ -120,9 +121,15 @@ def _scores(layer: AttentionLayer) -> Floats:
     queries = _by_head(layer.queries.rows, layer.cache.head_dim)
     keys = _by_head(layer.keys.rows, layer.cache.head_dim, len(queries))
     scores: Floats = queries @ keys.swapaxes(1, 2) * layer.scale
+    if layer.soft_cap:
+        scores = np.tanh(scores / layer.soft_cap) * layer.soft_cap
     ages = np.arange(scores.shape[1])[:, None] - np.arange(scores.shape[1])
     scores[:, (ages < 0) | (ages >= (layer.cache.window or len(ages)))] = -np.inf
     return scores
+
+
+def _weights(layer: AttentionLayer) -> Floats:
+    return attention_weights(_scores(layer), layer.sinks.rows[0] if layer.sinks.rows else None)
 
 
 def _one_head(run: Recorder, number: int | None, head: int | None) -> Json | None:
@@ -134,11 +141,11 @@ def _one_head(run: Recorder, number: int | None, head: int | None) -> Json | Non
         return None
     layer = run.layers[len(run.layers) // 2] if number is None else numbered[number]
     count, dim = min(len(run.request.tokens), len(layer.queries.rows)), layer.cache.head_dim
-    scores = _scores(layer)[:, count - 1, :count]
+    scores, weights = (x(layer)[:, count - 1, :count] for x in (_scores, _weights))
     if head is not None and head >= len(scores):
         raise OptionError(f"--head must be below {len(scores)}.")
-    # Many heads rest on the first token when they have nothing to look for.
-    head = int(_softmax(scores)[:, 0].argmin()) if head is None else head
+    # Many heads rest on the first token, or on a sink, when they have nothing to look for.
+    head = int((1 - weights[:, 1:].sum(axis=1)).argmin()) if head is None else head
     seen = np.isfinite(scores[head]).nonzero()[0]
     keys, values = (
         _by_head(t.rows, dim, len(scores))[head, seen] for t in (layer.keys, layer.values)
@@ -153,7 +160,7 @@ def _one_head(run: Recorder, number: int | None, head: int | None) -> Json | Non
         "keys": list(map(_rounded, keys)),
         "values": list(map(_rounded, values)),
         "scores": _rounded(scores[head, seen]),
-        "softmax": _rounded(_softmax(scores[head, seen])),
+        "softmax": _rounded(weights[head, seen]),
         "output": _rounded(_by_head(layer.outputs.rows, dim)[head, count - 1]),
     }
 
@@ -163,7 +170,7 @@ def _heat_maps(layers: list[AttentionLayer]) -> list[Json]:
     maps, every = [], sum(len(a.queries.rows[0]) // a.cache.head_dim for a in layers)
     for layer in layers:
         size = min(len(layer.queries.rows), math.isqrt(2 * _HEAT_BYTES // every))
-        weights = _softmax(_scores(layer))[(slice(None), *np.tril_indices(size))]
+        weights = _weights(layer)[(slice(None), *np.tril_indices(size))]
         data = base64.b64encode(np.rint(255 * np.sqrt(weights)).astype(np.uint8).tobytes()).decode()
         about = {"layer": layer.layer, "heads": len(weights), "window": layer.cache.window}
         maps.append(about | {"size": size, "data": data})

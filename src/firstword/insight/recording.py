@@ -12,6 +12,7 @@ from firstword.graph.caches import KVCache
 from firstword.graph.graph import Call, Graph, GraphBuilder, rewritten
 from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import Value
+from firstword.graph.ops.columns import Constant
 from firstword.graph.ops.control import HostCall, HostFunction
 from firstword.request import SamplingParams
 from firstword.service.service import Service
@@ -39,10 +40,12 @@ class AttentionLayer:
     layer: int
     cache: KVCache
     scale: float
+    soft_cap: float
     keys: Tap
     values: Tap
     queries: Tap = field(default_factory=Tap)
     outputs: Tap = field(default_factory=Tap)
+    sinks: Tap = field(default_factory=Tap)  # it stays empty in a layer without sinks
 
 
 @dataclass
@@ -109,8 +112,10 @@ class Recorder:
                 case StoreKV(cache=cache):
                     stored[cache] = Tap(), Tap()
                     taps += zip(stored[cache], inputs, strict=True)
-                case Attention(cache=cache, scale=scale):
-                    layer = AttentionLayer(call.layer or 0, cache, scale, *stored[cache])
+                case Attention(cache=cache, scale=scale, soft_cap=soft_cap, sinks=sinks):
+                    layer = AttentionLayer(call.layer or 0, cache, scale, soft_cap, *stored[cache])
+                    if sinks:
+                        taps.append((layer.sinks, builder.apply(Constant(sinks))))
                     taps += [(layer.queries, inputs[0]), (layer.outputs, output)]
                     self.layers.append(layer)
             if call.output is graph.output:

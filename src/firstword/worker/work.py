@@ -11,6 +11,7 @@ from firstword.graph.ops.attention import Attention
 from firstword.graph.ops.base import RowOp
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import ExpertLinear
+from firstword.graph.ops.state_space import Convolve, Scan
 from firstword.graph.packed import packed_bytes
 from firstword.graph.weights import Matrix
 from firstword.step import BLOCK_TOKENS
@@ -41,14 +42,15 @@ class StepWork:
         expert_share = 0.0
         for call in graph.calls:
             out, size = call.output, packed_bytes({m: layouts[m] for m in call.matrices})
-            sums["expert_bytes" if isinstance(call.op, ExpertLinear) else "dense_bytes"] += size
+            is_sparse = len(call.matrices) > out.fanout
+            sums["expert_bytes" if is_sparse else "dense_bytes"] += size
             for matrix in call.matrices[: out.fanout]:
                 kind = "float_products" if layouts[matrix] in FLOAT_LAYOUTS else "int8_products"
                 sums[f"head_{kind}" if out.in_head else kind] += matrix.rows * matrix.columns
             match call.op:
                 case RowOp() if not out.in_head:
                     sums["row_numbers"] += out.width * out.fanout
-                case ExpertLinear():
+                case ExpertLinear() if is_sparse:
                     expert_share = out.fanout / len(call.matrices)
                 case Attention(cache=cache):
                     sums["window_products" if cache.window else "attention_products"] += (
@@ -58,6 +60,10 @@ class StepWork:
                     sums["float_products"] += (
                         4 * layer.value_heads * layer.key_dim * layer.value_dim
                     )
+                case Scan(space=space):  # the state is decayed, written and read
+                    sums["float_products"] += 3 * space.block_floats
+                case Convolve():
+                    sums["row_numbers"] += out.width
         block_bytes: Counter[str] = Counter()
         for each in graph.caches:
             block_bytes[each.kind] += device.cache_bytes(each)

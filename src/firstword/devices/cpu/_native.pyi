@@ -52,15 +52,51 @@ class Program:
         out: Floats | Bytes,
     ) -> None: ...
     def store_kv(self, keys: Floats, values: Floats, cache: Pages) -> None: ...
-    def attend(self, queries: Floats, cache: Pages, scale: float, out: Floats) -> None: ...
+    def attend(
+        self,
+        queries: Floats,
+        cache: Pages,
+        scale: float,
+        soft_cap: float,
+        sinks: Floats | None,
+        out: Floats,
+    ) -> None: ...
     def matmul(
         self, x: Floats | Bytes, matrix: Matrix, bias: Floats | None, out: Floats
     ) -> None: ...
     def scatter(self, x: Bytes, routes: Floats, experts: int, out: Bytes) -> None: ...
     def experts(
-        self, x: Floats | Bytes, matrices: Sequence[Matrix], routes: Floats, out: Floats
+        self,
+        x: Floats | Bytes,
+        matrices: Sequence[Matrix],
+        biases: Sequence[Floats],
+        routes: Floats,
+        out: Floats,
     ) -> None: ...
     def combine(self, x: Floats, routes: Floats, experts: int, out: Floats) -> None: ...
+    def move_heads(self, wide: Floats, narrow: Floats, routes: Floats, joins: bool) -> None: ...
+    def convolve(
+        self,
+        x: Floats,
+        filter: Floats,
+        bias: Floats | None,
+        silu: bool,
+        states: Floats,
+        cache_group: int,
+        out: Floats,
+    ) -> None: ...
+    def scan(
+        self,
+        xbc: Floats,
+        steps: Floats,
+        rates: Floats,
+        biases: Floats,
+        skips: Floats,
+        groups: int,
+        states: Floats,
+        cache_group: int,
+        out: Floats,
+    ) -> None: ...
     def delta_net(
         self,
         qkv: Floats,

@@ -7,13 +7,29 @@ import numpy as np
 
 from firstword.arrays import Bytes, Floats
 from firstword.devices.cpu import _native
-from firstword.graph.caches import KVCache, LayerCache, group_index
+from firstword.devices.cpu.memory import state_shape
+from firstword.graph.caches import (
+    Convolution,
+    KVCache,
+    LayerCache,
+    Recurrence,
+    StateSpace,
+    group_index,
+)
 from firstword.graph.graph import Call
 from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import RowOp, Value
 from firstword.graph.ops.control import HostCall, Select
 from firstword.graph.ops.delta_net import DeltaNet
-from firstword.graph.ops.products import Combine, ExpertLinear, Linear, Scatter
+from firstword.graph.ops.products import (
+    Combine,
+    ExpertLinear,
+    JoinHeads,
+    Linear,
+    Scatter,
+    SplitHeads,
+)
+from firstword.graph.ops.state_space import Convolve, Scan
 from firstword.graph.packed import PackedMatrix, Weights
 from firstword.graph.weights import Matrix, Vector
 from firstword.step import CacheGroup
@@ -50,18 +66,45 @@ class Binder:
                 program.matmul(self._operand(inputs[0]), self._matrix(op.weight), bias, floats(out))
             case ExpertLinear():
                 matrices = [self._matrix(matrix) for matrix in op.experts]
-                program.experts(self._operand(inputs[0]), matrices, floats(inputs[1]), floats(out))
+                x, biases = self._operand(inputs[0]), [vectors[bias] for bias in op.biases]
+                program.experts(x, matrices, biases, floats(inputs[1]), floats(out))
             case Scatter():
-                x, routes = inputs
-                program.scatter(self.buffer(x), floats(routes), op.num_experts, self.buffer(out))
+                rows, routes = self.buffer(inputs[0]), floats(inputs[1])
+                program.scatter(rows, routes, op.num_experts, self.buffer(out))
+            case SplitHeads():
+                program.move_heads(floats(inputs[0]), floats(out), floats(inputs[1]), joins=False)
+            case JoinHeads():
+                program.move_heads(floats(out), floats(inputs[0]), floats(inputs[1]), joins=True)
             case Combine():
                 program.combine(floats(inputs[0]), floats(inputs[1]), op.num_experts, floats(out))
             case StoreKV():
                 program.store_kv(floats(inputs[0]), floats(inputs[1]), self._pages(op.cache))
             case Attention():
-                program.attend(floats(inputs[0]), self._pages(op.cache), op.scale, floats(out))
+                pages, sinks = self._pages(op.cache), vectors[op.sinks] if op.sinks else None
+                program.attend(floats(inputs[0]), pages, op.scale, op.soft_cap, sinks, floats(out))
+            case Convolve(convolution=convolution):
+                program.convolve(
+                    x=floats(inputs[0]),
+                    filter=np.ascontiguousarray(vectors[convolution.filter].T),
+                    bias=vectors[convolution.bias] if convolution.bias else None,
+                    silu=convolution.silu,
+                    states=self._states(convolution),
+                    cache_group=group_index(self.groups, convolution),
+                    out=floats(out),
+                )
+            case Scan(space=space):
+                program.scan(
+                    xbc=floats(inputs[0]),
+                    steps=floats(inputs[1]),
+                    rates=vectors[space.rates],
+                    biases=vectors[space.biases],
+                    skips=vectors[space.skips],
+                    groups=space.groups,
+                    states=self._states(space),
+                    cache_group=group_index(self.groups, space),
+                    out=floats(out),
+                )
             case DeltaNet(recurrence=layer):
-                states = self.blocks(layer).view(np.float32)
                 program.delta_net(
                     qkv=floats(inputs[0]),
                     forgetting=floats(inputs[1]),
@@ -71,7 +114,7 @@ class Binder:
                     biases=vectors[layer.biases],
                     key_heads=layer.key_heads,
                     tiled=layer.tiled,
-                    states=states.reshape(len(states), layer.value_heads, -1),
+                    states=self._states(layer),
                     cache_group=group_index(self.groups, layer),
                     out=floats(out),
                 )
@@ -98,6 +141,9 @@ class Binder:
 
     def _matrix(self, matrix: Matrix) -> _native.Matrix:
         return native_matrix(self.weights.matrices[matrix])
+
+    def _states(self, layer: Recurrence | Convolution | StateSpace) -> Floats:
+        return self.blocks(layer).view(np.float32).reshape(-1, *state_shape(layer))
 
     def _pages(self, cache: KVCache) -> _native.Pages:
         blocks = self.blocks(cache)

@@ -1,23 +1,39 @@
-"""The memory of the cache groups. csrc/kernels/pages.h and delta_net.h have a layer's bytes.
+"""The memory of the cache groups. The kernels' headers describe a layer's bytes.
 
 A block's layers lie together, so the memory that gets touched is that of the blocks in use, and a
 whole block is one run of bytes.
 """
 
+import math
 from collections.abc import Sequence
 
 from firstword.arrays import Bytes
 from firstword.devices.cpu import _native
-from firstword.graph.caches import KVCache, LayerCache
+from firstword.graph.caches import Convolution, KVCache, LayerCache, Recurrence, StateSpace
 from firstword.hardware import reserve
 
 
 def cache_bytes(cache: LayerCache) -> int:
-    if isinstance(cache, KVCache):
-        formats = cache.key_format, cache.value_format
-        return cache.kv_heads * sum(_native.page_bytes(each, cache.head_dim) for each in formats)
-    floats = _native.state_floats(cache.key_dim, cache.value_dim, cache.filter.taps)
-    return 4 * cache.value_heads * floats
+    if not isinstance(cache, KVCache):
+        return 4 * math.prod(state_shape(cache))
+    value_bytes = 0 if cache.is_latent else _native.page_bytes(cache.value_format, cache.head_dim)
+    return cache.kv_heads * (key_page_bytes(cache) + value_bytes)
+
+
+def state_shape(layer: Recurrence | Convolution | StateSpace) -> tuple[int, int]:
+    """Gives the number of a state's parts, which are heads or remembered rows, and their floats."""
+
+    def padded(count: int) -> int:
+        return -(-count // _native.LANES) * _native.LANES
+
+    match layer:
+        case Recurrence():
+            sizes = layer.key_dim, layer.value_dim, layer.filter.taps
+            return layer.value_heads, _native.state_floats(*sizes)
+        case Convolution():
+            return layer.filter.taps - 1, padded(layer.filter.rows)
+        case StateSpace():
+            return layer.heads, padded(layer.head_dim) * layer.state_dim
 
 
 def key_page_bytes(cache: KVCache) -> int:

@@ -7,7 +7,7 @@ from firstword.devices.stages import Stage, group_calls
 from firstword.graph.graph import Call, Graph
 from firstword.graph.ops.base import RowOp, Value
 from firstword.graph.ops.control import Select
-from firstword.graph.ops.products import Combine, Product
+from firstword.graph.ops.products import Combine, JoinHeads, Product
 
 # This is enough rows to amortize reading the weights, and few enough to keep activations in cache.
 STEP_ROWS = 256
@@ -29,7 +29,7 @@ def _joins(stage: Stage, call: Call) -> bool:
     """Row operations form a chain. Products share a stage unless one needs another's output."""
     last = stage[-1]
     if isinstance(call.op, RowOp):
-        is_chain = isinstance(last.op, RowOp | Select | Combine)
+        is_chain = isinstance(last.op, RowOp | Select | Combine | JoinHeads)
         return is_chain and stage_fanout(last) == stage_fanout(call)
     if isinstance(call.op, Product) and type(call.op) is type(last.op):
         # Experts must also have the same routes and shape, since the stage sorts its rows once.

@@ -24,20 +24,24 @@ from firstword.devices.cuda.step_data import PARTIALS, AttentionTasks, TaskList
 from firstword.devices.cuda.structs import ENUMS, TYPES, struct
 from firstword.devices.stages import Stage
 from firstword.errors import ModelError
-from firstword.graph.caches import Recurrence
+from firstword.graph.caches import Convolution, LayerCache, Recurrence, StateSpace
 from firstword.graph.graph import Call, Graph
 from firstword.graph.layouts import PANEL_ROWS
 from firstword.graph.ops.attention import Attention
 from firstword.graph.ops.base import Op, Value
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import ExpertLinear, Linear
-from firstword.graph.ops.rows import MixHeads, Norm, Route
+from firstword.graph.ops.routing import Routing
+from firstword.graph.ops.rows import MixHeads, Norm
+from firstword.graph.ops.state_space import Convolve, Scan
 
 MAX_EXPERTS = 1024
 STOP_CLOCK = Kernel.of("stop_clock", threads=32)
 # Each kernel asserts that its struct Shared fits the bytes that it is given here or in tiles.py.
 SAMPLE = Kernel.of("sample", threads=1024, shared_bytes=9 << 10)
 _TOKEN_STAGES = 8
+_SCAN_BATCH_ROWS = 16
+_SEQUENCE_BLOCKS = 64  # a recurrent kernel's blocks take any further sequences in turns
 _CHAIN_BYTES = 16 << 10
 
 
@@ -74,7 +78,7 @@ def _shared_bytes(op: Op) -> int:
     """What a row operation needs. It comes in coarse steps, so that models share kernels."""
     if isinstance(op, Norm):  # it keeps a whole head, and two floats for each of 64 half-warps
         return round_up(4 * op.head_dim, _CHAIN_BYTES) + 64 * 8
-    return _CHAIN_BYTES if isinstance(op, MixHeads | Route) else 0
+    return _CHAIN_BYTES if isinstance(op, MixHeads | Routing) else 0
 
 
 def _token_floats(layer: Recurrence) -> int:
@@ -114,6 +118,10 @@ class Binder:
                 return self._attention(op, stage[0])
             case DeltaNet():
                 return self._delta_net(op.recurrence, stage[0])
+            case Convolve():
+                return self._convolve(op.convolution, stage[0])
+            case Scan():
+                return self._scan(op.space, stage[0])
         raise NotImplementedError(f"The GPU has no kernel for {type(op).__name__}.")
 
     def sampling(self, logits: Value, results: Callable[[], int]) -> Launcher:
@@ -230,6 +238,8 @@ class Binder:
             if len({matrix.layout.value for matrix in matrices}) > 1:
                 raise ModelError(f"The experts of {call.matrices[0].name} differ in their type.")
             product.weights = self._constants.array(np.array([m.data for m in matrices], np.uint64))
+            assert isinstance(call.op, ExpertLinear)
+            product.bias = self._constants.joined(call.op.biases)
         experts, choices = len(stage[0].matrices), stage[0].output.fanout
         outputs = sum(call.output.width for call in stage)
         arguments.sorted_rows = self._buffers.spare
@@ -268,10 +278,12 @@ class Binder:
                 out=self._buffers.rows(call.output),
                 cache=self._pools.pages(cache),
                 partials=self._buffers.spare,
+                sinks=self._constants.floats(op.sinks),
                 scale=op.scale,
+                soft_cap=op.soft_cap,
                 task_list=self._task_list(AttentionTasks(kind, group, tile.queries, cache.window)),
             )
-            return tile, tiles.attention_kernel(cache, group, tile), arguments
+            return tile, tiles.attention_kernel(cache, group, tile, op.soft_cap > 0), arguments
 
         by_kind = {kind: bind(kind) for kind in get_args(tiles.AttentionKind)}
 
@@ -285,8 +297,63 @@ class Binder:
 
         return launches
 
-    def _delta_net(self, layer: Recurrence, call: Call) -> Launcher:
+    def _states(self, layer: LayerCache) -> Any:
         address, block_bytes, group = self._pools.locate(layer)
+        return struct(
+            "States",
+            data=address,
+            slot_stride=block_bytes // 4,
+            cache_group=group,
+            task_list=self._task_list(None),
+        )
+
+    def _convolve(self, layer: Convolution, call: Call) -> Launcher:
+        arguments = struct(
+            "Convolve",
+            x=self._buffers.rows(call.inputs[0]),
+            out=self._buffers.rows(call.output),
+            filter=self._constants.floats(layer.filter),
+            bias=self._constants.floats(layer.bias),
+            states=self._states(layer),
+            taps=layer.filter.taps,
+            silu=layer.silu,
+        )
+
+        def launches(shape: StepShape) -> Iterator[Launch]:
+            kernel = Kernel.of("convolve", threads=1024 if shape.rows > 256 else 128)
+            grid = min(shape.rows, _SEQUENCE_BLOCKS), divide_up(layer.filter.rows, 32)
+            yield Launch(kernel, grid, arguments)
+
+        return launches
+
+    def _scan(self, layer: StateSpace, call: Call) -> Launcher:
+        arguments = struct(
+            "Scan",
+            xbc=self._buffers.rows(call.inputs[0]),
+            steps=self._buffers.rows(call.inputs[1]),
+            out=self._buffers.rows(call.output),
+            rates=self._constants.floats(layer.rates),
+            biases=self._constants.floats(layer.biases),
+            skips=self._constants.floats(layer.skips),
+            states=self._states(layer),
+            groups=layer.groups,
+        )
+        threads = round_up(layer.head_dim, 32)
+        kernel = Kernel.of(
+            "scan",
+            threads,
+            shared_bytes=4 * _SCAN_BATCH_ROWS * (2 * layer.state_dim + threads + 2),
+            head_dim=layer.head_dim,
+            state_dim=layer.state_dim,
+            batch_rows=_SCAN_BATCH_ROWS,
+        )
+
+        def launches(shape: StepShape) -> Iterator[Launch]:
+            yield Launch(kernel, (min(shape.rows, _SEQUENCE_BLOCKS), layer.heads), arguments)
+
+        return launches
+
+    def _delta_net(self, layer: Recurrence, call: Call) -> Launcher:
         qkv, forgetting, writing = map(self._buffers.rows, call.inputs)
         arguments = struct(
             "DeltaNet",
@@ -298,15 +365,12 @@ class Binder:
             filter=self._constants.floats(layer.filter),
             rates=self._constants.floats(layer.rates),
             biases=self._constants.floats(layer.biases),
-            states=address,
-            slot_stride=block_bytes // 4,
+            states=self._states(layer),
             head_stride=cache_bytes(layer) // 4 // layer.value_heads,
             key_heads=layer.key_heads,
             value_heads=layer.value_heads,
             taps=layer.filter.taps,
             tiled=layer.tiled,
-            cache_group=group,
-            task_list=self._task_list(None),
         )
         sizes = {"key_dim": layer.key_dim, "value_dim": layer.value_dim}
         token_bytes = 4 * _token_floats(layer)
@@ -318,6 +382,6 @@ class Binder:
 
         def launches(shape: StepShape) -> Iterator[Launch]:
             yield Launch(tokens, (shape.rows, layer.value_heads), arguments)
-            yield Launch(rule, (min(shape.rows, 64), layer.value_heads), arguments)
+            yield Launch(rule, (min(shape.rows, _SEQUENCE_BLOCKS), layer.value_heads), arguments)
 
         return launches

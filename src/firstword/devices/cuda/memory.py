@@ -57,6 +57,10 @@ class Constants:
         values = self._weights.vectors[source] if isinstance(source, Vector) else source
         return self.array(np.ascontiguousarray(values, np.float32))
 
+    def joined(self, vectors: Sequence[Vector]) -> int | None:
+        values = [self._weights.vectors[vector] for vector in vectors]
+        return self.array(np.concatenate(values)) if values else None
+
     def number(self, source: Vector | float) -> float:
         """A checkpoint stores a number as a vector of one."""
         return self._weights.vectors[source].item() if isinstance(source, Vector) else source

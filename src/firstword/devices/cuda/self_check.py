@@ -14,14 +14,17 @@ import numpy as np
 
 from firstword.arrays import Bytes, Floats
 from firstword.devices.device import Runner
-from firstword.graph.caches import KVCache, Recurrence, cache_groups
+from firstword.graph.caches import Convolution, KVCache, Recurrence, StateSpace, cache_groups
 from firstword.graph.graph import Graph
 from firstword.graph.layouts import panels_shape
 from firstword.graph.ops.attention import Attention
 from firstword.graph.ops.base import Value
+from firstword.graph.ops.columns import Concatenate, Constant, Repeat
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import ExpertLinear
-from firstword.graph.ops.rows import Activation, MixHeads, Route, SoftCap
+from firstword.graph.ops.routing import Route, SigmoidRoute
+from firstword.graph.ops.rows import Activation, ClampedGLU, MixHeads, PositionGain, SoftCap
+from firstword.graph.ops.state_space import Convolve, Scan
 from firstword.graph.packed import PackedMatrix, Weights
 from firstword.graph.tracer import Ops, Rope, trace
 from firstword.graph.weights import Filter, Matrix, Vector
@@ -41,9 +44,11 @@ class Needs:
     """What decides the kernels of a model."""
 
     layouts: tuple[str, ...]
-    # Each cache has one KV head, for so many query heads.
-    attention: tuple[tuple[KVCache, int], ...] = ()
+    # Each cache has one KV head, for so many query heads. The number is the cap on their scores.
+    attention: tuple[tuple[KVCache, int, float], ...] = ()
     states: tuple[tuple[int, int], ...] = ()  # the sizes of a recurrent head's keys and values
+    state_spaces: tuple[tuple[int, int], ...] = ()  # the sizes of a Mamba-2 head and its state
+    has_convolutions: bool = False
     has_experts: bool = False
 
     @classmethod
@@ -52,14 +57,18 @@ class Needs:
             (
                 replace(op.cache, layer=0, kv_heads=1),
                 call.output.width // op.cache.head_dim // op.cache.kv_heads,
+                op.soft_cap,
             )
             for op, call in graph.calls_of(Attention)
         )
         layers = [op.recurrence for op, _ in graph.calls_of(DeltaNet)]
+        spaces = {(op.space.head_dim, op.space.state_dim) for op, _ in graph.calls_of(Scan)}
         return cls(
             layouts=tuple(sorted({weights.matrices[m].layout for m in graph.matrices} or {"q8"})),
             attention=tuple(attention),
             states=tuple(sorted({(layer.key_dim, layer.value_dim) for layer in layers})),
+            state_spaces=tuple(sorted(spaces)),
+            has_convolutions=any(graph.calls_of(Convolve)),
             has_experts=any(graph.calls_of(ExpertLinear)),
         )
 
@@ -99,15 +108,26 @@ class _Model:
         for function in get_args(Activation):
             x = ops.add(x, ops.scale(ops.activate(function, x, x), 0.1))
         x = ops.rope(ops.apply(SoftCap(5), x), Rope((1, 0.1, 0.01, 0.001)))
+        x = ops.apply(ClampedGLU(1.7, 2), x, ops.apply(Constant(gains)))
+        x = ops.multiply(ops.apply(PositionGain(0.1, 128)), x)
+        repeated = ops.apply(Repeat(2), ops.columns(x, 0, 1, 4))
+        x = ops.apply(Concatenate(3), ops.columns(x, 1, 1, 2), repeated)
         centres, factors = self._floats(2, _WIDTH)
         x = ops.apply(MixHeads(centres, factors, self._floats(32, 32)), x)
         parts = [self._project(ops, x, layout=layout) for layout in needs.layouts]
         parts += [self._attend(ops, x, *each) for each in needs.attention]
         parts += [self._recur(ops, x, *sizes) for sizes in needs.states]
+        parts += [self._scan(ops, x, *sizes) for sizes in needs.state_spaces]
+        if needs.has_convolutions:
+            layer = Convolution(filter=self._filter(_WIDTH), bias=gains, silu=True)
+            parts.append(ops.apply(Convolve(layer), x))
         if needs.has_experts:
-            routes = ops.route(ops.columns(x, 1, 3, _WIDTH), Route(2))
-            experts = [self._matrix(_WIDTH, _WIDTH) for _ in range(3)]
-            parts.append(ops.combine(ops.expert_linear(x, experts, routes), routes))
+            experts = [self._matrix(_WIDTH, _WIDTH) for _ in range(4)]
+            for routing in Route(2), SigmoidRoute(2, biases=self._vector(4), groups=2):
+                routes = ops.route(ops.columns(x, 1, 4, _WIDTH), routing)
+                products = ops.expert_linear(x, experts, routes, [gains] * 4)
+                parts.append(ops.combine(products, routes))
+            parts.append(ops.head_linear(x, [self._matrix(8, _WIDTH // 3) for _ in range(3)]))
         for part in parts:
             x = ops.add(x, self._project(ops, part))
         return self._project(ops, ops.logit_rows(x))
@@ -116,14 +136,25 @@ class _Model:
         x = ops.embed(self._matrix(16, _LONG_PRODUCT_COLUMNS))
         return ops.logit_rows(ops.linear(x, self._matrix(40, x.width)))
 
-    def _attend(self, ops: Ops, x: Value, cache: KVCache, heads: int) -> Value:
+    def _attend(self, ops: Ops, x: Value, cache: KVCache, heads: int, soft_cap: float) -> Value:
         stored = self._project(ops, x, cache.head_dim)
         ops.store_kv(stored, stored, cache)
-        return ops.attend(self._project(ops, x, heads * cache.head_dim), cache, 0.01)
+        queries = self._project(ops, x, heads * cache.head_dim)
+        return ops.attend(queries, cache, 0.01, soft_cap, sinks=self._vector(heads))
+
+    def _filter(self, channels: int) -> Filter:
+        taps = Filter(f"filter {len(self.weights.vectors)}", channels, taps=4)
+        self.weights.vectors[taps] = self._floats(taps.rows, taps.taps)
+        return taps
+
+    def _scan(self, ops: Ops, x: Value, head_dim: int, state_dim: int) -> Value:
+        one, sizes = self._vector(1), {"head_dim": head_dim, "state_dim": state_dim}
+        layer = StateSpace(heads=1, groups=1, **sizes, rates=one, biases=one, skips=one)
+        steps = ops.apply(SoftCap(1), ops.columns(x, 0, 1, _WIDTH))
+        return ops.apply(Scan(layer), self._project(ops, x, head_dim + 2 * state_dim), steps)
 
     def _recur(self, ops: Ops, x: Value, key_dim: int, value_dim: int) -> Value:
-        taps = Filter(f"filter {key_dim} {value_dim}", 2 * key_dim + value_dim, taps=4)
-        self.weights.vectors[taps] = self._floats(taps.rows, taps.taps)
+        taps = self._filter(2 * key_dim + value_dim)
         one, gate = self._vector(1), ops.columns(x, 0, 1, _WIDTH)
         sizes = {"key_heads": 1, "value_heads": 1, "key_dim": key_dim, "value_dim": value_dim}
         layer = Recurrence(**sizes, tiled=False, filter=taps, rates=one, biases=one)

@@ -12,11 +12,11 @@ from firstword.graph.graph import Call, Graph, GraphBuilder, rewritten
 from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import Op, ReferenceStep, RowOp, Value
 from firstword.graph.ops.control import Select
-from firstword.graph.ops.products import Combine, Product, Scatter
-from firstword.graph.ops.rows import Activate, Add, Norm, Quantize, Scale, SoftCap
+from firstword.graph.ops.products import Combine, JoinHeads, Product, Scatter, SplitHeads
+from firstword.graph.ops.rows import Activate, Add, ClampedGLU, Norm, Quantize, Scale, SoftCap
 from firstword.graph.ops.split_rules import ByHead, SplitRule
 from firstword.graph.rewrites.lowering import lowered
-from firstword.graph.weights import Matrix
+from firstword.graph.weights import Matrix, Vector
 
 STEP_ROWS = 2048
 # The head runs on slices of this many rows, since a row of logits can take a megabyte.
@@ -24,7 +24,7 @@ HEAD_ROWS = 128
 GROUP, SLICE_BYTES = CONSTANTS["kGroup"], CONSTANTS["kSliceBytes"]
 FACTOR_BYTES = CONSTANTS["kFactorBytes"]
 
-_CHAINED = RowOp, Select, Combine, StoreKV
+_CHAINED = RowOp, Select, Combine, SplitHeads, JoinHeads, StoreKV
 _CHAIN_CALLS, _SHARED_PRODUCTS = capacity("RowChain", "calls"), capacity("Products", "products")
 
 
@@ -34,6 +34,7 @@ class MergeSpans(RowOp):
 
     head_dim: int
     window: int
+    sinks: Vector | None
 
     @property
     def split_rule(self) -> SplitRule:
@@ -77,8 +78,8 @@ def lowered_for_gpu(graph: Graph, is_quantized: Callable[[Matrix], bool]) -> Gra
         if isinstance(call.op, Scatter):  # the experts' products fetch their rows themselves
             return inputs[0]
         output = builder.apply(call.op, *inputs)
-        if isinstance(call.op, Attention):
-            return builder.apply(MergeSpans(call.op.cache.head_dim, call.op.cache.window), output)
+        if isinstance(op := call.op, Attention):
+            return builder.apply(MergeSpans(op.cache.head_dim, op.cache.window, op.sinks), output)
         return output
 
     return _with_quantized(rewritten(lowered(graph, is_quantized), emit))
@@ -128,7 +129,7 @@ def _independent_parts(call: Call) -> int:
     op, width = unfused(call.op), call.output.width
     if isinstance(op, StoreKV):
         return op.cache.kv_heads
-    if isinstance(op, Add | Scale | SoftCap | Activate | Quantize | Select | Combine):
+    if isinstance(op, Add | Scale | SoftCap | Activate | ClampedGLU | Quantize | Select | Combine):
         return 1 if width % GROUP else width // GROUP
     if isinstance(rule := op.split_rule, ByHead) and rule.out_dim % 4 == 0:
         return width // rule.out_dim

@@ -18,7 +18,7 @@ _TWO_TERM_LAYOUTS = "q4_offset", "q4k", "q6k"  # a group has an offset, or a sec
 # Quantized tiles of at most so many rows go to thin_product.cu, with this many threads a panel.
 _THIN_ROWS, _THIN_PANEL_THREADS = 4, 128
 _KEY_GAPS_BYTES = 16 * 32  # between the pages in a chunk of keys
-_TABLES_BYTES = 16 * 8 + 24 * 4  # a span's pages, and the turbo formats' levels
+_TABLES_BYTES = 16 * 8 + 25 * 4  # a span's pages, and the turbo formats' levels
 _KV_BITS = {"f16": 16, "q8": 8, "turbo4": 4, "turbo3": 3}
 
 
@@ -131,6 +131,8 @@ def attention_tile(cache: KVCache, group: int, kind: AttentionKind) -> Attention
     """`group` query heads share a KV head."""
     if kind == "single":
         return AttentionTile(128, 128, own_queries=1, chunk_kib=16, stages=4, is_sparse=True)
+    if cache.head_dim > 512:  # each thread has eight dimensions of a query's sums
+        return AttentionTile(128 if kind == "short" else 256, 128, 4, chunk_kib=8, stages=3)
     if kind == "short":
         queries = min(8, 1 << (group - 1).bit_length())
         return AttentionTile(128, 128, queries, chunk_kib=8, stages=4)
@@ -141,11 +143,15 @@ def attention_tile(cache: KVCache, group: int, kind: AttentionKind) -> Attention
     return AttentionTile(4 * sharing, sharing, queries, chunk_kib=8, stages=3)
 
 
-def attention_kernel(cache: KVCache, group: int, tile: AttentionTile) -> Kernel:
+def attention_kernel(
+    cache: KVCache, group: int, tile: AttentionTile, is_capped: bool = False
+) -> Kernel:
     dim = round_up(cache.head_dim, PANEL_ROWS)
-    value_bytes = 2 * dim * _KV_BITS[cache.value_format]
+    value_bytes = 0 if cache.is_latent else 2 * dim * _KV_BITS[cache.value_format]
     chunk_bytes = max(value_bytes, (tile.chunk_kib << 10) + _KEY_GAPS_BYTES)
     query_bytes = 4 * (dim + SPAN_TOKENS + 3)  # its vector, scores, Softmax and position
+    if cache.is_latent:  # and its outputs
+        query_bytes += 4 * dim
     shared_bytes = tile.stages * chunk_bytes + tile.queries * query_bytes + _TABLES_BYTES
     return Kernel.of(
         "attention",
@@ -161,6 +167,8 @@ def attention_kernel(cache: KVCache, group: int, tile: AttentionTile) -> Kernel:
         chunk_bytes=chunk_bytes,
         stages=tile.stages,
         is_sparse=int(tile.is_sparse),
+        is_latent=int(cache.is_latent),
+        is_capped=int(is_capped),
     )
 
 

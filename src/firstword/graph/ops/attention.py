@@ -1,7 +1,8 @@
 """Paged attention: storing keys and values, and attending to them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from firstword.arrays import Floats
 from firstword.graph.caches import KVCache
 from firstword.graph.ops.base import CacheOp, ReferenceStep
 from firstword.graph.ops.split_rules import ByKVHead, SplitRule
+from firstword.graph.weights import Vector
 from firstword.step import BLOCK_TOKENS
 
 # The positive Lloyd-Max levels for a standard Gaussian.
@@ -32,7 +34,8 @@ class KVOp(CacheOp):
 
     def _block(self, step: ReferenceStep, number: int) -> Floats:
         """A block of the reference is [keys or values, position, head, dimension]."""
-        return step.block(self.cache, number).reshape(2, BLOCK_TOKENS, self.cache.kv_heads, -1)
+        shape = -1, BLOCK_TOKENS, self.cache.kv_heads, self.cache.head_dim
+        return step.block(self.cache, number).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,9 @@ class StoreKV(KVOp):
         for rows, table in step.sequences(cache):
             for row in rows:
                 index, offset = divmod(step.plan.positions[row], BLOCK_TOKENS)
-                self._block(step, table[index])[:, offset] = (
-                    _as_stored(keys[row].reshape(cache.kv_heads, -1), cache.key_format),
-                    _as_stored(values[row].reshape(cache.kv_heads, -1), cache.value_format),
-                )
+                block, shape = self._block(step, table[index]), (cache.kv_heads, -1)
+                block[-1, offset] = _as_stored(values[row].reshape(shape), cache.value_format)
+                block[0, offset] = _as_stored(keys[row].reshape(shape), cache.key_format)
         return keys[:, :0]
 
 
@@ -63,6 +65,12 @@ class Attention(KVOp):
     """Each row's queries attend causally to the stored keys and values of its sequence."""
 
     scale: float  # on the scores
+    soft_cap: float = 0  # on the scaled scores; 0 for none
+    sinks: Vector | None = None  # each query head's softmax has this score too, with no value
+
+    def for_columns(self, columns: range) -> Self:
+        heads = range(columns.start // self.cache.head_dim, columns.stop // self.cache.head_dim)
+        return replace(self, sinks=self.sinks and self.sinks.part(heads))
 
     def reference(self, step: ReferenceStep, queries: Floats) -> Floats:
         cache, out = self.cache, np.empty_like(queries)
@@ -73,15 +81,28 @@ class Attention(KVOp):
             blocks = table[seen[0] // BLOCK_TOKENS : seen[-1] // BLOCK_TOKENS + 1]
             stored = np.concatenate([self._block(step, block) for block in blocks], axis=1)
             stored = stored[:, seen[0] % BLOCK_TOKENS :][:, : len(seen)]
-            keys, values = stored.transpose(0, 2, 1, 3)[:, :, None]  # [KV head, 1, position, dim]
+            keys, values = stored.transpose(0, 2, 1, 3)[[0, -1], :, None]  # [KV head, 1, seen, dim]
             heads = queries[rows].reshape(len(rows), cache.kv_heads, -1, cache.head_dim)
             scores = heads.transpose(1, 2, 0, 3) @ keys.swapaxes(2, 3) * self.scale
+            if self.soft_cap:
+                scores = np.tanh(scores / self.soft_cap) * self.soft_cap
             ages = positions[:, None] - seen
             scores[..., (ages < 0) | (ages >= window)] = -np.inf
-            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-            mixed = weights / weights.sum(axis=-1, keepdims=True) @ values
+            sinks = step.weights[self.sinks] if self.sinks else None
+            mixed = attention_weights(scores, sinks) @ values
             out[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1)
         return out
+
+
+def attention_weights(scores: Floats, sinks: Floats | None) -> Floats:
+    """Takes the softmax of [heads..., query, key]. A head's sink keeps a share for itself."""
+    top = scores.max(axis=-1, keepdims=True)
+    weights = np.exp(scores - top)
+    totals = weights.sum(axis=-1, keepdims=True)
+    if sinks is not None:
+        totals += np.exp(np.minimum(sinks.reshape(*scores.shape[:-2], 1, 1) - top, 64))
+    shares: Floats = weights / totals
+    return shares
 
 
 def _as_half(x: Floats) -> Floats:

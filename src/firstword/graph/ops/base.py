@@ -41,6 +41,13 @@ class ReferenceStep:
         rows = (range(*ends) for ends in pairwise(self.plan.row_offsets))
         return zip(rows, self.plan.tables[group_index(self.groups, cache)], strict=True)
 
+    def states(self, cache: LayerCache) -> Iterator[tuple[range, Floats]]:
+        """Yields each sequence's rows, and its recurrent state, which is to be updated in place."""
+        for rows, (source, target) in self.sequences(cache):
+            state = self.block(cache, target)
+            state[:] = self.block(cache, source) if self.plan.positions[rows.start] else 0
+            yield rows, state
+
     def block(self, cache: LayerCache, number: int) -> Floats:
         """One layer's part of a block, as a flat array that may be written to."""
         if (cache, number) not in self.blocks:

@@ -37,10 +37,7 @@ class DeltaNet(CacheOp):
         sharing = layer.value_heads // layer.key_heads
         key_heads = heads % layer.key_heads if layer.tiled else heads // sharing
         out = np.empty((len(qkv), layer.value_heads, layer.value_dim), np.float32)
-        for rows, (source, target) in step.sequences(layer):
-            stored = np.zeros(layer.block_floats, np.float32)
-            if step.plan.positions[rows.start]:
-                stored = step.block(layer, source)
+        for rows, stored in step.states(layer):
             inputs = stored[: layer.filter.size].reshape(layer.filter.taps, -1)
             state = stored[layer.filter.size :].reshape(layer.value_heads, layer.key_dim, -1)
             for row in rows:
@@ -52,7 +49,7 @@ class DeltaNet(CacheOp):
                 error = v.reshape(layer.value_heads, -1) - np.einsum("hk,hkv->hv", k, state)
                 state = state + np.einsum("h,hk,hv->hkv", strengths[row], k, error)
                 out[row] = np.einsum("hk,hkv->hv", q, state) / math.sqrt(layer.key_dim)
-            step.block(layer, target)[:] = np.concatenate([inputs.ravel(), state.ravel()])
+            stored[:] = np.concatenate([inputs.ravel(), state.ravel()])
         return out.reshape(len(out), -1)
 
 

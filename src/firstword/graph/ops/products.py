@@ -2,6 +2,9 @@
 
 Between `Scatter` and `Combine`, a token has a row for each expert that it chose. A device may keep
 those rows in any order; the reference keeps them by token and then by choice.
+
+A product with a matrix for each attention head is that of experts which every token chooses in
+their order. It lies between `SplitHeads` and `JoinHeads`.
 """
 
 from abc import abstractmethod
@@ -64,6 +67,7 @@ class ExpertLinear(Product):
     """Multiplies x by each token's chosen experts. x has a row for each token or each choice."""
 
     experts: tuple[Matrix, ...]
+    biases: tuple[Vector, ...] = ()  # none, or one for each expert
 
     @property
     def matrices(self) -> Sequence[Matrix]:
@@ -73,11 +77,13 @@ class ExpertLinear(Product):
         return _by_expert(self.experts[0].rows, routes=inputs[1])
 
     def for_columns(self, columns: range) -> Self:
-        return replace(self, experts=tuple(matrix.part(columns) for matrix in self.experts))
+        experts = tuple(matrix.part(columns) for matrix in self.experts)
+        return replace(self, experts=experts, biases=tuple(b.part(columns) for b in self.biases))
 
     @property
     def label(self) -> str:
-        return f"experts' {super().label}"
+        owners = "heads" if ".heads." in self.experts[0].name else "experts"
+        return f"{owners}' {super().label}"
 
     def reference(self, step: ReferenceStep, x: Floats, routes: Floats) -> Floats:
         chosen = np.split(routes, 2, axis=1)[0].ravel().astype(int)
@@ -85,6 +91,8 @@ class ExpertLinear(Product):
         out = np.empty((len(x), self.experts[0].rows), np.float32)
         for expert in set(chosen):
             out[chosen == expert] = x[chosen == expert] @ step.weights[self.experts[expert]].T
+            if self.biases:
+                out[chosen == expert] += step.weights[self.biases[expert]]
         return out
 
 
@@ -119,3 +127,26 @@ class Combine(Op):
         weights = np.split(routes, 2, axis=1)[1]
         total: Floats = np.einsum("tc,tcw->tw", weights, x.reshape(*weights.shape, -1))
         return total
+
+
+@dataclass(frozen=True)
+class SplitHeads(Op):
+    """Gives each of a token's choices one head of its row."""
+
+    def output(self, *inputs: Value) -> Value:
+        x, routes = inputs
+        return _by_expert(x.width // (routes.width // 2), routes)
+
+    def reference(self, step: ReferenceStep, x: Floats, routes: Floats) -> Floats:
+        return x.reshape(routes.size // 2, -1)
+
+
+@dataclass(frozen=True)
+class JoinHeads(Op):
+    """Puts the rows of a token's choices side by side."""
+
+    def output(self, *inputs: Value) -> Value:
+        return Value(inputs[0].width * inputs[0].fanout)
+
+    def reference(self, step: ReferenceStep, x: Floats, routes: Floats) -> Floats:
+        return x.reshape(len(routes), -1)

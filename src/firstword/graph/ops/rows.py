@@ -1,4 +1,4 @@
-"""The operations that map one row to one row. csrc/kernels/row_ops.h has a struct for each."""
+"""The row operations that do arithmetic. csrc/kernels/row_ops.h has a struct for each."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from firstword.graph.ops.base import ReferenceStep, RowOp, Value
 from firstword.graph.ops.split_rules import ByColumn, ByHead, SplitRule
 from firstword.graph.weights import Matrix, Vector
 
-Activation = Literal["silu", "gelu_tanh", "gelu", "sigmoid", "relu"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "sigmoid", "relu", "relu2", "identity"]
 
 
 def sigmoid(x: Floats) -> Floats:
@@ -59,26 +59,6 @@ class SoftCap(RowOp):
         return capped
 
 
-@dataclass(frozen=True)
-class Columns(RowOp):
-    """Of every `period` columns, keeps `count` from `first` on."""
-
-    first: int
-    count: int
-    period: int
-
-    def output_width(self, *widths: int) -> int:
-        return widths[0] // self.period * self.count
-
-    @property
-    def split_rule(self) -> SplitRule:
-        return ByHead(self.period, self.count)
-
-    def reference(self, step: ReferenceStep, x: Floats) -> Floats:
-        runs = x.reshape(-1, self.period)[:, self.first : self.first + self.count]
-        return runs.reshape(len(x), self.output_width(x.shape[1]))
-
-
 @dataclass(frozen=True, kw_only=True)
 class Norm(RowOp):
     """Normalizes each run of `head_dim` columns by itself: RMSNorm, or LayerNorm with `centre`."""
@@ -120,7 +100,7 @@ class Activate(RowOp):
 
     @property
     def label(self) -> str:
-        return self.function
+        return "multiply" if self.function == "identity" else self.function
 
     def reference(self, step: ReferenceStep, x: Floats, factor: Floats | None = None) -> Floats:
         match self.function:
@@ -132,8 +112,48 @@ class Activate(RowOp):
                 gate = (1 + np.vectorize(math.erf, otypes=[np.float32])(x / math.sqrt(2))) / 2
             case "relu":
                 gate = (x > 0).astype(np.float32)
+            case "relu2":
+                gate = np.maximum(x, 0)
+            case "identity":
+                gate = np.ones_like(x)
         y = gate if self.function == "sigmoid" else x * gate
         return y if factor is None else y * factor
+
+
+@dataclass(frozen=True)
+class ClampedGLU(RowOp):
+    """gpt-oss's SwiGLU, which bounds both inputs, sharpens the sigmoid and adds 1 to `up`."""
+
+    alpha: float
+    limit: float
+
+    @property
+    def split_rule(self) -> SplitRule:
+        return ByColumn(inputs=2)
+
+    @property
+    def label(self) -> str:
+        return "swiglu"
+
+    def reference(self, step: ReferenceStep, gate: Floats, up: Floats) -> Floats:
+        gate = np.minimum(gate, self.limit)
+        y: Floats = (np.clip(up, -self.limit, self.limit) + 1) * gate * sigmoid(gate * self.alpha)
+        return y
+
+
+@dataclass(frozen=True)
+class PositionGain(RowOp):
+    """Gives one column, which grows with the logarithm of the whole periods before the position."""
+
+    strength: float
+    period: int
+
+    def output_width(self, *widths: int) -> int:
+        return 1
+
+    def reference(self, step: ReferenceStep) -> Floats:
+        periods = np.array(step.plan.positions)[:, None] // self.period
+        return np.array(1 + self.strength * np.log1p(periods), np.float32)
 
 
 @dataclass(frozen=True)
@@ -229,27 +249,3 @@ class Quantize(RowOp):
 
     def reference(self, step: ReferenceStep, x: Floats) -> Floats:
         return x
-
-
-@dataclass(frozen=True)
-class Route(RowOp):
-    """Chooses the experts that are likeliest under a softmax, which also gives their weights.
-
-    The output has the experts' numbers, likeliest first, and then their weights.
-    """
-
-    choices: int
-    normalize: bool = True  # so that the chosen weights sum to 1
-    gains: Vector | None = None  # on each expert's weight
-
-    def output_width(self, *widths: int) -> int:
-        return 2 * self.choices
-
-    def reference(self, step: ReferenceStep, logits: Floats) -> Floats:
-        shares = np.exp(logits - logits.max(axis=1, keepdims=True))
-        chosen = np.argsort(-logits, axis=1, kind="stable")[:, : self.choices]
-        weights = np.take_along_axis(shares, chosen, axis=1)
-        weights /= (weights if self.normalize else shares).sum(axis=1, keepdims=True)
-        if self.gains:
-            weights *= step.weights[self.gains][chosen]
-        return np.concatenate([chosen, weights], axis=1, dtype=np.float32)

@@ -44,7 +44,10 @@ class ByMatrixRow:
 
 @dataclass(frozen=True)
 class ByKVHead:
-    """Each rank keeps some of a cache's KV heads, and the query heads that attend to them."""
+    """Each rank keeps some of a cache's KV heads, and the query heads that attend to them.
+
+    `Op.for_columns` is given the rank's columns of the queries.
+    """
 
 
 SplitRule = Whole | ByColumn | ByHead | ByMatrixRow | ByKVHead

@@ -7,6 +7,9 @@ With statistics from calibration, a head's mean key is taken off first, which so
 key coordinate is also scaled against its query coordinate, so that rounding errors fall where
 queries are small. Values keep their mean: the first token draws much attention and has a value
 near zero, which centring would make large and so inexact.
+
+Sinks and capped scores do not ignore the mean key, so it stays in their layers. A latent cache's
+keys are also its values, so they are only rotated, and take the keys' format.
 """
 
 import functools
@@ -20,7 +23,7 @@ import numpy as np
 from firstword.arrays import Floats
 from firstword.graph.caches import KVCache
 from firstword.graph.graph import Call, Graph, GraphBuilder, rewritten
-from firstword.graph.ops.attention import KVOp, StoreKV
+from firstword.graph.ops.attention import Attention, KVOp, StoreKV
 from firstword.graph.ops.base import Value
 from firstword.graph.ops.rows import MixHeads
 
@@ -46,6 +49,7 @@ def with_kv_format(
     if kv_format == "f16":
         return graph
     formats = kv_format.split("/")
+    uncentred = {op.cache for op, _ in graph.calls_of(Attention) if op.sinks or op.soft_cap}
 
     def emit(builder: GraphBuilder, call: Call, inputs: list[Value]) -> Value:
         op = call.op
@@ -55,10 +59,14 @@ def with_kv_format(
         stored = replace(
             op.cache, head_dim=rotation.shape[1], key_format=formats[0], value_format=formats[-1]
         )
-        means, gains = (keys.key_means, keys.key_gains) if keys else (None, None)
+        if stored.is_latent:
+            stored, keys = replace(stored, value_format=formats[0]), None
+        means = keys.key_means if keys and op.cache not in uncentred else None
+        gains = keys.key_gains if keys else None
         if isinstance(op, StoreKV):
             mixed_keys = _mix(builder, inputs[0], rotation, means, gains)
-            return builder.apply(StoreKV(stored), mixed_keys, _mix(builder, inputs[1], rotation))
+            values = mixed_keys if stored.is_latent else _mix(builder, inputs[1], rotation)
+            return builder.apply(StoreKV(stored), mixed_keys, values)
         queries = _mix(
             builder, inputs[0], rotation, gains=np.reciprocal(keys.key_gains) if keys else None
         )

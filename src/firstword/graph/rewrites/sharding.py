@@ -15,8 +15,8 @@ from firstword.graph.graph import Call, Graph, GraphBuilder
 from firstword.graph.layouts import PANEL_ROWS
 from firstword.graph.ops.attention import KVOp, StoreKV
 from firstword.graph.ops.base import Value
+from firstword.graph.ops.columns import Columns
 from firstword.graph.ops.control import HostCall, HostFunction
-from firstword.graph.ops.rows import Columns
 from firstword.graph.ops.split_rules import ByColumn, ByHead, ByKVHead, ByMatrixRow, Whole
 
 Shares = tuple[range, ...]  # the columns of each rank
@@ -181,7 +181,7 @@ class _Sharding:
         [queries] = inputs
         heads = _query_shares(queries.width // cache.head_dim, cache.kv_heads, self._ranks)
         shares = _scaled(heads, cache.head_dim)
-        own = self._apply(op, queries.part(shares))
+        own = self._apply(op.for_columns(shares[self._rank]), queries.part(shares))
 
         def part(wanted: Shares) -> Value:
             return own if wanted == shares else self._cut(lazy.whole(), wanted[self._rank])

@@ -13,7 +13,7 @@ constexpr int kSpanTokens = 256;
 
 enum class Layout { f32, f16, bf16, q8, q6k, q5, q4, q4_offset, q4k };
 enum class KVFormat { f16, q8, turbo4, turbo3 };
-enum class Activation { silu, gelu_tanh, gelu, sigmoid, relu };
+enum class Activation { silu, gelu_tanh, gelu, sigmoid, relu, relu2, identity };
 
 // A product takes its input in slices: 32 floats, or the codes of four groups. A quantized row is
 // all of its slices, and then their factors: four scales and four times scale * sum(codes).
@@ -32,7 +32,8 @@ struct Matrix {
   int columns, panel_bytes;
 };
 
-// One layer's KV cache: for each block, for each head, a page of keys and a page of values.
+// One layer's KV cache: for each block, for each head, a page of keys and a page of values. In
+// latent attention the keys are also the values, and then head_bytes equals key_bytes.
 struct Pages {
   uint8_t* data;
   int64_t block_stride;
@@ -101,6 +102,11 @@ struct Embed {
   Rows out;
 };
 
+struct Constant {
+  Rows out;
+  const float* values;
+};
+
 struct Add {
   Rows a, b, out;
 };
@@ -120,6 +126,16 @@ struct Columns {
   int first, count, period;
 };
 
+struct Repeat {
+  Rows x, out;
+  int times;
+};
+
+struct Concatenate {
+  Rows a, b, out;
+  int heads;
+};
+
 struct Norm {
   Rows x, out;
   const float* weight;
@@ -131,6 +147,17 @@ struct Norm {
 struct Activate {
   Rows x, factor, out;
   Activation function;
+};
+
+struct ClampedGLU {
+  Rows gate, up, out;
+  float alpha, limit;
+};
+
+struct PositionGain {
+  Rows out;
+  float strength;
+  int period;
 };
 
 struct Angles {
@@ -162,6 +189,21 @@ struct Route {
   int choices, normalize;
 };
 
+struct SigmoidRoute {
+  Rows logits, out;
+  const float* biases;
+  int choices, normalize, groups, kept_groups;
+  float epsilon, gain;
+};
+
+struct SplitHeads {
+  Rows x, out;
+};
+
+struct JoinHeads {
+  Rows x, out;
+};
+
 struct Select {
   Rows x, out;
 };
@@ -178,6 +220,7 @@ struct StoreKV {
 struct MergeSpans {
   Rows x, out;
   int head_dim, window;
+  const float* sinks;
 };
 
 // ---- The kernels' own arguments.
@@ -195,7 +238,7 @@ struct RowChain {
 
 struct Product {
   const uint8_t* weights;  // for experts, an array with the address of each one's
-  const float* bias;
+  const float* bias;       // for experts, one after another
   Rows out;
   int first_tile;  // the blockIdx.y of its first outputs
 };
@@ -228,8 +271,35 @@ struct Attention {
   Rows queries, out;
   Pages cache;
   float* partials;
-  float scale;
+  const float* sinks;
+  float scale, soft_cap;
   int task_list;
+};
+
+// A recurrent layer's part of the states, and the list that has a task for each sequence.
+struct States {
+  float* data;
+  int64_t slot_stride;
+  int cache_group, task_list;
+};
+
+struct Convolve {
+  Launch launch;
+  Rows x, out;
+  const float* filter;  // [channel][tap]
+  const float* bias;
+  States states;
+  int taps, silu;
+};
+
+struct Scan {
+  Launch launch;
+  Rows xbc, steps, out;
+  const float* rates;
+  const float* biases;
+  const float* skips;
+  States states;
+  int groups;
 };
 
 struct DeltaNet {
@@ -239,9 +309,8 @@ struct DeltaNet {
   const float* filter;  // [channel][tap]
   const float* rates;
   const float* biases;
-  float* states;
-  int64_t slot_stride;
-  int head_stride, key_heads, value_heads, taps, tiled, cache_group, task_list;
+  States states;
+  int head_stride, key_heads, value_heads, taps, tiled;
 };
 
 struct Sampling {

@@ -2,7 +2,8 @@
 //
 // A block takes a task's queries against one KV head, a span at a time. The span's keys and then
 // its values stream through a ring of chunks in shared memory, still in their format. A thread has
-// a few queries, with a few positions of the keys and then a few dimensions of the values.
+// a few queries, with a few positions of the keys and then a few dimensions of the values. In
+// latent attention the keys stream through a second time, in place of the values.
 #include "pages.cuh"
 #include "softmax.cuh"
 
@@ -10,6 +11,7 @@ namespace firstword::cuda {
 
 constexpr KVFormat kKeys = KVFormat::KEY_FORMAT, kValues = KVFormat::VALUE_FORMAT;
 constexpr int kDim = HEAD_DIM, kPaddedDim = round_up(kDim, kLanes);
+constexpr bool kLatent = IS_LATENT, kCapped = IS_CAPPED;
 constexpr int kSpanBlocks = kSpanTokens / kLanes;
 
 constexpr int kSharing = SHARING_THREADS;  // these threads have the same queries
@@ -25,7 +27,7 @@ constexpr int kChunkVectors =
 constexpr int kChunkDims = kChunkVectors * kLanes, kKeyChunks = divide_up(kPaddedDim, kChunkDims);
 constexpr int kKeyStride = kChunkVectors * kVectorBytes + kKeyGap;
 constexpr int kValueBytes = code_bytes(kValues, kDim);
-constexpr int kChunkPages = min(kSpanBlocks, CHUNK_BYTES / kValueBytes);
+constexpr int kChunkPages = kLatent ? 1 : min(kSpanBlocks, CHUNK_BYTES / kValueBytes);
 static_assert(kChunkVectors > 0 && kChunkPages > 0 && kStages >= 2);
 
 struct Shared {
@@ -36,6 +38,7 @@ struct Shared {
   Levels levels;
   Softmax softmax[kQueries];
   int positions[kQueries];  // queries past the task's end repeat its last
+  float weighed[kLatent ? kQueries * kDim : 1];  // a span's outputs, on their way to their threads
 };
 
 // The positions of a span that a query sees, counted from the span's start.
@@ -68,7 +71,8 @@ struct Span {
 
   FW_INLINE void copy(int chunk) const {
     uint8_t* to = shared.chunks[chunk % kStages];
-    if (chunk < kKeyChunks) {
+    if (chunk < (kLatent ? 2 : 1) * kKeyChunks) {
+      if (kLatent) chunk %= kKeyChunks;
       constexpr int kCopiers = THREADS / kSpanBlocks, kBytes = kChunkVectors * kVectorBytes;
       const int block = thread() / kCopiers, first = thread() % kCopiers * 16;
       const bool is_seen = shared.pages[block];
@@ -78,7 +82,7 @@ struct Span {
         copy_async(to + block * kKeyStride + first + at, page + chunk * kBytes + first + at,
                    at < left);
       }
-    } else {
+    } else if (!kLatent) {
       FW_UNROLL for (int i = 0; i < kChunkPages; ++i) {
         const int block = first_block + (chunk - kKeyChunks) * kChunkPages + i;
         if (block >= end_block) break;
@@ -144,6 +148,7 @@ struct Span {
       Run<float, kOwnPositions> scores;
       FW_UNROLL for (int p = 0; p < kOwnPositions; ++p) {
         scores.at[p] = sums[q][p] * (kKeys == KVFormat::f16 ? base : base * scales[p]);
+        if (kCapped) scores.at[p] = soft_capped(scores.at[p], op.soft_cap * 1.44269504f);
       }
       store(shared.scores[first_own_query() + q] + first_own_position(), scores);
     }
@@ -164,7 +169,7 @@ struct Span {
       scores[b] = exp2_of_negative(scores[b] - top);
       total += scores[b];
       if (kValues != KVFormat::f16 && shared.pages[b]) {
-        const uint8_t* scales = shared.pages[b] + op.cache.key_bytes + kValueBytes;
+        const uint8_t* scales = shared.pages[b] + (kLatent ? 0 : op.cache.key_bytes) + kValueBytes;
         scores[b] *= half_to_float(load<uint16_t>(scales + 2 * lane));
       }
     }
@@ -194,7 +199,45 @@ struct Span {
     }
   }
 
+  // A half-warp sums one dimension at a time, with a lane for each position of a page.
+  FW_INLINE void weigh_keys(Outputs& sums) const {
+    const int lane = thread() % kLanes, query = first_own_query();
+    int ends[kOwnQueries];
+    FW_UNROLL for (int q = 0; q < kOwnQueries; ++q) ends[q] = seen(query + q).end;
+#pragma unroll 1
+    for (int chunk = 0; chunk < kKeyChunks; ++chunk) {
+      const uint8_t* keys = take(kKeyChunks + chunk);
+      const int count = works ? min(kChunkDims, kDim - chunk * kChunkDims) : 0;
+#pragma unroll 1
+      for (int d = thread() % kSharing / kLanes; d < count; d += kSharing / kLanes) {
+        float totals[kOwnQueries] = {};
+#pragma unroll 2
+        for (int block = 0; block < end_block; ++block) {
+          float key[1];
+          decode_keys<kKeys>(keys + block * kKeyStride, d, lane, shared.levels, key);
+          const int position = block * kLanes + lane;
+          FW_UNROLL for (int q = 0; q < kOwnQueries; ++q) {
+            if (position >= ends[q]) continue;
+            totals[q] = fma(key[0], shared.scores[query + q][position], totals[q]);
+          }
+        }
+        FW_UNROLL for (int q = 0; q < kOwnQueries; ++q) {
+          const float total = sum_of(totals[q]);
+          if (lane == 0) shared.weighed[(query + q) * kDim + chunk * kChunkDims + d] = total;
+        }
+      }
+    }
+    __syncthreads();
+    FW_UNROLL for (int q = 0; q < kOwnQueries; ++q) {
+      FW_UNROLL for (int d = 0; d < kOwnDims; ++d) {
+        const int dim = first_own_dim() + d;
+        if (works && dim < kDim) sums[q][d] = shared.weighed[(query + q) * kDim + dim];
+      }
+    }
+  }
+
   FW_INLINE void weigh(Outputs& sums) const {
+    if (kLatent) return weigh_keys(sums);
     const Seen first = seen(first_own_query()), last = seen(first_own_query() + kOwnQueries - 1);
 #pragma unroll 1
     for (int chunk = kKeyChunks, block = first_block; block < end_block; ++chunk) {
@@ -308,8 +351,9 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
     const int query = first_own_query() + q;
     if (record.first_partial >= 0 || query >= count) break;
     float* out = row_of(op.out, row_at(query)) + head_at(query) * kDim + first_own_dim();
+    const float gain = softmax[q].gain(op.sinks, head_at(query));
     FW_UNROLL for (int d = 0; d < kOwnDims; ++d) {
-      if (first_own_dim() + d < kDim) out[d] = outputs[q][d] * (1 / softmax[q].sum);
+      if (first_own_dim() + d < kDim) out[d] = outputs[q][d] * gain;
     }
   }
 }

@@ -3,7 +3,7 @@
 // each sequence's rows in their order.
 #pragma once
 
-#include "common.cuh"
+#include "states.cuh"
 
 namespace firstword::cuda {
 
@@ -19,20 +19,15 @@ struct alignas(16) Token {
 };
 
 // One value head of one sequence in a step.
-struct Head {
+struct Head : Slots {
   const DeltaNet& op;
   int number, first_row;
-  const float* source;  // null at position 0
-  float* target;
 
   FW_INLINE Head(const DeltaNet& op, int number, int first_row)
-      : op(op), number(number), first_row(first_row) {
-    const StepRow& row = record_of(op.launch.step, first_row);
-    const int* slots = table_of(op.launch.step, row, op.cache_group);
-    float* states = op.states + number * op.head_stride;
-    source = row.position ? states + slots[0] * op.slot_stride : nullptr;
-    target = states + slots[1] * op.slot_stride;
-  }
+      : Slots(op.launch.step, op.states, first_row, number * op.head_stride),
+        op(op),
+        number(number),
+        first_row(first_row) {}
 
   FW_INLINE Token& token(int row) const {
     return reinterpret_cast<Token*>(row_of(op.tokens, row))[number];

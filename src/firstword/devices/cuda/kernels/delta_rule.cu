@@ -63,15 +63,9 @@ FW_INLINE void advance(const Head& head, int end_row, Shared& shared) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     delta_rule(const __grid_constant__ DeltaNet op) {
-  const TaskList list = header_of(op.launch.step).lists[op.task_list];
-  if (blockIdx.x >= list.count) return sit_out(op.launch);
-  begin(op.launch);
-  let_next_kernel_start();
-  for (int index = blockIdx.x; index < list.count; index += gridDim.x) {
-    const Task task = task_of(op.launch.step, list, index);
-    advance(Head(op, blockIdx.y, task.first_query), task.end_query, shared_as<Shared>());
-    __syncthreads();
-  }
+  each_sequence(op.launch, op.states, [&](int first, int end) {
+    advance(Head(op, blockIdx.y, first), end, shared_as<Shared>());
+  });
 }
 
 }  // namespace firstword::cuda

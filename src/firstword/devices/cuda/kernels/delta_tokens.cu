@@ -39,9 +39,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     floats[channel + min(2, channel / kKeyDim) * (kPaddedKey - kKeyDim)] = times_sigmoid(sum, sum);
   }
   if (thread() == THREADS - 1) {
-    const float x = row_of(op.forgetting, row)[head.number] + op.biases[head.number];
-    const float softplus = x < 20 ? static_cast<float>(log(1.0 + exp(x))) : x;
-    token.decay = exp(op.rates[head.number] * softplus);
+    const float step = softplus(row_of(op.forgetting, row)[head.number] + op.biases[head.number]);
+    token.decay = exp(op.rates[head.number] * step);
     token.strength = times_sigmoid(1.0f, row_of(op.writing, row)[head.number]);
   }
   __syncthreads();

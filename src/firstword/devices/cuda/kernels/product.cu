@@ -105,6 +105,7 @@ struct Worker {
 
   FW_INLINE void store_sums(const Tile& tile) const {
     const Product& product = tile.product;
+    const float* bias = tile.bias();
     FW_UNROLL for (int i = 0; i < kOctets * kResults; ++i) {
       const int octet = i / kResults, result = i % kResults;
       const int row = first_row + 8 * octet + thread() % 4 * 2 + result;
@@ -114,8 +115,7 @@ struct Worker {
         const int column = (tile.first_panel + first_panel + p) * kLanes + 2 * pair;
         if (column >= product.out.width) continue;
         Run<float, 2> both = sums[p][octet][result];
-        if (product.bias)
-          both.at[0] += product.bias[column], both.at[1] += product.bias[column + 1];
+        if (bias) both.at[0] += bias[column], both.at[1] += bias[column + 1];
         store(out + column, both);
       }
     }

@@ -49,6 +49,9 @@ struct Tile {
     return tile;
   }
 
+  FW_INLINE const float* bias() const {
+    return product.bias ? product.bias + rows.expert * product.out.width : nullptr;
+  }
   FW_INLINE int output_row(int row) const {
     return all.tiles ? all.sorted_rows[rows.first + row] : rows.first + row;
   }

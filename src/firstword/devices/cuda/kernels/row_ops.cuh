@@ -86,6 +86,10 @@ FW_INLINE void run(const Embed& op, const auto& piece) {
   piece.each_column(op.out.width, [&](int i) { out[i] = weight_at(op.table, index, i); });
 }
 
+FW_INLINE void run(const Constant& op, const auto& piece) {
+  piece.each_column(op.out.width, [&](int i) { row_of(op.out, piece.row)[i] = op.values[i]; });
+}
+
 FW_INLINE void run(const Add& op, const auto& piece) {
   piece.map(
       op.out, [](float a, float b) { return a + b; }, op.a, op.b);
@@ -97,10 +101,7 @@ FW_INLINE void run(const Scale& op, const auto& piece) {
 }
 
 FW_INLINE void run(const SoftCap& op, const auto& piece) {
-  const auto cap = [&](float x) {
-    const float power = exp(x * (2 / op.limit));
-    return (power - 1.0f) / (power + 1.0f) * op.limit;
-  };
+  const auto cap = [&](float x) { return soft_capped(x, op.limit); };
   piece.map(op.out, cap, op.x);
 }
 
@@ -109,6 +110,20 @@ FW_INLINE void run(const Columns& op, const auto& piece) {
   float* out = row_of(op.out, piece.row);
   piece.each_column(op.out.width,
                     [&](int i) { out[i] = x[i / op.count * op.period + i % op.count]; });
+}
+
+FW_INLINE void run(const Repeat& op, const auto& piece) {
+  const float* x = row_of(op.x, piece.row);
+  piece.each_column(op.out.width, [&](int i) { row_of(op.out, piece.row)[i] = x[i / op.times]; });
+}
+
+FW_INLINE void run(const Concatenate& op, const auto& piece) {
+  const int first = op.a.width / op.heads, second = op.b.width / op.heads;
+  const float *a = row_of(op.a, piece.row), *b = row_of(op.b, piece.row);
+  piece.each_column(op.out.width, [&](int i) {
+    const int head = i / (first + second), d = i % (first + second);
+    row_of(op.out, piece.row)[i] = d < first ? a[head * first + d] : b[head * second + d - first];
+  });
 }
 
 // Without this, a norm would wait for its weights to come from memory after its sums.
@@ -174,6 +189,8 @@ FW_INLINE void run(const Norm& op, const auto& piece) {
 
 FW_INLINE float activated(Activation function, float x) {
   if (function == Activation::relu) return max(0.0f, x);
+  if (function == Activation::relu2) return max(0.0f, x) * x;
+  if (function == Activation::identity) return x;
   if (function == Activation::gelu) return x * normal_cdf(x);
   const float gate =
       function == Activation::gelu_tanh ? fma(x * x * 0.044715f, x, x) * 1.59576912f : x;
@@ -192,6 +209,17 @@ FW_INLINE void run(const Activate& op, const auto& piece) {
     const auto gated = [&](float x, float factor) { return activated(op.function, x) * factor; };
     piece.map(op.out, gated, op.x, op.factor);
   }
+}
+
+FW_INLINE void run(const ClampedGLU& op, const auto& piece) {
+  const auto gated = [&](float x, float up) { return clamped_gated(x, up, op.alpha, op.limit); };
+  piece.map(op.out, gated, op.gate, op.up);
+}
+
+FW_INLINE void run(const PositionGain& op, const auto& piece) {
+  if (thread() > 0) return;
+  const auto growth = static_cast<float>(log(1.0 + piece.record.position / op.period));
+  *row_of(op.out, piece.row) = 1 + op.strength * growth;
 }
 
 FW_INLINE void run(const Angles& op, const auto& piece) {
@@ -270,57 +298,10 @@ FW_INLINE void run(const Quantize& op, const auto& piece) {
   }
 }
 
-FW_INLINE void run(const Route& op, const auto& piece) {
-  const int experts = op.logits.width;
-  float* logits = shared_floats();
-  int* best = reinterpret_cast<int*>(logits + experts);
-  for (int e = thread(); e < experts; e += THREADS) {
-    logits[e] = row_of(op.logits, piece.row)[e];
-    best[e] = 0;
-  }
-  __syncthreads();
-  // An expert's rank is the number of those that beat it. A NaN has none, and spoils the weights.
-  for (int e = thread(); e < experts; e += THREADS) {
-    int rank = 0;
-    for (int other = 0; other < experts; ++other) {
-      rank += logits[other] > logits[e] || (logits[other] == logits[e] && other < e);
-    }
-    if (logits[e] == logits[e]) best[rank] = e;
-  }
-  __syncthreads();
-  if (thread() >= kLanes) return;
-  const auto share = [&](int expert) { return exp(logits[expert] - logits[best[0]]); };
-  float total = 0;
-  for (int e = thread(); e < experts; e += kLanes) total += share(e);
-  total = sum_of(total);
-  if (op.normalize) {
-    total *= 0;  // a NaN stays
-    for (int i = 0; i < op.choices; ++i) total += share(best[i]);
-  }
-  float* out = row_of(op.out, piece.row);
-  for (int i = thread(); i < op.choices; i += kLanes) {
-    out[i] = static_cast<float>(best[i]);
-    out[op.choices + i] = share(best[i]) / total * (op.gains ? op.gains[best[i]] : 1);
-  }
-}
-
 FW_INLINE void run(const Select& op, const auto& piece) {
   const Rows chosen{row_of(op.x, record_of<Draw>(piece.step, piece.row).row), op.x.width, 0};
   piece.map(
       op.out, [](float x) { return x; }, chosen);
-}
-
-FW_INLINE void run(const Combine& op, const auto& piece) {
-  const int choices = op.routes.width / 2;
-  const float* weights = row_of(op.routes, piece.row) + choices;
-  piece.each_column(op.out.width, [&](int i) {
-    float sum = 0;
-#pragma unroll 8
-    for (int c = 0; c < choices; ++c) {
-      sum = fma(row_of(op.x, piece.row * choices + c)[i], weights[c], sum);
-    }
-    row_of(op.out, piece.row)[i] = sum;
-  });
 }
 
 FW_INLINE void run(const StoreKV& op, const auto& piece) {
@@ -330,7 +311,8 @@ FW_INLINE void run(const StoreKV& op, const auto& piece) {
   const int block = table_of(piece.step, piece.record, cache.cache_group)[position / kLanes];
   const int first = piece.first(cache.kv_heads), heads = piece.count(cache.kv_heads);
   // The keys of all heads come first, and then their values. A half-warp stays within one of them.
-  for (int i = thread(); i < 2 * heads * padded; i += THREADS) {
+  const int vectors = cache.head_bytes == cache.key_bytes ? heads : 2 * heads;
+  for (int i = thread(); i < vectors * padded; i += THREADS) {
     const int index = i / padded, d = i % padded;
     const bool is_key = index < heads;
     const int head = first + (is_key ? index : index - heads);
@@ -372,7 +354,8 @@ FW_INLINE void merge_spans(const MergeSpans& op, const auto& piece) {
             merged(sums.at[j], outputs[b].at[j]);
       }
     }
-    FW_UNROLL for (int j = 0; j < kCount; ++j) sums.at[j] *= 1 / softmax.sum;
+    const float gain = softmax.gain(op.sinks, at / dim);
+    FW_UNROLL for (int j = 0; j < kCount; ++j) sums.at[j] *= gain;
     piece.put(op.out, at, sums);
   }
 }

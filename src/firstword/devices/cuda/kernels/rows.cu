@@ -2,7 +2,7 @@
 //
 // A block has one row, and an equal piece of each operation's columns. Python cuts a row into
 // several pieces only where no operation of the chain reads across their edges.
-#include "row_ops.cuh"
+#include "expert_ops.cuh"
 
 namespace firstword::cuda {
 

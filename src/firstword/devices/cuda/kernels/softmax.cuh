@@ -8,6 +8,11 @@ namespace firstword::cuda {
 // The state of a softmax over some positions: their largest score, and the sum of their weights.
 struct alignas(8) Softmax {
   float max, sum;
+
+  // Gives the factor that finishes a head's outputs. `sinks` may be null.
+  FW_INLINE float gain(const float* sinks, int head) const {
+    return 1 / (sinks ? sum + exp(sinks[head] - max * 0.69314718f) : sum);
+  }
 };
 
 // Adds the next span to a running softmax, and then to each of its outputs.

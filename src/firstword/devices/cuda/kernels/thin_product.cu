@@ -73,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int column = (tile.first_panel + output / kLanes / kRows) * kLanes + output % kLanes;
   if (!adds || row >= tile.rows.count || column >= tile.product.out.width) return;
   sum = add_terms(shared.terms[newest], output, waiting_columns, sum);
-  const float* bias = tile.product.bias;
+  const float* bias = tile.bias();
   row_of(tile.product.out, tile.output_row(row))[column] = bias ? sum + bias[column] : sum;
 }
 
