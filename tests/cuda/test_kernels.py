@@ -8,7 +8,8 @@ from devices import test_kernels as shared
 
 from firstword.devices.cuda import tiles
 from firstword.graph.caches import KVCache
-from firstword.graph.ops.rows import Route, SoftCap
+from firstword.graph.ops.routing import Route
+from firstword.graph.ops.rows import SoftCap
 from firstword.graph.tracer import Rope, trace
 from support.logits import plan_for
 from support.programs import DTYPES, normal, poison, sized_groups

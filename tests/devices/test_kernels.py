@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from firstword.devices.cpu.isa import runnable_isas
 from firstword.graph.caches import KVCache, Recurrence
 from firstword.graph.layouts import _LAYOUTS
-from firstword.graph.ops.rows import MixHeads, Route, SoftCap
+from firstword.graph.ops.routing import Route
+from firstword.graph.ops.rows import MixHeads, SoftCap
 from firstword.graph.rewrites.kv_compression import with_kv_format
 from firstword.graph.tracer import Rope
 from support.programs import DTYPES, GGUF_TYPES, Bench, normal, pack

@@ -47,6 +47,43 @@ _QWEN35 = LLAMA | {
     "linear_key_head_dim": 20,
     "linear_value_head_dim": 35,
 }
+_GRANITE = _NO_HEAD_DIM | {
+    "attention_multiplier": 0.15,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+}
+_GRANITE_MOE = _GRANITE | {"num_local_experts": 7, "intermediate_size": 41}
+_SIGMOID_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 41,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+_NEMOTRON = LLAMA | {
+    "num_hidden_layers": 3,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 22,
+    "ssm_state_size": 19,
+    "n_groups": 2,
+}
+_LATENT = _NO_HEAD_DIM | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 45,
+    "qk_nope_head_dim": 19,
+    "qk_rope_head_dim": 10,
+    "v_head_dim": 21,
+    "first_k_dense_replace": 1,
+}
+_LFM = _NO_HEAD_DIM | {"num_hidden_layers": 3, "layer_types": ["conv", _FULL, "conv"]}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 128,
+}
 # By model_type; a word after it names a variant.
 FAMILIES = {
     "llama": LLAMA,
@@ -67,13 +104,7 @@ FAMILIES = {
         },
     },
     "smollm3": _NO_HEAD_DIM | {"no_rope_layers": [1, 0]},
-    "granite": _NO_HEAD_DIM
-    | {
-        "attention_multiplier": 0.15,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "logits_scaling": 1.5,
-    },
+    "granite": _GRANITE,
     "gemma3_text": LLAMA
     | {
         "num_hidden_layers": 6,
@@ -103,8 +134,76 @@ FAMILIES = {
     "mixtral": LLAMA | {"num_local_experts": 5},
     "qwen3_5_text": _QWEN35,
     "qwen3_5_moe_text": _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 50},
+    "granitemoehybrid": _GRANITE_MOE
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", _FULL, "linear_attention"],
+        "shared_intermediate_size": 50,
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 8,
+        "mamba_d_state": 19,
+    },
+    "gpt_oss": LLAMA
+    | {
+        "num_local_experts": 7,
+        "intermediate_size": 39,
+        "sliding_window": 45,
+        "rope_parameters": _YARN | {"truncate": False},
+    },
+    "lfm3": LLAMA
+    | {"num_hidden_layers": 3, "layer_types": ["conv", _SLIDING, _FULL], "sliding_window": 45},
+    "deepseek_v3": _LATENT
+    | _SIGMOID_EXPERTS
+    | {
+        "q_lora_rank": 37,
+        "rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
+    },
 }
-_OTHERS = {"llama deep": LLAMA | {"num_hidden_layers": 4}}
+# These add no kind of cache or stage to those above, so the slowest tests give them one format each.
+RELATIVES = {
+    "granitemoe": _GRANITE_MOE,
+    "granitemoeshared": _GRANITE_MOE | {"shared_intermediate_size": 50},
+    "nemotron_h": _NEMOTRON | {"layers_block_type": ["linear_attention", _FULL, "mlp"]},
+    "nemotron_h experts": _NEMOTRON
+    | _SIGMOID_EXPERTS
+    | {
+        "layers_block_type": ["linear_attention", _FULL, "moe"],
+        "moe_shared_expert_intermediate_size": 50,
+        "moe_latent_size": 35,
+        "topk_group": 3,
+    },
+    "lfm2": _LFM | {"block_multiple_of": 7, "conv_bias": True},
+    "lfm2_moe": _LFM | _EXPERTS | {"num_dense_layers": 1},
+    "glm4_moe_lite": _LATENT | _SIGMOID_EXPERTS | {"q_lora_rank": None, "n_shared_experts": 2},
+    "glm4_moe": LLAMA | _SIGMOID_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
+    "ministral3": LLAMA
+    | {
+        "rope_parameters": _YARN
+        | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+    },
+    "qwen3_next": _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 50},
+    "gemma2": LLAMA
+    | {
+        "sliding_window": 45,
+        "query_pre_attn_scalar": 20,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "olmo2": _NO_HEAD_DIM,
+    "olmo3": _NO_HEAD_DIM
+    | {
+        "layer_types": [_SLIDING, _FULL],
+        "sliding_window": 45,
+        "rope_parameters": {_SLIDING: {"rope_type": "default", "rope_theta": 5000.0}, _FULL: _YARN},
+    },
+}
+FAMILIES |= RELATIVES
+_OTHERS = {
+    "llama deep": LLAMA | {"num_hidden_layers": 4},
+    "qwen3_vl_text": LLAMA
+    | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 3, 3]}},
+}
+_OTHERS["qwen3_vl_moe_text"] = _OTHERS["qwen3_vl_text"] | _EXPERTS
 
 
 def tiny_tokenizer():
@@ -136,9 +235,11 @@ def randomize(model):
     import torch
 
     torch.manual_seed(0)
-    scalars = [(name, x) for name, x in model.named_buffers() if name.endswith("layer_scalar")]
+    buffers = [
+        (name, x) for name, x in model.named_buffers() if name.endswith(("layer_scalar", "_bias"))
+    ]
     with torch.no_grad():
-        for name, weight in [*model.named_parameters(), *scalars]:
+        for name, weight in [*model.named_parameters(), *buffers]:
             # Some families store a gain minus one, and start it at zero.
             is_gain = weight.ndim == 1 and not name.endswith("bias") and weight.any()
             weight.normal_(1.0 if is_gain else 0.0, 0.17)

@@ -84,6 +84,8 @@ def their_model(model):
     import transformers
 
     settings = {"dtype": torch.float32, "experts_implementation": "eager"}
+    if getattr(transformers.AutoConfig.from_pretrained(model), "attn_logit_softcapping", None):
+        settings["attn_implementation"] = "eager"  # the default one ignores the cap
     return transformers.AutoModelForCausalLM.from_pretrained(model, **settings).eval()
 
 

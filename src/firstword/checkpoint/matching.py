@@ -1,10 +1,11 @@
 """Pairs the weights that a model needs with the tensors that a checkpoint has."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from firstword.checkpoint.tensor_names import text_tensors
+from firstword.checkpoint.tensor_rules import Rule
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
 from firstword.graph.weights import Matrix, Weight
@@ -19,6 +20,7 @@ class Naming:
     aliases: Mapping[str, str] = field(default_factory=dict)
     # Tensors that match this pattern are ignored. Some versions of transformers saved buffers.
     unused: str = ""
+    rules: Sequence[Rule] = ()
 
 
 def match_tensors(
@@ -29,7 +31,7 @@ def match_tensors(
     A missing, misshapen or surplus tensor is an error, because it means that the config describes
     another model than the weights do.
     """
-    stored, matched = text_tensors(stored), {}
+    stored, matched = text_tensors(stored, naming.rules), {}
     expected_names: set[str] = set()
     for weight in needed:
         names = [weight.name, weight.name.removeprefix(naming.optional_prefix)]

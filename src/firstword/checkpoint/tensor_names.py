@@ -1,8 +1,9 @@
 """Gives a text model's tensors one set of names, however the checkpoint names or stacks them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
+from firstword.checkpoint.tensor_rules import Rule
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
 
@@ -25,7 +26,9 @@ _STACKED = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj(\.weight)?")
 _MAX_PARTS = 1 << 18
 
 
-def text_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+def text_tensors(
+    stored: Mapping[str, StoredTensor], rules: Sequence[Rule] = ()
+) -> dict[str, StoredTensor]:
     """Returns the tensors as a text-only checkpoint would name them, with experts unstacked."""
     tensors: dict[str, StoredTensor] = {}
     for name, tensor in stored.items():
@@ -33,7 +36,10 @@ def text_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
             continue
         for pattern, replacement in _RENAMED:
             name = pattern.sub(replacement, name)
-        for key, part in _unstacked(name, tensor):
+        parts = [(name, tensor)]
+        for rule in rules:
+            parts = [item for each in parts for item in rule(*each).items()]
+        for key, part in (item for each in parts for item in _unstacked(*each)):
             if tensors.setdefault(key, part) is not part or len(tensors) > _MAX_PARTS:
                 raise ModelError(f"{tensor.where} is one tensor too many. The file is damaged.")
     return tensors

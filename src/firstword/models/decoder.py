@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from firstword.checkpoint.matching import Naming
+from firstword.checkpoint.tensor_rules import Rule
 from firstword.graph.ops.base import Value
 from firstword.graph.ops.rows import SoftCap
 from firstword.graph.tracer import Ops
@@ -26,6 +27,7 @@ class Decoder:
     max_context: int
     optional_prefix: str = "model."
     unused_tensors: str = r".*\.rotary_emb\.inv_freq"
+    rules: Sequence[Rule] = ()  # they turn stored tensors into those that the layers name
 
     @property
     def vocab_size(self) -> int:
@@ -39,7 +41,7 @@ class Decoder:
     @property
     def naming(self) -> Naming:
         aliases = {self.embedding.name: "lm_head.weight"} if self.tied else {}
-        return Naming(self.optional_prefix, aliases, self.unused_tensors)
+        return Naming(self.optional_prefix, aliases, self.unused_tensors, self.rules)
 
     def forward(self, ops: Ops) -> Value:
         x = self.on_embedding(ops, ops.embed(self.embedding))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from firstword.graph.caches import KVCache
 from firstword.graph.ops.base import Value
+from firstword.graph.ops.routing import Route
 from firstword.graph.ops.rows import Activation
 from firstword.graph.tracer import Ops
 from firstword.graph.weights import Matrix, Vector
@@ -116,7 +117,9 @@ def _mlp(parts: Parts, layer: int, wide: bool) -> Layer:
             Scale(1 / math.sqrt(parts.width)),
             parts.small_linear(f"{name}.router.proj", count),
         ),
-        routing=replace(experts.routing, gains=Vector(f"{name}.router.per_expert_scale", count)),
+        routing=Route(
+            experts.routing.choices, gains=Vector(f"{name}.router.per_expert_scale", count)
+        ),
         on_input=parts.norm(f"{name}.pre_feedforward_layernorm_2"),
     )
     return Sum(

@@ -6,7 +6,8 @@ from typing import Protocol
 
 from firstword.graph.caches import KVCache
 from firstword.graph.ops.base import Value
-from firstword.graph.ops.rows import Activation, Route
+from firstword.graph.ops.routing import Routing
+from firstword.graph.ops.rows import Activation, ClampedGLU
 from firstword.graph.tracer import Ops, Rope
 from firstword.graph.weights import Matrix, Vector
 
@@ -111,18 +112,21 @@ class Attention:
     on_query: Layer = Chain()  # norms and RoPE
     on_key: Layer = Chain()
     on_value: Layer = Chain()
+    soft_cap: float = 0
+    sinks: Vector | None = None
 
     def __call__(self, ops: Ops, x: Value) -> Value:
         return self.out(ops, self.attend(ops, x, self.query(ops, x)))
 
     def attend(self, ops: Ops, x: Value, q: Value) -> Value:
+        scoring = self.scale, self.soft_cap, self.sinks
         if not self.key:
-            return ops.attend(self.on_query(ops, q), self.cache, self.scale)
+            return ops.attend(self.on_query(ops, q), self.cache, *scoring)
         k = self.key(ops, x)
         v = self.value(ops, x) if self.value else k
         q, k, v = self.on_query(ops, q), self.on_key(ops, k), self.on_value(ops, v)
         ops.store_kv(k, v, self.cache)
-        return ops.attend(q, self.cache, self.scale)
+        return ops.attend(q, self.cache, *scoring)
 
 
 @dataclass(frozen=True)
@@ -148,19 +152,28 @@ class GatedMLP:
 
 @dataclass(frozen=True)
 class Experts:
-    """A gated MLP for each expert. `on_input` is for them alone, and not for the router."""
+    """An MLP for each expert. `on_input` is for them alone, and not for the router."""
 
     router: Layer
-    routing: Route
-    gates: Sequence[Matrix]
-    ups: Sequence[Matrix]
-    downs: Sequence[Matrix]
-    activation: Activation
+    routing: Routing
+    gates: Sequence[Linear]  # empty if the MLPs are not gated
+    ups: Sequence[Linear]
+    downs: Sequence[Linear]
+    activation: Activation | ClampedGLU
     on_input: Layer = Chain()
 
     def __call__(self, ops: Ops, x: Value) -> Value:
         routes = ops.route(self.router(ops, x), self.routing)
+
+        def project(rows: Value, experts: Sequence[Linear]) -> Value:
+            biases = [expert.bias for expert in experts if expert.bias]
+            return ops.expert_linear(rows, [expert.weight for expert in experts], routes, biases)
+
         x = self.on_input(ops, x)
-        gate, up = (ops.expert_linear(x, weights, routes) for weights in (self.gates, self.ups))
-        hidden = ops.activate(self.activation, gate, up)  # [tokens * choices, inner width]
-        return ops.combine(ops.expert_linear(hidden, self.downs, routes), routes)
+        # These have a row for each choice of each token.
+        inputs = [project(x, experts) for experts in (self.gates, self.ups) if experts]
+        if isinstance(self.activation, ClampedGLU):
+            hidden = ops.apply(self.activation, *inputs)
+        else:
+            hidden = ops.activate(self.activation, *inputs)
+        return ops.combine(project(hidden, self.downs), routes)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from firstword.graph.caches import KVCache
-from firstword.graph.ops.rows import Route
+from firstword.graph.caches import Convolution, KVCache
+from firstword.graph.ops.routing import Route, SigmoidRoute
 from firstword.graph.tracer import Rope
-from firstword.graph.weights import Matrix, Vector
+from firstword.graph.weights import Filter, Matrix, Vector
 from firstword.models.decoder import MAX_HEAD_DIM, MAX_LAYERS, Decoder
 from firstword.models.layers import (
     Attention,
@@ -19,6 +20,7 @@ from firstword.models.layers import (
     RMSNorm,
     Rotate,
 )
+from firstword.models.rope import extended_context
 from firstword.models.settings import Settings
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -38,13 +40,14 @@ class Parts:
             config.refuse("num_attention_heads must be a multiple of num_key_value_heads.")
         self.head_dim = config.size("head_dim", self.width // self.heads, most=MAX_HEAD_DIM)
         self.context = config.size("max_position_embeddings", 2048)
+        self.max_context = extended_context(config, self.context)
         self.epsilon = config.number("rms_norm_eps", 1e-6)
         self.activation = config.activation("hidden_act", "silu")
 
     def window(self) -> int:
         """The sliding window in tokens. It is 0 if there is none, or if no text can outgrow it."""
         window = self.config.size("sliding_window") if self.config.get("sliding_window") else 0
-        return window if window < self.context else 0
+        return window if window < self.max_context else 0
 
     def windows(self, slides: Callable[[int], bool]) -> list[int]:
         """Gives each layer's window. Unless the config lists them, `slides` says which have one."""
@@ -90,30 +93,59 @@ class Parts:
             activation=self.activation,
         )
 
-    def small_linear(self, name: str, outputs: int) -> Linear:
+    def convolution(
+        self, name: str, *, channels: int, taps: int, bias: bool, silu: bool = False
+    ) -> Convolution:
+        if taps < 2:
+            self.config.refuse("a convolution needs at least two taps.")
+        return Convolution(
+            filter=Filter(f"{name}.weight", channels, taps=taps),
+            bias=Vector(f"{name}.bias", channels) if bias else None,
+            silu=silu,
+        )
+
+    def small_linear(self, name: str, outputs: int, bias: bool = False) -> Linear:
         """Makes a small projection, such as a router. It steers large ones, so it keeps floats."""
-        return Linear(Matrix(f"{name}.weight", outputs, columns=self.width, keep_floats=True))
+        linear = Linear.named(name, self.width, outputs, bias)
+        return replace(linear, weight=replace(linear.weight, keep_floats=True))
 
     def expert_count(self) -> int:
-        key = "num_local_experts" if self.config.get("num_local_experts") else "num_experts"
-        return self.config.size(key, most=_MAX_EXPERTS_IN_ALL // len(self.layers))
+        keys = filter(self.config.get, ("n_routed_experts", "num_local_experts"))
+        most = _MAX_EXPERTS_IN_ALL // len(self.layers)
+        return self.config.size(next(keys, "num_experts"), most=most)
 
-    def experts(self, name: str, inner: int, normalize: bool = True) -> Experts:
-        count = self.expert_count()
+    def experts(
+        self, name: str, inner: int, *, normalize: bool = True, bias: bool = False, width: int = 0
+    ) -> Experts:
+        """`width` is that of the experts' inputs and outputs, if it is not the model's."""
+        count, width = self.expert_count(), width or self.width
 
-        def each(part: str, inputs: int, outputs: int) -> list[Matrix]:
-            return [
-                Matrix(f"{name}.experts.{i}.{part}.weight", outputs, columns=inputs)
-                for i in range(count)
-            ]
+        def each(part: str, inputs: int, outputs: int) -> list[Linear]:
+            names = (f"{name}.experts.{index}.{part}" for index in range(count))
+            return [Linear.named(each, inputs, outputs, bias) for each in names]
 
         return Experts(
-            router=self.small_linear(f"{name}.gate", count),
+            router=self.small_linear(f"{name}.gate", count, bias),
             routing=Route(self.config.size("num_experts_per_tok", most=count), normalize),
-            gates=each("gate_proj", self.width, inner),
-            ups=each("up_proj", self.width, inner),
-            downs=each("down_proj", inner, self.width),
+            gates=each("gate_proj", width, inner),
+            ups=each("up_proj", width, inner),
+            downs=each("down_proj", inner, width),
             activation=self.activation,
+        )
+
+    def sigmoid_routing(self, name: str) -> SigmoidRoute:
+        config, count = self.config, self.expert_count()
+        groups = config.size("n_group", 1, most=max(1, count // 2))
+        if count % groups:
+            config.refuse("n_group must divide the number of experts.")
+        kept_groups = config.size("topk_group", 1, most=groups)
+        return SigmoidRoute(
+            choices=config.size("num_experts_per_tok", most=count // groups * kept_groups),
+            normalize=config.flag("norm_topk_prob", True),
+            biases=Vector(f"{name}.gate.e_score_correction_bias", count),
+            groups=groups,
+            kept_groups=kept_groups,
+            gain=config.number("routed_scaling_factor", 1),
         )
 
     def block(self, layer: int, attention: Layer, mlp: Layer) -> Chain:
@@ -130,5 +162,5 @@ class Parts:
             blocks=blocks,
             final_norm=self.norm("model.norm"),
             tied=self.config.flag("tie_word_embeddings", False),
-            max_context=self.context,
+            max_context=self.max_context,
         )

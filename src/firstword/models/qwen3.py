@@ -1,7 +1,12 @@
-"""Qwen3: Llama with a norm on each head's query and key. Qwen3-MoE has experts for its MLP."""
+"""Qwen3: Llama with a norm on each head's query and key. Qwen3-MoE has experts for its MLP.
+
+Qwen3-VL's text models are the same two.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from firstword.checkpoint.tensor_rules import Unstack, halves
 from firstword.models.decoder import Decoder
 from firstword.models.layers import Layer
 from firstword.models.parts import Parts
@@ -17,21 +22,41 @@ def build(config: Settings) -> Decoder:
 
 def build_moe(config: Settings) -> Decoder:
     parts = Parts(config)
-    dense, step = config.get("mlp_only_layers", []), config.size("decoder_sparse_step", 1)
+    normalize = config.flag("norm_topk_prob", False)
+    mlps = [
+        parts.experts(
+            f"model.layers.{layer}.mlp", config.size("moe_intermediate_size"), normalize=normalize
+        )
+        if has_experts(config, layer)
+        else parts.mlp(layer)
+        for layer in parts.layers
+    ]
+    window = parts.window() if config.flag("use_sliding_window", False) else 0
+    return _decoder(parts, [window] * len(parts.layers), mlps)
+
+
+def build_vl(config: Settings) -> Decoder:
+    """Its RoPE has three axes for images, but text has the same position on all of them."""
+    return build(config.with_defaults(rope_theta=5e5))
+
+
+def build_vl_moe(config: Settings) -> Decoder:
+    decoder = build_moe(config.with_defaults(rope_theta=5e5).with_values(norm_topk_prob=True))
+    # The published checkpoints hold their experts as [input, output], and re-saved ones may not.
+    width, inner = config.size("hidden_size"), config.size("moe_intermediate_size")
+    shapes = {"gate_up_proj": (width, 2 * inner), "down_proj": (inner, width)}
+    rules = [
+        Unstack(rf"experts\.{name}$", f"experts.{{}}.{name}.weight", None if a == b else (a, b))
+        for name, (a, b) in shapes.items()
+    ]
+    return replace(decoder, rules=(*rules, halves("gate_up_proj", inner, "gate_proj", "up_proj")))
+
+
+def has_experts(config: Settings, layer: int) -> bool:
+    dense = config.get("mlp_only_layers", [])
     if not isinstance(dense, list):
         config.refuse("mlp_only_layers must be a list.")
-
-    def mlp(layer: int) -> Layer:
-        if layer in dense or (layer + 1) % step:
-            return parts.mlp(layer)
-        inner, normalize = (
-            config.size("moe_intermediate_size"),
-            config.flag("norm_topk_prob", False),
-        )
-        return parts.experts(f"model.layers.{layer}.mlp", inner, normalize)
-
-    window = parts.window() if config.flag("use_sliding_window", False) else 0
-    return _decoder(parts, [window] * len(parts.layers), [mlp(layer) for layer in parts.layers])
+    return layer not in dense and (layer + 1) % config.size("decoder_sparse_step", 1) == 0
 
 
 def _decoder(parts: Parts, windows: Sequence[int], mlps: Sequence[Layer]) -> Decoder:

@@ -10,6 +10,7 @@ from firstword.graph.weights import Filter, Vector
 from firstword.models.decoder import Decoder
 from firstword.models.layers import Attention, Chain, Layer, Linear, RMSNorm, Sum
 from firstword.models.parts import FULL, Parts
+from firstword.models.qwen3 import has_experts
 from firstword.models.rope import read_rope
 from firstword.models.settings import Settings
 
@@ -70,15 +71,23 @@ def build(config: Settings) -> Decoder:
 
 
 def build_moe(config: Settings) -> Decoder:
+    return sparse_decoder(
+        config.with_values(norm_topk_prob=True, mlp_only_layers=None, decoder_sparse_step=None)
+    )
+
+
+def sparse_decoder(config: Settings) -> Decoder:
     parts = Parts(config.with_defaults(head_dim=256), plus_one=True)
 
     def mlp(layer: int) -> Layer:
-        name = f"model.layers.{layer}.mlp"
+        if not has_experts(config, layer):
+            return parts.mlp(layer)
+        name, normalize = f"model.layers.{layer}.mlp", config.flag("norm_topk_prob", True)
         shared = parts.mlp(
             layer, "mlp.shared_expert", config.size("shared_expert_intermediate_size")
         )
         return Sum(
-            parts.experts(name, config.size("moe_intermediate_size")),
+            parts.experts(name, config.size("moe_intermediate_size"), normalize=normalize),
             _SharedExpert(parts.small_linear(f"{name}.shared_expert_gate", 1), shared),
         )
 

@@ -13,6 +13,7 @@ from firstword.graph.tracer import Rope
 from firstword.models.settings import Settings
 
 _DECIMAL = Context(prec=24)
+_MAX_CONTEXT = 1 << 24
 
 
 def _log(x: float) -> float:
@@ -44,6 +45,10 @@ def _llama3(frequencies: list[float], scaling: Settings, context: int, theta: fl
     return Rope(_slowed(frequencies, shares, scaling.number("factor")))
 
 
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * _log(max(factor, 1))
+
+
 def _yarn(frequencies: list[float], scaling: Settings, context: int, theta: float) -> Rope:
     trained = scaling.size("original_max_position_embeddings", context)
     factor = scaling.number("factor", context / trained)
@@ -52,14 +57,12 @@ def _yarn(frequencies: list[float], scaling: Settings, context: int, theta: floa
     def pair_that_turns(times: float) -> float:
         return pairs * _log(trained / (times * math.tau)) / _log(theta)
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * _log(max(factor, 1))
-
     start = pair_that_turns(scaling.number("beta_fast", 32))
     end = pair_that_turns(scaling.number("beta_slow", 1))
     if scaling.flag("truncate", True):
         start, end = math.floor(start), math.ceil(end)
     shares = [_ramp(i, max(start, 0), min(end, 2 * pairs - 1)) for i in range(pairs)]
+    gain = functools.partial(_yarn_gain, factor)
     default_gain = gain(1)
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
         default_gain = gain(scaling.number("mscale")) / gain(scaling.number("mscale_all_dim"))
@@ -112,6 +115,28 @@ def rope_section(config: Settings) -> Settings:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
+def _rope_type(scaling: Settings) -> str:
+    return str(scaling.get("rope_type", scaling.get("type", "default")))
+
+
+def extended_context(config: Settings, context: int) -> int:
+    """Users add YaRN to a config and leave its context as it was, expecting it to grow."""
+    scaling = rope_section(config)
+    if _rope_type(scaling) != "yarn":
+        return context
+    trained = scaling.size("original_max_position_embeddings", context)
+    return max(context, min(int(trained * scaling.number("factor", 1)), _MAX_CONTEXT))
+
+
+def yarn_score_gain(config: Settings) -> float:
+    """DeepSeek puts YaRN's gain on whole scores, and not only on their rotated part."""
+    scaling = rope_section(config)
+    if _rope_type(scaling) == "default" or not scaling.get("mscale_all_dim"):
+        return 1
+    gain = _yarn_gain(scaling.number("factor"), scaling.number("mscale_all_dim"))
+    return gain * gain
+
+
 def read_rope(
     config: Settings,
     head_dim: int,
@@ -121,7 +146,7 @@ def read_rope(
 ) -> Rope:
     """With `partial`, the family may leave the end of each head unrotated."""
     scaling = scaling or rope_section(config)
-    kind = str(scaling.get("rope_type", scaling.get("type", "default")))
+    kind = _rope_type(scaling)
     if kind not in _SCALINGS:
         config.refuse(f"RoPE type {kind!r} is not supported. These are: {', '.join(_SCALINGS)}.")
     share = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))

@@ -3,36 +3,20 @@
 Values are passed on unchecked, for the model's own file to refuse.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from firstword.checkpoint.floats import dequantize
-from firstword.checkpoint.gguf.names import GEMMA3, GEMMA4, GPT2, LLAMA, PHI3, QWEN35, Names
-from firstword.checkpoint.tensors import StoredTensor
-
-Config = dict[str, Any]
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-
-
-@dataclass(frozen=True)
-class GGUFContents:
-    settings: Mapping[str, Any]  # The keys lack their architecture prefix, such as "llama.".
-    tensors: Mapping[str, StoredTensor]
-
-    def renamed(self, **keys: str) -> Config:
-        """Given config_key="gguf.key" pairs, returns the file's settings under the config keys.
-
-        A setting that the file lacks is left out.
-        """
-        return {ours: self.settings[key] for ours, key in keys.items() if key in self.settings}
-
-    def numbers(self, name: str) -> list[float] | None:
-        tensor = self.tensors.get(name)
-        if tensor is None:
-            return None
-        return list(dequantize(tensor.read(), tensor.type, tensor.where).ravel().tolist())
+from firstword.checkpoint.gguf import hybrids, names
+from firstword.checkpoint.gguf.names import Names
+from firstword.checkpoint.gguf.settings import (
+    FULL,
+    SLIDING,
+    Config,
+    GGUFContents,
+    sigmoid_experts,
+    standard,
+    with_partial_rotary_factor,
+)
 
 
 def _gpt2(file: GGUFContents) -> Config:
@@ -46,93 +30,79 @@ def _gpt2(file: GGUFContents) -> Config:
     )
 
 
-def _rope_scaling(file: GGUFContents) -> Config | None:
-    # Llama 3 and Gemma 4 store their scaling as a tensor with a divisor for each frequency.
-    if divisors := file.numbers("rope_freqs.weight"):
-        return {"rope_type": "divisors", "divisors": divisors}
-    scaling = file.renamed(factor="rope.scale_linear") | file.renamed(
-        factor="rope.scaling.factor",
-        original_max_position_embeddings="rope.scaling.original_context_length",
-        beta_fast="rope.scaling.yarn_beta_fast",
-        beta_slow="rope.scaling.yarn_beta_slow",
-        truncate="rope.scaling.yarn_truncate",
-        attention_factor="rope.scaling.yarn_attn_factor",
-    )
-    if long := file.numbers("rope_factors_long.weight"):
-        factors = {"long_factor": long, "short_factor": file.numbers("rope_factors_short.weight")}
-        gain = file.renamed(attention_factor="rope.scaling.attn_factor")
-        return scaling | factors | gain | {"rope_type": "longrope"}
-    kind = file.settings.get("rope.scaling.type") or ("linear" if scaling.get("factor") else "none")
-    return None if kind == "none" else scaling | {"rope_type": kind}
-
-
-def _standard(file: GGUFContents) -> Config:
-    config = file.renamed(
-        num_hidden_layers="block_count",
-        max_position_embeddings="context_length",
-        hidden_size="embedding_length",
-        intermediate_size="feed_forward_length",
-        num_attention_heads="attention.head_count",
-        head_dim="attention.key_length",
-        rms_norm_eps="attention.layer_norm_rms_epsilon",
-        rope_theta="rope.freq_base",
-        num_experts="expert_count",
-        num_experts_per_tok="expert_used_count",
-        moe_intermediate_size="expert_feed_forward_length",
-        final_logit_softcapping="final_logit_softcapping",
-    )
-    if file.settings.get("attention.causal") is False:
-        config["model_type"] = "an embedding model"
-    return config | {
-        "num_key_value_heads": file.settings.get("attention.head_count_kv"),
-        "sliding_window": file.settings.get("attention.sliding_window"),
-        "attention_bias": "blk.0.attn_q.bias" in file.tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in file.tensors,
-        "rope_scaling": _rope_scaling(file),
-    }
-
-
 def _llama(file: GGUFContents) -> Config:
     """Reads the "llama" architecture, which Mistral and Mixtral files declare too."""
-    return _standard(file) | (
-        {"model_type": "mixtral"} if file.settings.get("expert_count") else {}
-    )
+    return standard(file) | ({"model_type": "mixtral"} if file.settings.get("expert_count") else {})
 
 
 def _mistral3(file: GGUFContents) -> Config:
-    scales_attention = file.settings.get("attention.temperature_scale")
-    return _standard(file) | ({"model_type": "ministral3"} if scales_attention else {})
+    config = standard(file)
+    if strength := file.settings.get("attention.temperature_scale"):
+        gains = file.renamed(mscale_all_dim="rope.scaling.yarn_log_multiplier") | {"mscale": 1}
+        scaling = config["rope_scaling"] | gains | {"llama_4_scaling_beta": strength}
+        config |= {"model_type": "ministral3", "rope_scaling": scaling}
+    return config
 
 
-def _with_partial_rotary_factor(file: GGUFContents, config: Config) -> Config:
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    # The model multiplies the factor by the head size and rounds down. Adding a half keeps a
-    # floating-point error from losing a dimension.
-    rotary_dim = file.settings.get("rope.dimension_count", head_dim)
-    return config | {"partial_rotary_factor": min(1, (rotary_dim + 0.5) / head_dim)}
+def _qwen3_moe(file: GGUFContents) -> Config:
+    return standard(file) | {"norm_topk_prob": True}
 
 
-def _granite(file: GGUFContents) -> Config:
-    return _standard(file) | file.renamed(
-        attention_multiplier="attention.scale",
-        embedding_multiplier="embedding_scale",
-        residual_multiplier="residual_scale",
-        logits_scaling="logit_scale",
+def _olmo2(file: GGUFContents) -> Config:
+    """OLMo 3 files declare this architecture too."""
+    config = standard(file)
+    if not config["sliding_window"]:
+        return config
+    near = file.renamed(rope_theta="rope.freq_base_swa")
+    return config | {"model_type": "olmo3", "rope_parameters": {SLIDING: near}}
+
+
+def _glm4_moe(file: GGUFContents) -> Config:
+    config = with_partial_rotary_factor(file, standard(file)) | sigmoid_experts(file)
+    return config | {"use_qk_norm": bool(file.rows_of("attn_q_norm.weight"))}
+
+
+def _deepseek2(file: GGUFContents) -> Config:
+    """GLM's Flash models declare it too. Only DeepSeek-V2 has no biases in its routing."""
+    config, settings = standard(file) | sigmoid_experts(file), file.settings
+    if not file.rows_of("exp_probs_b.bias"):
+        config["model_type"] = "deepseek_v2"
+    if config["rope_scaling"] and (tenth := settings.get("rope.scaling.yarn_log_multiplier")):
+        config["rope_scaling"] |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * tenth, 6))
+    # Older files have the sizes of the uncompressed heads under the plain keys.
+    key_dim, value_dim = (
+        settings.get(f"attention.{kind}_length_mla") or settings[f"attention.{kind}_length"]
+        for kind in ("key", "value")
     )
+    return config | {
+        "q_lora_rank": settings.get("attention.q_lora_rank"),
+        "kv_lora_rank": settings["attention.kv_lora_rank"],
+        "qk_rope_head_dim": settings["rope.dimension_count"],
+        "qk_nope_head_dim": key_dim - settings["rope.dimension_count"],
+        "v_head_dim": value_dim,
+        "attention_bias": bool(file.rows_of("attn_kv_a_mqa.bias")),
+    }
+
+
+def _gemma2(file: GGUFContents) -> Config:
+    config = standard(file) | file.renamed(attn_logit_softcapping="attn_logit_softcapping")
+    config["sliding_window"] = config["sliding_window"] or 4096  # the earliest files lack it
+    return _with_query_scale(config, layers_of_27b=46)
+
+
+def _with_query_scale(config: Config, layers_of_27b: int) -> Config:
+    """GGUF lacks query_pre_attn_scalar. It is the head size in every Gemma but the 27B ones."""
+    by_width = config["hidden_size"] // config["num_attention_heads"]
+    is_largest = config["num_hidden_layers"] == layers_of_27b
+    return config | {"query_pre_attn_scalar": by_width if is_largest else config["head_dim"]}
 
 
 def _gemma3(file: GGUFContents) -> Config:
-    config = _standard(file) | file.renamed(rope_local_base_freq="rope.freq_base_swa")
+    config = standard(file) | file.renamed(rope_local_base_freq="rope.freq_base_swa")
     pattern = file.settings.get("attention.sliding_window_pattern", 6)
-    if isinstance(pattern, list):
-        config["layer_types"] = [_SLIDING if slides else _FULL for slides in pattern]
-    else:
+    if not isinstance(pattern, list):
         config["sliding_window_pattern"] = pattern if config["sliding_window"] else 1
-    # GGUF does not record query_pre_attn_scalar. It equals the head size in every model but the 27B
-    # one, which is recognized by its 62 layers.
-    by_width = config["hidden_size"] // config["num_attention_heads"]
-    largest = config["num_hidden_layers"] == 62
-    return config | {"query_pre_attn_scalar": by_width if largest else config["head_dim"]}
+    return _with_query_scale(config, layers_of_27b=62)
 
 
 def _gemma4(file: GGUFContents) -> Config:
@@ -146,58 +116,62 @@ def _gemma4(file: GGUFContents) -> Config:
     kinds, inner = config["layer_types"], config["intermediate_size"]
     if isinstance(inner, list):
         config |= {"intermediate_size": inner[0], "use_double_wide_mlp": inner[-1] > inner[0]}
-    if isinstance(kv_heads := config["num_key_value_heads"], list):
-        config["num_key_value_heads"] = kv_heads[kinds.index(_SLIDING)]
+    if isinstance(kv_heads := file.settings.get("attention.head_count_kv"), list):
+        config["num_key_value_heads"] = kv_heads[kinds.index(SLIDING)]
         config["num_global_key_value_heads"] = kv_heads[-1]
     sliding_rope = {"rope_theta": config.get("rope_local_base_freq", 10000)}
+    has_values = file.layers_with("attn_v.weight", "attn_qkv.weight")[kinds.index(FULL)]
     return config | {
-        "attention_k_eq_v": f"blk.{kinds.index(_FULL)}.attn_v.weight" not in file.tensors,
+        "attention_k_eq_v": not has_values,
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in file.tensors,
-        "rope_parameters": {_FULL: config["rope_scaling"], _SLIDING: sliding_rope},
+        "rope_parameters": {FULL: config["rope_scaling"], SLIDING: sliding_rope},
     }
-
-
-def _qwen35(file: GGUFContents) -> Config:
-    config = _with_partial_rotary_factor(file, _standard(file)) | file.renamed(
-        linear_conv_kernel_dim="ssm.conv_kernel",
-        linear_key_head_dim="ssm.state_size",
-        linear_num_key_heads="ssm.group_count",
-        linear_num_value_heads="ssm.time_step_rank",
-        full_attention_interval="full_attention_interval",
-        shared_expert_intermediate_size="expert_shared_feed_forward_length",
-    )
-    config["num_hidden_layers"] -= file.settings.get("nextn_predict_layers", 0)
-    if recurrent := file.settings.get("attention.recurrent_layers"):
-        config["layer_types"] = ["linear_attention" if each else _FULL for each in recurrent]
-    value_dim = file.settings["ssm.inner_size"] // config["linear_num_value_heads"]
-    return config | {"linear_value_head_dim": value_dim, "linear_value_heads_tiled": True}
 
 
 @dataclass(frozen=True)
 class Family:
     model_type: str
-    configure: Callable[[GGUFContents], Config] = _standard
-    names: Names = LLAMA
+    configure: Callable[[GGUFContents], Config] = standard
+    names: Names = names.LLAMA
     # The converter has put the query and key rows that RoPE rotates together side by side.
     interleaved: bool = False
 
 
 FAMILIES = {
-    "gemma3": Family("gemma3", _gemma3, GEMMA3),
-    "gemma4": Family("gemma4", _gemma4, GEMMA4),
-    "gpt2": Family("gpt2", _gpt2, GPT2),
-    "granite": Family("granite", _granite, interleaved=True),
+    "deepseek2": Family("deepseek_v3", _deepseek2, names.DEEPSEEK),
+    "gemma2": Family("gemma2", _gemma2, names.GEMMA3),
+    "gemma3": Family("gemma3", _gemma3, names.GEMMA3),
+    "gemma4": Family("gemma4", _gemma4, names.GEMMA4),
+    "glm4moe": Family("glm4_moe", _glm4_moe, names.DEEPSEEK),
+    "gpt-oss": Family("gpt_oss", names=names.GPT_OSS),
+    "gpt2": Family("gpt2", _gpt2, names.GPT2),
+    "granite": Family("granite", hybrids.granite, interleaved=True),
+    "granitehybrid": Family(
+        "granitemoehybrid", hybrids.granite_hybrid, names.GRANITE, interleaved=True
+    ),
+    "granitemoe": Family("granitemoeshared", hybrids.granite, names.GRANITE, interleaved=True),
+    "lfm2": Family("lfm2", hybrids.lfm2, names.LFM),
+    "lfm2moe": Family("lfm2_moe", hybrids.lfm2, names.LFM),
+    "lfm3": Family("lfm3", hybrids.lfm3, names.LFM),
     "llama": Family("llama", _llama, interleaved=True),
     "mistral3": Family("mistral", _mistral3, interleaved=True),
-    "phi3": Family("phi3", lambda file: _with_partial_rotary_factor(file, _standard(file)), PHI3),
+    "nemotron_h": Family("nemotron_h", hybrids.nemotron_h, names.NEMOTRON, interleaved=True),
+    "nemotron_h_moe": Family("nemotron_h", hybrids.nemotron_h, names.NEMOTRON, interleaved=True),
+    "olmo2": Family("olmo2", _olmo2, names.GEMMA3),
+    "phi3": Family(
+        "phi3", lambda file: with_partial_rotary_factor(file, standard(file)), names.PHI3
+    ),
     "qwen2": Family("qwen2"),
     "qwen3": Family("qwen3"),
-    "qwen3moe": Family("qwen3_moe", lambda file: _standard(file) | {"norm_topk_prob": True}),
-    "qwen35": Family("qwen3_5", _qwen35, QWEN35),
-    "qwen35moe": Family("qwen3_5_moe", _qwen35, QWEN35),
+    "qwen35": Family("qwen3_5", hybrids.qwen35, names.QWEN35),
+    "qwen35moe": Family("qwen3_5_moe", hybrids.qwen35, names.QWEN35),
+    "qwen3moe": Family("qwen3_moe", _qwen3_moe),
+    "qwen3next": Family("qwen3_next", hybrids.qwen3next, names.QWEN35),
+    "qwen3vl": Family("qwen3_vl"),
+    "qwen3vlmoe": Family("qwen3_moe", _qwen3_moe),
     "smollm3": Family(
         "smollm3",
-        lambda file: _standard(file) | file.renamed(no_rope_layers="attention.rope_pattern"),
+        lambda file: standard(file) | file.renamed(no_rope_layers="attention.rope_pattern"),
         interleaved=True,
     ),
 }

@@ -5,8 +5,9 @@ from typing import Any
 
 from firstword.checkpoint.checkpoint import Vocabulary
 from firstword.checkpoint.gguf.arranging import arrange
-from firstword.checkpoint.gguf.families import FAMILIES, GGUFContents
+from firstword.checkpoint.gguf.families import FAMILIES
 from firstword.checkpoint.gguf.header import read_header
+from firstword.checkpoint.gguf.settings import GGUFContents
 from firstword.checkpoint.gguf.tokenizer import read_vocabulary
 from firstword.checkpoint.source import Source
 from firstword.checkpoint.tensors import StoredTensor, by_name

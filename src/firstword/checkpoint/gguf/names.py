@@ -27,7 +27,7 @@ class Names:
             (f"{self.layer_prefix}.{layer[1]}.", self.inner) if layer else ("", self.outer)
         )
         key = layer[2] if layer else name
-        stem, _, kind = key.partition(".")
+        stem, _, kind = key.rpartition(".")
         if key in table:
             return prefix + table[key]
         return f"{prefix}{table[stem]}.{kind}" if stem in table else name
@@ -94,6 +94,8 @@ GEMMA4 = GEMMA3.with_inner(
 QWEN35 = LLAMA.with_inner(
     attn_qkv="linear_attn.in_proj_qkv",
     attn_gate="linear_attn.in_proj_z",
+    ssm_in="linear_attn.in_proj_qkvz",
+    ssm_ba="linear_attn.in_proj_ba",
     ssm_alpha="linear_attn.in_proj_a",
     ssm_beta="linear_attn.in_proj_b",
     ssm_a="linear_attn.A_log",
@@ -103,4 +105,40 @@ QWEN35 = LLAMA.with_inner(
     ffn_gate_inp_shexp="mlp.shared_expert_gate",
     **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in ("gate", "up", "down")},
     **{"ssm_dt.bias": "linear_attn.dt_bias"},
+)
+GPT_OSS = LLAMA.with_inner(**{"attn_sinks.weight": "self_attn.sinks"})
+_SIGMOID_EXPERTS = LLAMA.with_inner(
+    **{f"ffn_{x}_shexp": f"mlp.shared_experts.{x}_proj" for x in ("gate", "up", "down")},
+    **{"exp_probs_b.bias": "mlp.gate.e_score_correction_bias"},
+)
+DEEPSEEK = _SIGMOID_EXPERTS.with_inner(
+    attn_kv_a_mqa="self_attn.kv_a_proj_with_mqa",
+    **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q_a", "q_b", "k_b", "v_b", "kv_b")},
+    **{f"attn_{x}_a_norm": f"self_attn.{x}_a_layernorm" for x in ("q", "kv")},
+)
+_MAMBA = {
+    "ssm_in": "mamba.in_proj",
+    "ssm_conv1d": "mamba.conv1d",
+    "ssm_dt.bias": "mamba.dt_bias",
+    "ssm_a": "mamba.A_log",
+    "ssm_d": "mamba.D",
+    "ssm_norm": "mamba.norm",
+    "ssm_out": "mamba.out_proj",
+}
+GRANITE = LLAMA.with_inner(
+    **_MAMBA,
+    **{
+        f"ffn_{x}{suffix}": f"shared_mlp.{x}_proj"
+        for x in ("gate", "up", "down")
+        for suffix in ("", "_shexp")
+    },
+)
+NEMOTRON = _SIGMOID_EXPERTS.with_inner(
+    **_MAMBA, ffn_latent_down="mlp.fc1_latent_proj", ffn_latent_up="mlp.fc2_latent_proj"
+)
+LFM = replace(_SIGMOID_EXPERTS, outer={**LLAMA.outer, "token_embd_norm": "model.norm"}).with_inner(
+    attn_gate="self_attn.g_proj",
+    post_attention_norm="post_operator_norm",
+    post_ffw_norm="post_ffn_norm",
+    **{f"shortconv.{x}": f"conv.{x}" for x in ("conv", "in_proj", "out_proj")},
 )

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import BinaryIO
 
-from firstword.checkpoint.gguf.families import ROPE_TENSORS
+from firstword.checkpoint.gguf.settings import ROPE_TENSORS
 from firstword.checkpoint.gguf.header import read_header
 
 _HEADER_BYTES = 32 << 20  # The largest vocabularies need about half of this.

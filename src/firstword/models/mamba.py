@@ -1,0 +1,77 @@
+"""The Mamba-2 mixer, which Granite 4 and Nemotron-H have in most of their layers."""
+
+import math
+from dataclasses import dataclass
+
+from firstword.graph.caches import Convolution, StateSpace
+from firstword.graph.ops.base import Value
+from firstword.graph.ops.columns import Constant
+from firstword.graph.ops.state_space import Convolve, Scan
+from firstword.graph.tracer import Ops
+from firstword.graph.weights import Vector
+from firstword.models.layers import Linear
+from firstword.models.parts import Parts
+
+MAMBA = "linear_attention"
+OLD_LAYER_TYPES = {"mamba": MAMBA, "attention": "full_attention"}
+
+
+@dataclass(frozen=True)
+class Mamba:
+    gate: Linear
+    xbc: Linear
+    steps: Linear
+    convolution: Convolution
+    space: StateSpace
+    norm: Vector
+    epsilon: float
+    out: Linear
+
+    def __call__(self, ops: Ops, x: Value) -> Value:
+        gate, xbc, steps = self.gate(ops, x), self.xbc(ops, x), self.steps(ops, x)
+        y = ops.apply(Scan(self.space), ops.apply(Convolve(self.convolution), xbc), steps)
+        y = ops.activate("silu", gate, y)
+        if self.space.groups == 1:
+            return self.out(ops, ops.rms_norm(y, self.norm, self.epsilon))
+        y = ops.rms_norm(y, y.width // self.space.groups, self.epsilon)
+        return self.out(ops, ops.multiply(ops.apply(Constant(self.norm)), y))
+
+
+def mamba(parts: Parts, layer: int) -> Mamba:
+    """Its sizes are read under Granite's keys."""
+    config, name = parts.config, f"model.layers.{layer}.mamba"
+    heads, groups = config.size("mamba_n_heads", most=4096), config.size("mamba_n_groups")
+    head_dim, state_dim = config.size("mamba_d_head"), config.size("mamba_d_state")
+    # JSON has no infinity, so recent configs spell it as an object.
+    unlimited = [0, math.inf], [0, {"__float__": "Infinity"}], [0, "Infinity"], None
+    if heads % groups or config.get("time_step_limit") not in unlimited:
+        config.refuse("Mamba-2 needs heads that share groups evenly, and no time_step_limit.")
+    inner, has_bias = heads * head_dim, config.flag("mamba_proj_bias", False)
+    widths = [inner, inner + 2 * groups * state_dim, heads]
+    gate, xbc, steps = Linear.named(f"{name}.in_proj", parts.width, sum(widths), has_bias).split(
+        widths
+    )
+    return Mamba(
+        gate=gate,
+        xbc=xbc,
+        steps=steps,
+        convolution=parts.convolution(
+            f"{name}.conv1d",
+            channels=widths[1],
+            taps=config.size("mamba_d_conv", 4),
+            bias=config.flag("mamba_conv_bias", True),
+            silu=True,
+        ),
+        space=StateSpace(
+            heads=heads,
+            groups=groups,
+            head_dim=head_dim,
+            state_dim=state_dim,
+            rates=Vector(f"{name}.A_log", heads, adjust="negative_exp"),
+            biases=Vector(f"{name}.dt_bias", heads),
+            skips=Vector(f"{name}.D", heads),
+        ),
+        norm=Vector(f"{name}.norm.weight", inner),
+        epsilon=parts.epsilon,
+        out=Linear.named(f"{name}.out_proj", inner, parts.width, has_bias),
+    )
