@@ -157,9 +157,8 @@ def test_split_files_and_choosing_by_quant(tiny_llama, tmp_path):
     first, second, third = sorted(tmp_path.glob("*-of-*"))
     for model in (first, third, f"{tmp_path}:q9_k", f"{tmp_path}:F32"):
         assert_same_bits(our_logits(model, TOKENS), expected)
-    for model in (tmp_path, f"{tmp_path}:K_M"):
-        with pytest.raises(ModelError, match="F32, Q9_K"):
-            LLM(model)
+    with pytest.raises(ModelError, match="F32, Q9_K"):
+        LLM(f"{tmp_path}:K_M")
     second.unlink()
     with pytest.raises(ModelError, match=second.name):
         LLM(first)

@@ -3,15 +3,25 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
+import numpy as np
 import pytest
+from huggingface_hub import constants
 
+from firstword import LLM, ModelError
+from firstword.checkpoint.gguf import remote
+from firstword.devices.cpu.device import CpuDevice
+from firstword.worker import memory
+from firstword.worker.resources import Resources
 from support.checkpoints import copy_of, edit_json
 from support.commands import FIRSTWORD, assert_short_error, firstword
 from support.gguf_files import convert
+from support.logits import assert_same_bits, our_logits, random_tokens
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -22,15 +32,25 @@ COMMIT = "a" * 40
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.paths.append(self.path)
-        folder, name = self.server.folder, self.path.rpartition("/")[2]
+        folder, name = self.server.folder, self.path.rpartition(f"{COMMIT}/")[2]
+        where, status, headers = self.server.refusal
+        if where and where in self.path:
+            return self.refuse(status, headers)
         if self.path.startswith("/api/models/some/model"):
-            files = [{"rfilename": path.name} for path in folder.iterdir()]
+            paths = (path for path in folder.rglob("*") if path.is_file())
+            files = [{"rfilename": str(path.relative_to(folder))} for path in paths]
             body = json.dumps({"id": "some/model", "sha": COMMIT, "siblings": files}).encode()
         elif self.path.startswith("/some/model/resolve/"):
             body = (folder / name).read_bytes()
         else:
             return self.send_error(404)
-        self.send_response(200)
+        span = self.server.takes_ranges and re.findall(r"\d+", self.headers.get("Range", ""))
+        self.send_response(206 if span else 200)
+        if span:
+            start, whole, body = int(span[0]), len(body), body[int(span[0]) : int(span[1]) + 1]
+            self.send_header("Content-Range", f"bytes {start}-{start + len(body) - 1}/{whole}")
+        if self.command == "GET" and name.endswith(".gguf"):
+            self.server.gguf_bytes += len(body)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
@@ -44,6 +64,12 @@ class Hub(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def refuse(self, status, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": "0"}).items():
+            self.send_header(name, value)
+        self.end_headers()
+
     def log_message(self, *_):
         pass
 
@@ -52,7 +78,8 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny_llama, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.paths = copy_of(tiny_llama, tmp_path), []
-        server.stalls_on = None
+        server.stalls_on, server.refusal = None, ("", 0, {})
+        server.takes_ranges, server.gguf_bytes = True, 0
         server.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HUB_CACHE": str(tmp_path / "hub"),
@@ -60,9 +87,29 @@ def hub(tiny_llama, tmp_path):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "FIRSTWORD_CACHE_DIR": str(tmp_path / "cache"),
         }
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def near_hub(hub, monkeypatch, tmp_path):
+    """The same hub for models of this process, whose client has read its variables already."""
+    endpoint = hub.environment["HF_ENDPOINT"]
+    for name, value in {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": hub.environment["HF_HUB_CACHE"],
+        "HF_TOKEN_PATH": str(tmp_path / "token"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("FIRSTWORD_CACHE_DIR", hub.environment["FIRSTWORD_CACHE_DIR"])
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(remote, "_FIRST_BYTES", 1000)  # so that a tiny header comes in pieces
+    return hub
 
 
 def ask(hub, model="some/model", **changes):
@@ -99,11 +146,96 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_come(hub, changes
 def test_repo_and_quant_fetch_one_file(hub, tiny_llama):
     for path in list(hub.folder.iterdir()):
         path.unlink()
-    for quant in ("Q8_0", "Q4_0"):
-        convert(tiny_llama, hub.folder / f"tiny-{quant}.gguf")
-    assert_short_error(ask(hub), "Q4_0, Q8_0")
+    for name in ("tiny-Q8_0", "tiny-Q4_0", "mtp-tiny-Q4_0"):
+        convert(tiny_llama, hub.folder / f"{name}.gguf")
     assert ask(hub, "some/model:q4_0").returncode == 0
+    by_default = ask(hub)
+    assert by_default.returncode == 0 and "using tiny-Q4_0" in by_default.stderr
     assert {path.rpartition("/")[2] for path in hub.paths if ".gguf" in path} == {"tiny-Q4_0.gguf"}
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_parts_in_a_subfolder_give_the_logits_of_the_local_file(near_hub, tiny_llama, takes_ranges):
+    def add_rope_factors(writer):  # they come last, far behind the header
+        writer.add_tensor("rope_freqs.weight", np.linspace(1, 8, 10, dtype=np.float32))
+
+    near_hub.takes_ranges, folder = takes_ranges, near_hub.folder / "Q4_K_M"
+    folder.mkdir()
+    convert(tiny_llama, folder / "tiny.gguf", edit=add_rope_factors, split_max_tensors=12)
+    tokens = random_tokens(20)
+    assert_same_bits(our_logits("some/model:Q4_K_M", tokens), our_logits(folder, tokens))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (b"llama", b"zebra", "architecture 'zebra'"),
+        (b"ggml.model\x08\0\0\0\x05", b"ggml.modex\x08\0\0\0\x05", "tokenizer"),
+        (b"blk.1.ffn_up", b"blk.1.ffn_xx", "lacks"),
+        (b"GGUF\x03", b"GGUF\x09", "^tiny-F32.gguf of some/model has GGUF version 9"),
+    ],
+)
+def test_a_gguf_that_cannot_run_is_refused_from_its_header(near_hub, tiny_llama, old, new, words):
+    path = convert(tiny_llama, near_hub.folder / "tiny-F32.gguf")
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    with pytest.raises(ModelError, match=words):
+        LLM("some/model:F32")
+    assert 0 < near_hub.gguf_bytes < path.stat().st_size / 10
+
+
+def test_a_gguf_that_would_fit_only_in_fewer_bits_is_refused_from_its_header(
+    near_hub, tiny_llama, monkeypatch
+):
+    size = convert(tiny_llama, near_hub.folder / "tiny-F32.gguf").stat().st_size
+    monkeypatch.setattr(memory, "_HEADROOM_BYTES", 0)
+    monkeypatch.setattr(CpuDevice, "scratch_bytes", lambda *_: 0)
+    monkeypatch.setattr(Resources, "unclaimed_bytes", lambda *_: size // 2)
+    with pytest.raises(ModelError, match="of memory for its weights"):
+        LLM("some/model:F32")
+    assert near_hub.gguf_bytes < size / 10
+
+
+# The hub's own words, as its client's source and its users' reports give them.
+_INVALID = {"X-Error-Message": "Invalid credentials in Authorization header"}
+_EXPIRED = {"X-Error-Message": 'User Access Token "laptop" is expired'}
+_GATED = {"X-Error-Code": "GatedRepo"}
+_NO_RIGHT = {"X-Error-Message": "Please enable access to public gated repositories"}
+
+
+@pytest.mark.parametrize("where", ["/api/", "config.json", ".gguf"])
+@pytest.mark.parametrize(
+    ("token", "status", "headers", "words"),
+    [
+        ("variable", 401, _INVALID, "rejects your token.*Set HF_TOKEN to a new token, or unset it"),
+        ("login", 401, _EXPIRED, 'rejects your token.*"laptop" is expired.*hf auth logout'),
+        ("variable", 401, _GATED, "rejects your token"),
+        (None, 401, _GATED, "is gated. Accept its terms"),
+        ("variable", 403, _GATED, "is gated.*Ask for access"),
+        ("variable", 403, _NO_RIGHT, "no right to read.*enable access.*settings/tokens"),
+        (None, 401, {}, "Check the name; a private model needs HF_TOKEN"),
+        (None, 429, {}, "rate limit.*HF_TOKEN raises"),
+        (None, 503, {}, "the hub failed"),
+    ],
+)
+def test_a_refusal_names_its_cause(near_hub, monkeypatch, where, token, status, headers, words):
+    near_hub.refusal = where, status, headers
+    (near_hub.folder / "tiny-F32.gguf").touch()
+    monkeypatch.setattr("time.sleep", lambda _: None)  # the client waits before each retry
+    if token == "variable":
+        monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    elif token == "login":
+        Path(constants.HF_TOKEN_PATH).write_text("hf_made_up")
+    with pytest.raises(ModelError, match=words):
+        LLM("some/model:F32" if where == ".gguf" else "some/model")
+
+
+def test_a_refusal_is_not_hidden_by_an_unfinished_download(near_hub, tmp_path):
+    near_hub.refusal = "tokenizer.json", 404, {}
+    with pytest.raises(ModelError):
+        LLM("some/model")
+    near_hub.refusal = "/", 429, {}
+    with pytest.raises(ModelError, match=r"has no tokenizer\.json.*rate limit"):
+        LLM("some/model", cache_dir=tmp_path / "without a listing")
 
 
 def test_pull_downloads_and_packs(hub):

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -14,6 +15,8 @@ pytestmark = pytest.mark.slow
 
 TOKENS = random_tokens(10)
 DOWN = "model.layers.1.mlp.down_proj.weight"
+INDEX = "model.safetensors.index.json"
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
 
@@ -92,6 +95,54 @@ def test_damaged_json(folder, name, content):
 def test_missing_files(folder, name):
     (folder / name).unlink()
     assert_refused(folder, f"has no {name}")
+
+
+@pytest.fixture
+def sharded(folder):
+    """The tiny model in two shards, of which the second holds DOWN."""
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    shard_of = {name: SHARDS[".layers.1." in name] for name in tensors}
+    for shard in SHARDS:
+        save_file({k: v for k, v in tensors.items() if shard_of[k] == shard}, folder / shard)
+    (folder / INDEX).write_text(json.dumps({"weight_map": shard_of}))
+    return folder
+
+
+def test_the_index_decides_between_two_copies_of_a_tensor(tiny_llama, sharded):
+    first, second = (load_file(sharded / shard) for shard in SHARDS)
+    save_file(first | {DOWN: -second[DOWN]}, sharded / SHARDS[0])
+    save_file(second | {"lm_head.weight": -first["lm_head.weight"]}, sharded / SHARDS[1])
+    assert_same_bits(our_logits(sharded, TOKENS), our_logits(tiny_llama, TOKENS))
+    shard_of = json.loads((sharded / INDEX).read_text())["weight_map"]
+    edit_json(sharded / INDEX, weight_map={k: v for k, v in shard_of.items() if k != DOWN})
+    assert_refused(sharded, DOWN, "is also in")
+    (sharded / INDEX).unlink()
+    assert_refused(sharded, f"need {INDEX}")
+
+
+def test_what_tools_and_systems_leave_in_a_folder_is_passed_over(tiny_llama, sharded, caplog):
+    for name in (
+        *(f"._{name}" for name in (*SHARDS, "config.json", "model.safetensors", "model.gguf")),
+        *(".DS_Store", "Thumbs.db", "consolidated.safetensors", "model-00001-of-00003.safetensors"),
+        *("adapter_config.json", "adapter_model.safetensors", "optimizer.safetensors"),
+        *("optimizer.pt", "training_args.bin", "pytorch_model.bin.index.json", "model-Q4_0.gguf"),
+        *("original/model.safetensors", "checkpoint-500/model.safetensors"),
+    ):
+        (sharded / name).parent.mkdir(exist_ok=True)
+        (sharded / name).write_bytes(b"\0\5\x16\7")
+    assert_same_bits(our_logits(sharded, TOKENS), our_logits(tiny_llama, TOKENS))
+    assert "adapter, which is not applied" in caplog.text
+    shutil.copy(tiny_llama / "model.safetensors", sharded)
+    LLM(sharded).close()
+    assert "both model.safetensors and shards" in caplog.text
+
+
+def test_weights_that_are_not_a_whole_transformers_model_get_their_own_remedy(folder):
+    (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
+    assert_refused(folder, "Consolidated weights")
+    (folder / "config.json").rename(folder / "adapter_config.json")
+    assert_refused(folder, "only an adapter", "merge_and_unload")
 
 
 def test_shards_that_are_missing_or_outside(tmp_path):

@@ -34,5 +34,11 @@ class Checkpoint(Protocol):
 
     def vocabulary(self) -> Vocabulary: ...
 
+    def listed_tensors(self) -> dict[str, StoredTensor] | None:
+        """Gives the tensors' types and shapes, if they are known without downloading the weights.
+
+        These tensors must not be read.
+        """
+
     def tensors(self) -> dict[str, StoredTensor]:
         """Returns where each tensor is stored. For a hub model, this may download the weights."""

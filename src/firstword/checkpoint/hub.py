@@ -2,11 +2,13 @@
 
 import json
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 from firstword.checkpoint.gguf.remote import fetch_header
+from firstword.checkpoint.hub_errors import explain
 from firstword.checkpoint.source import Source
 from firstword.errors import ModelError
 from firstword.files import replacing
@@ -19,11 +21,10 @@ class HubRepo(Source):
     then needs no network, not even to learn that an optional file is absent.
     """
 
-    def __init__(
-        self, repo: str, revision: str, cache_dir: Path, refresh: bool, headers_only: bool
-    ) -> None:
+    def __init__(self, repo: str, revision: str, cache_dir: Path, refresh: bool) -> None:
         super().__init__(repo)
-        self._headers = TemporaryDirectory() if headers_only else None
+        # If the hub could not list the files, this is why, and only earlier downloads are known.
+        self._listing_error: ModelError | None = None
         from huggingface_hub import constants
 
         self._root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
@@ -38,18 +39,39 @@ class HubRepo(Source):
     def find(self, filename: str) -> Path | None:
         if filename not in self._files:
             return None
-        path = self._root / "snapshots" / self._commit / filename
-        if path.exists():
+        if (path := self._path_of(filename)).exists():
             return path
-        from huggingface_hub import hf_hub_download, hf_hub_url
+        from huggingface_hub import hf_hub_download
 
         try:
-            if self._headers and filename.endswith(".gguf"):
-                url = hf_hub_url(self.name, filename, revision=self._commit)
-                return fetch_header(url, Path(self._headers.name, path.name))
             return Path(hf_hub_download(self.name, filename, revision=self._commit))
         except Exception as cause:  # the HTTP client's errors have no common base
-            raise self._explain(cause, f"{filename} of {self.name}") from cause
+            raise explain(cause, self.name, self._revision, filename) from cause
+
+    def get_header(self, filename: str, remedy: str = "") -> Path:
+        if filename not in self._files or self._path_of(filename).exists():
+            return self.get(filename, remedy)
+        from huggingface_hub import hf_hub_url
+
+        path = Path(self._headers.name, Path(filename).name)
+        try:
+            return fetch_header(hf_hub_url(self.name, filename, revision=self._commit), path)
+        except ModelError as cause:
+            raise ModelError(str(cause).replace(str(path), f"{filename} of {self.name}")) from None
+        except Exception as cause:
+            raise explain(cause, self.name, self._revision, filename) from cause
+
+    def lacking(self, problem: str, remedy: str) -> ModelError:
+        if self._listing_error:
+            return ModelError(f"Among earlier downloads, {problem} {self._listing_error}")
+        return super().lacking(problem, remedy)
+
+    @cached_property
+    def _headers(self) -> TemporaryDirectory[str]:
+        return TemporaryDirectory(prefix="firstword-headers-")
+
+    def _path_of(self, filename: str) -> Path:
+        return self._root / "snapshots" / self._commit / filename
 
     def _saved_listing(self) -> tuple[str, list[str]] | None:
         with suppress(OSError, ValueError, TypeError):
@@ -65,9 +87,10 @@ class HubRepo(Source):
         try:
             info = HfApi().model_info(self.name, revision=self._revision, timeout=10)
         except Exception as cause:
+            self._listing_error = explain(cause, self.name, self._revision)
             found = None if must_be_fresh else self._listing_of_downloads()
             if found is None:
-                raise self._explain(cause, self.name) from cause
+                raise self._listing_error from cause
             return found
         listing = str(info.sha), [sibling.rfilename for sibling in info.siblings or ()]
         with suppress(OSError), replacing(self._listing_path) as file:
@@ -89,26 +112,3 @@ class HubRepo(Source):
             if files:
                 return folder.name, files
         return None
-
-    def _explain(self, cause: Exception, what: str) -> ModelError:
-        from huggingface_hub import errors
-
-        refusal = cause if hasattr(cause, "response") else cause.__cause__
-        status = getattr(getattr(refusal, "response", None), "status_code", None)
-        if isinstance(cause, errors.GatedRepoError):
-            return ModelError(
-                f"{self.name} is gated. Accept its terms on huggingface.co, then run "
-                "`hf auth login` or set HF_TOKEN."
-            )
-        if isinstance(cause, errors.RevisionNotFoundError):
-            return ModelError(f"{self.name} has no revision {self._revision!r}. Check --revision.")
-        if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
-            at = "" if self._revision == "main" else f" at revision {self._revision!r}"
-            return ModelError(
-                f"{what} is not a local folder, and the hub does not offer it{at}. "
-                "Check the name; a private model needs HF_TOKEN."
-            )
-        reason = (str(cause) or type(cause).__name__).splitlines()[0].rstrip(".")
-        return ModelError(
-            f"Cannot download {what}: {reason}. Check the connection, or give a local folder."
-        )

@@ -1,6 +1,7 @@
 """Reads a model in the format that transformers saves: JSON files beside safetensors."""
 
 import json
+import logging
 import re
 from typing import Any
 
@@ -13,6 +14,10 @@ from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
 from firstword.files import read_model_json, read_text, refuse_placeholder
 
+log = logging.getLogger("firstword")
+
+_ADAPTER = "adapter_config.json"
+_MERGE = "To run an adapter, merge it with peft's merge_and_unload() and save the result."
 _TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
 _PROVENANCE = ("_name_or_path", "transformers_version")  # they say only how a config was saved
 
@@ -26,6 +31,8 @@ class Pretrained:
 
     def config(self) -> dict[str, Any]:
         remedy = "Give a model in the transformers format, or a GGUF file."
+        if _ADAPTER in self._source.filenames():
+            remedy = f"It is only an adapter. {_MERGE}"
         return read_model_json(self._source.get("config.json", remedy))
 
     def stored_settings(self) -> dict[str, Any]:
@@ -34,7 +41,12 @@ class Pretrained:
     def generation_config(self) -> dict[str, Any]:
         return self._source.optional_json("generation_config.json")
 
+    def listed_tensors(self) -> None:
+        return None
+
     def tensors(self) -> dict[str, StoredTensor]:
+        if _ADAPTER in self._source.filenames():
+            log.warning("%s also holds an adapter, which is not applied. %s", self.name, _MERGE)
         return read_safetensors(self._source)
 
     def vocabulary(self) -> Vocabulary:

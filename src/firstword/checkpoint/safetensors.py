@@ -1,7 +1,9 @@
 """Finds the tensors in a model's safetensors files, whether it has one file or shards."""
 
 import json
+import logging
 import os
+import re
 from pathlib import Path, PurePosixPath
 
 from firstword.checkpoint.source import Source
@@ -9,28 +11,55 @@ from firstword.checkpoint.tensors import StoredTensor, by_name, require_size
 from firstword.errors import ModelError
 from firstword.files import read_model_json, refuse_placeholder
 
+log = logging.getLogger("firstword")
+
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000
 
 
+def has_safetensors(source: Source) -> bool:
+    """Whether a model's own weights are there, as opposed to an adapter's or an optimizer's."""
+    names = source.filenames()
+    return _SINGLE in names or (_INDEX in names and any(n.endswith(".safetensors") for n in names))
+
+
 def read_safetensors(source: Source) -> dict[str, StoredTensor]:
-    return by_name(tensor for path in _shards(source) for tensor in _read_header(path))
+    """Reads model.safetensors, or else the shards that the index names, and no other file."""
+    names = source.filenames()
+    if _SINGLE not in names and _INDEX in names:
+        return _read_shards(source)
+    if _INDEX in names and any(map(_is_shard, names)):
+        log.warning(
+            "%s has both %s and shards. As in transformers, the single file is used. "
+            "Remove it if the shards are newer.",
+            *(source.name, _SINGLE),
+        )
+    remedy = "Pickled .bin weights are not read: save the model as safetensors."
+    if any(name.startswith("consolidated") for name in names):
+        remedy = "Consolidated weights are not read: give the transformers version or a GGUF file."
+    if any(map(_is_shard, names)):
+        remedy = f"Its shards need {_INDEX}: download that too."
+    return by_name(_read_header(source.get(_SINGLE, remedy)))
 
 
-def _shards(source: Source) -> list[Path]:
-    single = source.find(_SINGLE)
-    index = None if single else source.find(_INDEX)
-    if index is None:
-        remedy = "Pickled .bin weights are not read: save the model as safetensors."
-        return [single or source.get(_SINGLE, remedy)]
-    files = read_model_json(index).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+def _is_shard(filename: str) -> bool:
+    return bool(re.fullmatch(r"model[^/]*-\d+-of-\d+\.safetensors", filename))
+
+
+def _read_shards(source: Source) -> dict[str, StoredTensor]:
+    index = source.get(_INDEX)
+    shard_of = read_model_json(index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(isinstance(n, str) for n in shard_of.values()):
         raise ModelError(f"{index} has no valid weight_map.")
-    names = sorted(set(files.values()))
-    for name in names:
+    shards = sorted(set(shard_of.values()))
+    for name in shards:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise ModelError(f"{index} names a shard outside the model's folder: {name!r}.")
-    return [source.get(name, "Download every shard.") for name in names]
+    paths = {name: source.get(name, "Download every shard.") for name in shards}
+    tensors = [tensor for path in paths.values() for tensor in _read_header(path)]
+    # A tool that replaces a tensor may leave the old copy in another shard, so the index decides.
+    indexed = {t.name: t for t in tensors if t.path == paths.get(shard_of.get(t.name, ""))}
+    return by_name(tensor for tensor in tensors if indexed.get(tensor.name, tensor) is tensor)
 
 
 def _read_header(path: Path) -> list[StoredTensor]:

@@ -65,7 +65,7 @@ def read_shape(name: str, options: EngineOptions, weights: str) -> Shape:
     elif path.suffix == ".json" and os.path.isfile(path):
         values = read_model_json(path)
     else:
-        checkpoint = locate(name, options, headers_only=True)
+        checkpoint = locate(name, options)
         values = checkpoint.config()
     config = text_settings(values, name)
     model = build_model(config)
@@ -78,8 +78,8 @@ def read_shape(name: str, options: EngineOptions, weights: str) -> Shape:
     label = "q8" if weights == "auto" else weights
     if weights == "f16":
         stored, weights = dict.fromkeys(stored, "f16"), "full"
-    elif checkpoint and checkpoint.is_gguf:
-        tensors = match_tensors(graph.weights, checkpoint.tensors(), model.naming, name)
+    elif checkpoint and (listed := checkpoint.listed_tensors()):
+        tensors = match_tensors(graph.weights, listed, model.naming, name)
         stored = {matrix: tensors[matrix].type for matrix in stored}
         label = checkpoint.stored_as if weights == "auto" else weights
     else:

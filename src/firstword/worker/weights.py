@@ -62,8 +62,10 @@ class WeightLoader:
 
     @property
     def smallest_layouts(self) -> dict[Matrix, str]:
-        smallest = "q4_0" if self._checkpoint.is_gguf else "bf16"
-        return packing.choose_layouts(self.graph, lambda _: smallest, self._format)
+        if listed := self._checkpoint.listed_tensors():
+            tensors = match_tensors(self.graph.weights, listed, self._model.naming, self.name)
+            return packing.choose_layouts(self.graph, lambda m: tensors[m].type, self._format)
+        return packing.choose_layouts(self.graph, lambda _: "bf16", self._format)
 
     @cached_property
     def _tensors(self) -> dict[Weight, StoredTensor]:

@@ -24,7 +24,12 @@ class Header:
     tensors: list[StoredTensor]
 
 
-def read_header(path: Path) -> Header:
+class UnfinishedHeaderError(ModelError):
+    """The file ends before its header does."""
+
+
+def read_header(path: Path, whole_size: int | None = None) -> Header:
+    """If the file is only the start of a download, `whole_size` is its size when complete."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -35,18 +40,18 @@ def read_header(path: Path) -> Header:
                     "config.json."
                 )
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+                return _Parser(path, data, whole_size or len(data)).header()
     except OSError as cause:
         raise ModelError(f"Cannot read {path}: {cause.strerror}.") from None
     except (struct.error, OverflowError):
-        raise ModelError(
+        raise UnfinishedHeaderError(
             f"{path} is cut short or damaged in its header. Download it again."
         ) from None
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, 4
+    def __init__(self, path: Path, data: mmap.mmap, whole_size: int) -> None:
+        self._path, self._data, self._whole_size, self._at = path, data, whole_size, 4
 
     def header(self) -> Header:
         version, tensor_count, key_count = self._numbers("IQQ")
@@ -78,7 +83,7 @@ class _Parser:
         if shape[-1] % block_items or 0 in shape:
             self._refuse(f"is damaged: {name!r:.80} has no whole {known.name} blocks")
         nbytes = math.prod(shape) // block_items * block_bytes
-        require_size(self._path, len(self._data), self._at + offset + nbytes)
+        require_size(self._path, self._whole_size, self._at + offset + nbytes)
         return StoredTensor(name, self._path, self._at + offset, nbytes, known.name.lower(), shape)
 
     def _values(self, kind: int, count: int, depth: int = 0) -> list[Any]:

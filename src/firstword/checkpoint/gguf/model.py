@@ -1,6 +1,7 @@
 """Reads a model that is stored in one GGUF file, or split over several."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from firstword.checkpoint.checkpoint import Vocabulary
@@ -13,6 +14,12 @@ from firstword.checkpoint.tensors import StoredTensor, by_name
 from firstword.errors import ModelError
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+_EVERY_PART = "Download every part."
+_NOT_MODELS = {
+    "adapter": "a LoRA adapter",
+    "imatrix": "an importance matrix",
+    "mmproj": "a projector for images or audio",
+}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -27,6 +34,8 @@ _ENDS_OF_TURN |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}
 
 
 class GGUFModel:
+    """Until `tensors` is called, only the headers of a hub model are downloaded."""
+
     is_gguf = True
 
     def __init__(self, name: str, source: Source, filename: str) -> None:
@@ -36,9 +45,10 @@ class GGUFModel:
         if split := SPLIT.search(filename):
             numbers = range(1, max(1, int(split[2])) + 1)
             parts = [SPLIT.sub(f"-{n:05}-of-{split[2]}", filename) for n in numbers]
-        headers = [read_header(source.get(part, "Download every part.")) for part in parts]
-        self._metadata = headers[0].metadata
-        self._stored = by_name(tensor for header in headers for tensor in header.tensors)
+        self._parts = parts
+        self._read_headers([source.get_header(part, _EVERY_PART) for part in parts])
+        if kind := _NOT_MODELS.get(str(self._metadata.get("general.type"))):
+            raise ModelError(f"{name} is {kind}, not a model. Give the model's own GGUF file.")
         if self._metadata.get("split.count", 1) not in (0, len(parts)):
             raise ModelError(
                 f"{name} is one of several parts. Keep their names as they were, ending in "
@@ -51,6 +61,11 @@ class GGUFModel:
                 f"These are: {', '.join(FAMILIES)}."
             )
         self._family = FAMILIES[self._architecture]
+
+    def _read_headers(self, paths: list[Path]) -> None:
+        headers = [read_header(path) for path in paths]
+        self._paths, self._metadata = paths, headers[0].metadata
+        self._stored = by_name(tensor for header in headers for tensor in header.tensors)
 
     @property
     def stored_as(self) -> str:
@@ -94,6 +109,18 @@ class GGUFModel:
         return read_vocabulary(self._metadata, self.name)
 
     def tensors(self) -> dict[str, StoredTensor]:
+        paths = [self._source.get(part, _EVERY_PART) for part in self._parts]
+        if paths != self._paths:
+            expected = self.config()
+            self._read_headers(paths)
+            if self.config() != expected:
+                raise ModelError(
+                    f"{self.name} has other settings than its header showed before the download. "
+                    "Start again, and they will be read from the whole file."
+                )
+        return self.listed_tensors()
+
+    def listed_tensors(self) -> dict[str, StoredTensor]:
         """Returns the tensors under transformers' names. The config must be validated first."""
         stored_layers = self._metadata[f"{self._architecture}.block_count"]
         return arrange(self._stored, self._family, self.config(), stored_layers)
