@@ -13,6 +13,7 @@ from firstword import LLM, SamplingParams
 from firstword.devices.cuda.driver import count_gpus
 from firstword.disk_cache.cache import DiskCache
 from firstword.speculation.drafter import DraftBudget
+from support.checkpoints import VOCAB, copy_of, edit_json
 from support.commands import FIRSTWORD, firstword
 from support.logits import assert_no_block_is_held, engine_of, random_tokens
 
@@ -65,6 +66,15 @@ def test_batches_prefix_hits_and_preemption(compare, tiny_of, family):
     _, engine = compare(tiny_of(family), kv_memory="128tokens")
     assert engine.counters.cached_tokens > 0 and engine.scheduler.num_preemptions > 0
     assert_no_block_is_held(engine)
+
+
+def test_tokens_that_the_model_suppresses(compare, tiny_llama, tmp_path):
+    folder, odd = copy_of(tiny_llama, tmp_path), list(range(1, VOCAB, 2))
+    edit_json(folder / "generation_config.json", suppress_tokens=odd)
+    [result], _ = compare(
+        folder, PROMPTS[:1], SamplingParams(seed=1, max_tokens=8, ignore_eos=True)
+    )
+    assert not set(result.token_ids) & set(odd)
 
 
 def test_a_draft_model(compare, tiny_llama):

@@ -7,9 +7,11 @@ from typing import Any
 
 import tokenizers
 
+from firstword.checkpoint.bpe import start_with_bos
 from firstword.checkpoint.checkpoint import Vocabulary
 from firstword.checkpoint.safetensors import read_safetensors
 from firstword.checkpoint.source import Source
+from firstword.checkpoint.tekken import TEKKEN_ROLES, read_tekken
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
 from firstword.files import read_model_json, read_text, refuse_placeholder
@@ -59,10 +61,22 @@ class Pretrained:
             spelling = value.get("content") if isinstance(value, dict) else value
             if isinstance(spelling, str):
                 named[key] = spelling
-        return Vocabulary(self._tokenizer(), named, self._chat_template(config))
+        names = self._source.filenames()
+        if "tokenizer.json" not in names and "tekken.json" in names:
+            backend, named = read_tekken(self._source.get("tekken.json")), TEKKEN_ROLES | named
+        else:
+            backend = self._tokenizer()
+        # Gemma 4 needs BOS, although some of its tokenizers leave that to the chat template.
+        is_gemma4 = str(self.config().get("model_type")).startswith("gemma4")
+        bos = named.get("bos_token", "<bos>")
+        if is_gemma4 and backend.token_to_id(bos) is not None:
+            start_with_bos(backend, bos)
+            named = {"bos_token": bos} | named
+        return Vocabulary(backend, named, self._chat_template(config))
 
     def _tokenizer(self) -> tokenizers.Tokenizer:
-        path = self._source.get("tokenizer.json", "Save its tokenizer with a recent transformers.")
+        remedy = "Save its tokenizer, or its base model's, there with a recent transformers."
+        path = self._source.get("tokenizer.json", remedy)
         text = read_text(path, ModelError)
         refuse_placeholder(path, text[:64].encode())
         try:
@@ -78,9 +92,11 @@ class Pretrained:
         return backend
 
     def _chat_template(self, config: dict[str, Any]) -> str | None:
-        """Reads chat_template.jinja if there is one, or else the tokenizer config's entry."""
+        """Takes the first of chat_template.jinja, the tokenizer config and chat_template.json."""
         path = self._source.find("chat_template.jinja")
         text = read_text(path, ModelError) if path else config.get("chat_template")
+        if text is None:
+            text = self._source.optional_json("chat_template.json").get("chat_template")
         if isinstance(text, list):
             defaults = (t for t in text if isinstance(t, dict) and t.get("name") == "default")
             text = next(defaults, {}).get("template")

@@ -6,6 +6,7 @@ import math
 import struct
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,16 @@ from firstword.step import Draw, LogitEdits, Sample
 from firstword.structured.guide import Guide
 
 _NO_IDS = np.empty(0, np.int32)
+
+
+class Suppressed(NamedTuple):
+    """The tokens that a model's own files forbid."""
+
+    always: tuple[int, ...] = ()
+    at_start: tuple[int, ...] = ()  # as an answer's first token, unless a grammar leaves no other
+
+
+_NONE_SUPPRESSED = Suppressed()
 
 
 def require_finite(sample: Sample) -> None:
@@ -38,12 +49,15 @@ class Sampler:
         prompt: Sequence[int],
         eos_ids: Collection[int],
         guide: Guide | None = None,
+        suppressed: Suppressed = _NONE_SUPPRESSED,
     ) -> None:
         """`params` must have the model's defaults and a seed filled in."""
         assert params.temperature is not None and params.top_p is not None
         top_k = min(max(params.top_k or 0, 0), 2**31 - 1)
         self._filters = params.temperature, top_k, params.top_p, params.min_p or 0.0
         self._eos_ids = np.array(list(eos_ids), np.int32)
+        self._never_ids = np.array(suppressed.always, np.int32)
+        self._not_first_ids = np.array(suppressed.at_start, np.int32)
         self._bias_ids = np.array(list(params.logit_bias), np.int32)
         self._biases = np.array(list(params.logit_bias.values()), np.float32)
         self._repetition = params.repetition_penalty or 1.0
@@ -56,7 +70,7 @@ class Sampler:
         assert params.seed is not None
         self.guide, self._params = guide, params
         self._seed, self._choice, self._position = params.seed % 2**64, 0, len(prompt)
-        self._may_end_at = len(prompt) + params.min_tokens
+        self._first_position, self._may_end_at = len(prompt), len(prompt) + params.min_tokens
         self._counts: dict[int, int] = {}  # how often the answer has used each token
         # These are the prompt's other tokens. Forks share the array, so it is never changed.
         self._prompt_only = np.unique(np.array(prompt if self._repetition != 1 else (), np.int32))
@@ -121,9 +135,14 @@ class Sampler:
             self.guide.advance(token)
 
     def _edits(self) -> LogitEdits | None:
-        params, guide, too_early = self._params, self.guide, self._position < self._may_end_at
-        used, unused = self._counts, self._prompt_only
-        if not (used or len(unused) or params.logit_bias or too_early or guide):
+        params, guide, used, unused = self._params, self.guide, self._counts, self._prompt_only
+        banned = self._never_ids
+        if guide:
+            banned = np.concatenate([banned, np.array(guide.banned(), np.int32)])
+        too_early = self._eos_ids if self._position < self._may_end_at else _NO_IDS
+        if self._position == self._first_position and len(self._not_first_ids):
+            too_early = np.union1d(too_early, self._not_first_ids)
+        if not (used or len(unused) or params.logit_bias or len(too_early) or len(banned) or guide):
             return None
         counts = np.zeros(len(used) + len(unused), np.float32)
         counts[: len(used)] = np.fromiter(used.values(), np.float32)
@@ -136,6 +155,6 @@ class Sampler:
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
             mask=np.frombuffer(guide.mask() if guide else b"", np.uint8),
-            banned_ids=np.array(guide.banned(), np.int32) if guide else _NO_IDS,
-            early_end_ids=self._eos_ids if too_early else _NO_IDS,
+            banned_ids=banned,
+            early_end_ids=too_early,
         )

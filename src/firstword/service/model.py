@@ -16,6 +16,7 @@ from firstword.scheduling.caches import GroupGrant
 from firstword.service.defaults import Defaults
 from firstword.text.prompts import PromptBuilder
 from firstword.text.template import ChatTemplate, warm_up
+from firstword.text.turn_ends import TurnEnds, find_turn_ends
 from firstword.worker.building import Setup, build_runner
 from firstword.worker.model_files import read_model
 
@@ -55,8 +56,6 @@ def open_model(
     warm_up()
     began, files = time.perf_counter(), read_model(name, options, refresh)
     tokenizer, vocab_size = files.tokenizer, files.decoder.vocab_size
-    eos_id = tokenizer.id_of("eos_token")
-    defaults = Defaults.read(files.config, files.generation_config, eos_id, vocab_size)
     if draft and not tokenizer.has_the_tokens_of(draft.prompts.tokenizer):
         raise OptionError(
             f"The draft model {draft.name} has another tokenizer than {name}. "
@@ -67,6 +66,13 @@ def open_model(
         template = ChatTemplate(read_text(path, OptionError), str(path))
     elif files.chat_template is not None:
         template = ChatTemplate(files.chat_template, name)
+    defaults = Defaults.read(
+        files.config,
+        files.generation_config,
+        tokenizer_eos=tokenizer.id_of("eos_token"),
+        turn_ends=find_turn_ends(template, tokenizer) if template else TurnEnds(),
+        vocab_size=vocab_size,
+    )
 
     weights = files.weights(options)
     if options.is_parallel:

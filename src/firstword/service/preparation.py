@@ -78,7 +78,10 @@ class Preparer:
 
         with self._making_guidance:
             self._guidance = self._guidance or Guidance(
-                self._prompts.tokenizer, self._prompts.vocab_size, self._defaults.eos_ids
+                self._prompts.tokenizer,
+                self._prompts.vocab_size,
+                self._defaults.eos_ids,
+                suppressed_ids=self._defaults.suppressed.always,
             )
             return self._guidance
 
@@ -106,7 +109,8 @@ class Preparer:
         self._prompts.checked_ids(list(given.logit_bias), "logit_bias")
         params = self._defaults.fill(given, self._options.reasoning_effort)
         eos_ids = frozenset() if params.ignore_eos else self._defaults.eos_ids
-        return _Shared(params, given.seed is not None, eos_ids, Sampler(params, (), eos_ids))
+        sampler = Sampler(params, (), eos_ids, suppressed=self._defaults.suppressed)
+        return _Shared(params, given.seed is not None, eos_ids, sampler)
 
     def _prepare(self, prompt: object, shared: _Shared, account: Account) -> Request:
         account.require_open()
@@ -118,6 +122,10 @@ class Preparer:
         require_room = partial(account.require_room, running=True)
         tokens, answer_format = self._prompts.encode(prompt, params, require_room)
         context, wanted, is_chat = self._max_context, params.max_tokens, as_chat(prompt)
+        is_free_chat = is_chat and not answer_format.constrained
+        if is_free_chat and self._defaults.chat_stops and not params.ignore_eos:
+            params = copy.copy(params)
+            params._set("stop", (*params.stop, *self._defaults.chat_stops))
         if wanted is None:
             unlimited = is_chat or answer_format.constrained
             wanted = context if unlimited else max(_COMPLETION_TOKENS, params.min_tokens)

@@ -21,12 +21,21 @@ _MATCHER_BYTES_PER_CHAR = 3  # of a grammar's source; 1.2 to 2.5 were measured
 class Guidance:
     """Makes the guides of one model. It is slow to create, as it reads the whole vocabulary."""
 
-    def __init__(self, tokenizer: ByteTokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: ByteTokenizer,
+        vocab_size: int,
+        eos_ids: Collection[int],
+        suppressed_ids: Collection[int] = (),
+    ) -> None:
         if not eos_ids:
             raise RequestError("This model has no EOS token, so it cannot follow a grammar.")
         tokens = tokenizer.all_token_bytes(vocab_size)
         encode = partial(tokenizer.encode, add_special_tokens=False)
-        self.vocabulary = GrammarVocabulary(tokens, tokenizer.control, eos_ids, encode)
+        # A grammar must spell its text without the tokens that can never be sampled.
+        self.vocabulary = GrammarVocabulary(
+            tokens, [*tokenizer.control, *suppressed_ids], eos_ids, encode
+        )
         self.compiler, self.tokenizer = Compiler(self.vocabulary), tokenizer
         self.control = {text: token for token, text in tokenizer.control.items()}
 

@@ -9,27 +9,22 @@ from typing import TypeVar
 
 import tokenizers
 
+from firstword.checkpoint.bpe import BYTE_OF
+
 _LONG_TEXT_CHARS, _HUGE_TEXT_CHARS = 2000, 50_000
 _CUT_TOKENS = 32  # cutting a text in two is taken to add no more tokens than this
+# A GGUF file spells out the ids that only pad the model's vocabulary.
+_PADDING = re.compile(r"\[PAD\d+\]")
 
 T = TypeVar("T")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells printable bytes as themselves and the others from U+0100 on."""
-    printable = [byte for byte in range(33, 256) if not 127 <= byte <= 160 and byte != 173]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
-
-
-_BYTE_OF = _byte_level_alphabet()
 
 
 class Tokenizer:
     """A Hugging Face tokenizer that can keep a client's text from forming control tokens.
 
-    `named` maps roles such as bos_token to their text, as chat templates expect them. `control`
-    maps the id of each special token to its text.
+    `named` maps roles such as bos_token to their text, as chat templates expect them. `added`
+    maps the id of each token that is matched before BPE to its text, and `control` has those of
+    them that are special.
     """
 
     def __init__(self, backend: tokenizers.Tokenizer, named: Mapping[str, str]) -> None:
@@ -37,7 +32,7 @@ class Tokenizer:
         backend.no_padding()
         self._backend, self.named = backend, named
         added = backend.get_added_tokens_decoder()
-        self._added = {token_id: token.content for token_id, token in added.items()}
+        self.added = {token_id: token.content for token_id, token in added.items()}
         self.control = {
             token_id: token.content for token_id, token in added.items() if token.special
         }
@@ -132,8 +127,15 @@ class Tokenizer:
         return ids[1:]
 
     def has_the_tokens_of(self, other: "Tokenizer") -> bool:
-        """Compares vocabularies without added tokens, in which base and chat models differ."""
-        return bool(self._backend.get_vocab(False) == other._backend.get_vocab(False))
+        """Compares vocabularies, but for the ids that either has added or uses as padding.
+
+        Base and chat models differ in the former, and the sizes of one family in the latter.
+        """
+        ours, theirs = self._backend.get_vocab(False), other._backend.get_vocab(False)
+        return all(
+            token in self.added or token in other.added or _PADDING.fullmatch(text)
+            for text, token in ours.items() ^ theirs.items()
+        )
 
     def token_bytes(self, token: int) -> bytes:
         """Returns a token's bytes, which are empty for ids that only pad the vocabulary."""
@@ -147,9 +149,9 @@ class Tokenizer:
     def _look_up_bytes(self, token: int) -> bytes:
         piece: str = self._backend.id_to_token(token) or ""
         if self._byte_level:
-            if token in self._added or not all(char in _BYTE_OF for char in piece):
+            if token in self.added or not all(char in BYTE_OF for char in piece):
                 return piece.encode()
-            return bytes(_BYTE_OF[char] for char in piece)
+            return bytes(BYTE_OF[char] for char in piece)
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return (piece if token in self.control else piece.replace("\u2581", " ")).encode()

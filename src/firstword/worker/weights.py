@@ -151,7 +151,7 @@ class WeightLoader:
             self._first_rows,
             self._model,
             list(self.layouts.items()),  # their order is that of the packed bytes
-            calibrates and self.calibration_text,
+            calibrates and (self.calibration_text, self._encode("")),  # with or without BOS
         )
         label = self._checkpoint.name, kind + (", own calibration" if own_text else "")
         return self.store.fetch(label, (paths, kind, own_text), stamp, size, fill)

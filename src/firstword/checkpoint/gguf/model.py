@@ -8,7 +8,7 @@ from firstword.checkpoint.checkpoint import Vocabulary
 from firstword.checkpoint.gguf.arranging import arrange
 from firstword.checkpoint.gguf.families import FAMILIES, GGUFContents
 from firstword.checkpoint.gguf.header import read_header
-from firstword.checkpoint.gguf.tokenizer import read_vocabulary
+from firstword.checkpoint.gguf.tokenizer import read_end_ids, read_vocabulary
 from firstword.checkpoint.source import Source
 from firstword.checkpoint.tensors import StoredTensor, by_name
 from firstword.errors import ModelError
@@ -27,10 +27,6 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-# A GGUF file has one EOS id, where the original model may have listed several. Any of these tokens
-# that is in the vocabulary ends an answer too.
-_ENDS_OF_TURN = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>"}
-_ENDS_OF_TURN |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}
 
 
 class GGUFModel:
@@ -99,11 +95,11 @@ class GGUFModel:
 
     def generation_config(self) -> dict[str, Any]:
         get = self._metadata.get
-        ends = [get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
-        tokens = get("tokenizer.ggml.tokens", ())
-        ends += [index for index, token in enumerate(tokens) if token in _ENDS_OF_TURN]
         sampling = {ours: get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()}
-        return sampling | {"eos_token_id": ends}
+        return sampling | {
+            "eos_token_id": read_end_ids(self._metadata),
+            "suppress_tokens": get("tokenizer.ggml.suppress_tokens"),
+        }
 
     def vocabulary(self) -> Vocabulary:
         return read_vocabulary(self._metadata, self.name)

@@ -35,13 +35,14 @@ def fetch_header(url: str, path: Path) -> Path:
 
 def _copy(url: str, file: BinaryIO, start: int, size: int) -> int:
     """Copies a byte range of `url` to the same place in `file`. Returns the remote file's size."""
-    from huggingface_hub import constants, get_session, utils
+    from huggingface_hub import constants, get_session, get_token, hf_raise_for_status
 
     headers = {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
-    headers |= utils.build_hf_headers()
+    if not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN and (token := get_token()):
+        headers["Authorization"] = f"Bearer {token}"
     timeout_s = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with get_session().stream("GET", url, headers=headers, timeout=timeout_s) as response:
-        utils.hf_raise_for_status(response)
+        hf_raise_for_status(response)
         # A server that ignores Range sends the whole file, without this header.
         span = response.headers.get("Content-Range")
         file.seek(start if span else 0)

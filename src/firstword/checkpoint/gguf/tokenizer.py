@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
-from tokenizers import pre_tokenizers as splitters
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
+from firstword.checkpoint import bpe
 from firstword.checkpoint.checkpoint import Vocabulary
 from firstword.errors import ModelError
 
@@ -13,6 +13,13 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _PHI3_PLAIN = ("<unk>", "<s>", "<|endoftext|>")
 _SPACE = "\u2581"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# A GGUF file has one EOS id, where the original model may have listed several. Any of these tokens
+# that is in the vocabulary ends an answer too.
+_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>"}
+_ENDS |= {"<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"}
+_ENDS |= {"<eos>", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>"}
+# In a vocabulary that has one of these pairs, <|end|> only closes one message of an answer.
+_ENDS_OF_MESSAGE_LISTS = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
 
 # A GGUF file names its pre-tokenizer, which splits text into words before BPE, but does not hold
 # the patterns. They are listed here by that name.
@@ -33,26 +40,38 @@ def _by_case(digits: str, ending: str = "") -> str:
     return rf"{words}|\p{{N}}{digits}|{rest}|{_SPACES}"
 
 
-_LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "falcon3")
+_LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2")
+_TEKKEN = ("tekken", "pixtral")
+_THREE_DIGITS = r"\p{N}{1,3}"
+_DEEPSEEK_V3 = [
+    _THREE_DIGITS,
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+    rf"|\s*[\r\n]+|{_SPACES}",
+]
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _PATTERNS = {
     name: patterns
     for names, patterns in (
-        (("gpt-2", "phi-2", "mpt", "olmo"), [_GPT2]),
+        (("gpt-2", "phi-2", "mpt", "olmo", "granite-docling"), [_GPT2]),
         (("smollm", "starcoder", "refact", "command-r"), [r"\p{N}", _GPT2]),
-        ((*_LLAMA3, "smaug-bpe", "dbrx"), [_gpt4_like("{1,3}")]),
+        ((*_LLAMA3, "smaug-bpe", "dbrx", "glm4", "glm5"), [_gpt4_like("{1,3}")]),
+        (("minicpm5",), [_THREE_DIGITS, _gpt4_like("+")]),
         (("qwen2", "deepseek-r1-qwen", "stablelm2"), [_gpt4_like("")]),
         (("qwen35",), [_gpt4_like("", r"\p{L}\p{M}")]),
-        (("tekken",), [_by_case("")]),
+        (_TEKKEN, [_by_case("")]),
+        (("tekken-num3",), [_by_case(r"{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}")]),
+        (("deepseek-v3",), _DEEPSEEK_V3),
         (("gpt-4o",), [_by_case("{1,3}", f"(?i:{_SUFFIXES})?")]),
         (("falcon",), [r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"]),
         (("deepseek-coder",), [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}"]),
     )
     for name in names
 }
-# With these pre-tokenizers, a word that is in the vocabulary is one token whatever the merges say.
-# They also add BOS unless the file says otherwise.
-_WHOLE_WORDS_FIRST = (*_LLAMA3, "tekken")
+# These pre-tokenizers add BOS unless the file says otherwise.
+_ADD_BOS = (*_LLAMA3, *_TEKKEN, "tekken-num3")
+# With these, a word that is in the vocabulary is one token whatever the merges say.
+_WHOLE_WORDS_FIRST = (*_ADD_BOS, "smaug-bpe", "glm4", "glm5", "minicpm5")
 
 
 def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
@@ -68,6 +87,10 @@ def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
             f"{origin} has the pre-tokenizer {pre_tokenizer!r}, which is not supported. "
             "Use the model's safetensors."
         )
+    architecture = str(metadata.get("general.architecture"))
+    # The converter takes Granite 3's tokenizer for Refact's, but it does not split off digits.
+    if pre_tokenizer == "refact" and architecture.startswith("granite"):
+        pre_tokenizer = "gpt-2"
     try:
         tokens = values["tokens"]
         types = values.get("token_type") or [_NORMAL] * len(tokens)
@@ -75,7 +98,7 @@ def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
             _byte_level(values, pre_tokenizer) if kind == "gpt2" else _sentencepiece(values, types)
         )
         # Phi-3's special tokens absorb the spaces after them, which its file does not record.
-        strips = kind == "llama" and metadata.get("general.architecture") == "phi3"
+        strips = kind == "llama" and architecture == "phi3"
         backend.add_tokens(
             [
                 AddedToken(
@@ -92,61 +115,58 @@ def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
         if kind == "llama" and ids["bos"] < 0:
             ids["bos"] = 1
         named = {f"{role}_token": tokens[i] for role, i in ids.items() if 0 <= i < len(tokens)}
-        adds_bos = values.get(
-            "add_bos_token", kind != "gpt2" or pre_tokenizer in _WHOLE_WORDS_FIRST
-        )
-        if adds_bos and "bos_token" in named:
-            bos = {"id": "bos", "ids": [ids["bos"]], "tokens": [named["bos_token"]]}
-            backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos])
+        adds_bos = values.get("add_bos_token", kind != "gpt2" or pre_tokenizer in _ADD_BOS)
+        # Gemma 4 needs BOS, although some of its files ask for none.
+        if (adds_bos or kind == "gemma4") and "bos_token" in named:
+            bpe.start_with_bos(backend, named["bos_token"])
     except Exception as cause:  # the library raises nothing more specific
         raise ModelError(f"{origin} has a damaged tokenizer: {cause!r:.200}.") from None
     template = metadata.get("tokenizer.chat_template")
     return Vocabulary(backend, named, template if isinstance(template, str) else None)
 
 
-def _ids(tokens: list[str]) -> dict[str, int]:
-    return {token: index for index, token in enumerate(tokens)}
+def read_end_ids(metadata: Mapping[str, Any]) -> list[int]:
+    """Lists the ids that end an answer: those that the file names, and the well-known ones."""
+    prefix = "tokenizer.ggml."
+    named = [metadata.get(f"{prefix}{role}_token_id") for role in ("eos", "eot", "eom")]
+    wanted = _ENDS.union(*_ENDS_OF_MESSAGE_LISTS)
+    tokens = metadata.get(f"{prefix}tokens", ())
+    known = {token: index for index, token in enumerate(tokens) if token in wanted}
+    ends = [*named, *known.values()]
+    if any(pair <= known.keys() for pair in _ENDS_OF_MESSAGE_LISTS):
+        ends = [index for index in ends if index != known.get("<|end|>")]
+    return [index for index in ends if index is not None]
 
 
-def _listed_merges(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+def _listed_merges(values: Mapping[str, Any]) -> bpe.Merges:
     cuts = ((merge, merge.index(" ", 1)) for merge in values["merges"])
     return [(merge[:cut], merge[cut + 1 :]) for merge, cut in cuts]
 
 
 def _byte_level(values: Mapping[str, Any], pre_tokenizer: str) -> Tokenizer:
-    merges = _listed_merges(values)
-    whole_words = pre_tokenizer in _WHOLE_WORDS_FIRST
-    backend = Tokenizer(models.BPE(_ids(values["tokens"]), merges, ignore_merges=whole_words))
-    cuts = [splitters.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[pre_tokenizer]]
-    spell = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = splitters.Sequence([*cuts, spell])
-    backend.decoder = decoders.ByteLevel()
+    backend = bpe.byte_level(
+        values["tokens"],
+        _listed_merges(values),
+        patterns=_PATTERNS[pre_tokenizer],
+        whole_words=pre_tokenizer in _WHOLE_WORDS_FIRST,
+    )
+    if values.get("normalizer.nfc"):
+        backend.normalizer = normalizers.NFC()
     return backend
 
 
-def _merges_by_score(values: Mapping[str, Any], types: list[int]) -> list[tuple[str, str]]:
-    """Derives BPE merges from SentencePiece's token scores.
-
-    SentencePiece always merges the pair whose result has the best score. BPE does the same if every
-    way of splitting a token into two others is a merge, ranked by that token's score.
-    """
+def _merges_by_score(values: Mapping[str, Any], types: list[int]) -> bpe.Merges:
     tokens, scores = values["tokens"], values["scores"]
-    known = set(tokens)
-    ranked = sorted(
-        (-scores[index], index, -cut, token[:cut], token[cut:])
-        for index, token in enumerate(tokens)
-        if types[index] == _NORMAL
-        for cut in range(1, len(token))
-        if token[:cut] in known and token[cut:] in known
-    )
-    return [entry[3:] for entry in ranked]
+    normal = (index for index in range(len(tokens)) if types[index] == _NORMAL)
+    ranked = sorted(normal, key=lambda index: -scores[index])
+    return bpe.merges_by_rank((tokens[index] for index in ranked), set(tokens))
 
 
 def _sentencepiece(values: Mapping[str, Any], types: list[int]) -> Tokenizer:
     """Builds a SentencePiece tokenizer. Gemma 4's files list merges, and others give scores."""
     tokens, listed = values["tokens"], values["model"] == "gemma4"
     ids, merges = (
-        _ids(tokens),
+        bpe.token_ids(tokens),
         _listed_merges(values) if listed else _merges_by_score(values, types),
     )
     unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
