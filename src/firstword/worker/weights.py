@@ -63,8 +63,10 @@ class WeightLoader:
 
     @property
     def smallest_layouts(self) -> dict[Matrix, str]:
-        smallest = "q4_0" if self._checkpoint.is_gguf else "bf16"
-        return packing.choose_layouts(self.graph, lambda _: smallest, self._format)
+        if listed := self._checkpoint.listed_tensors():
+            tensors = match_tensors(self.graph.weights, listed, self._model.naming, self.name)
+            return packing.choose_layouts(self.graph, lambda m: tensors[m].type, self._format)
+        return packing.choose_layouts(self.graph, lambda _: "bf16", self._format)
 
     @cached_property
     def _tensors(self) -> dict[Weight, StoredTensor]:
@@ -150,7 +152,7 @@ class WeightLoader:
             self._first_rows,
             self._model,
             list(self.layouts.items()),  # their order is that of the packed bytes
-            calibrates and self.calibration_text,
+            calibrates and (self.calibration_text, self._encode("")),  # with or without BOS
         )
         label = self._checkpoint.name, kind + (", own calibration" if own_text else "")
         return self.store.fetch(label, (paths, kind, own_text), stamp, size, fill)
