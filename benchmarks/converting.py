@@ -13,12 +13,18 @@ from firstword.service.model import open_model
 from harness import hub_id, output_of
 
 # For some families transformers swaps in their own tokenizer class, and the converter would then
-# no longer recognize SmolLM2's.
+# no longer recognize SmolLM2's. Other families' converters insist on tokenizers of their own.
 _CONVERTER = """
 import sys
 sys.path.insert(0, sys.argv.pop(1))
 import convert_hf_to_gguf, conversion.base
 conversion.base.TextModel.get_vocab_base_pre = lambda *_: "smollm"
+prepare = conversion.base.TextModel.prepare_metadata
+def with_plain_tokenizer(model, vocab_only):
+    if "Gemma4" not in type(model).__name__:
+        model.set_vocab = model._set_vocab_gpt2
+    prepare(model, vocab_only)
+conversion.base.TextModel.prepare_metadata = with_plain_tokenizer
 convert_hf_to_gguf.main()
 """
 
@@ -33,9 +39,10 @@ def add_padded_tokenizer(folder: Path, vocab_size: int) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def convert(source: Path, folder: Path, path: Path, float_type: str) -> Path:
-    recurrent = "qwen3_5" in json.loads((folder / "config.json").read_text())["model_type"]
-    flags = ["--outtype", float_type, "--outfile", path, *["--no-mtp"] * recurrent]
+def convert(source: Path, folder: Path, path: Path, float_type: str, *more: str) -> Path:
+    family = json.loads((folder / "config.json").read_text())["model_type"]
+    lacks_mtp = family.startswith(("qwen3_5", "qwen3_next", "glm4_moe"))
+    flags = ["--outtype", float_type, "--outfile", path, *["--no-mtp"] * lacks_mtp, *more]
     output_of([sys.executable, "-c", _CONVERTER, source, folder, *flags])
     return path
 

@@ -1,6 +1,6 @@
 """Checks that every family's tiny checkpoint reads the same after llama.cpp's converter.
 
-python benchmarks/gguf_families.py LLAMA_CPP_SOURCE
+python benchmarks/gguf_families.py LLAMA_CPP_SOURCE [--fuse-qkv] [FAMILY ...]
 """
 
 import sys
@@ -10,10 +10,10 @@ from pathlib import Path
 from converting import add_padded_tokenizer, convert, divergence
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from support.checkpoints import FAMILIES, save_tiny
+from support.checkpoints import FAMILIES, RELATIVES, respell_as_published, save_tiny
 
 
-def check(source: Path, family: str) -> bool:
+def check(source: Path, family: str, flags: list[str]) -> bool:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "model")
         if family.startswith("gemma4"):  # its converter wants byte fallback
@@ -22,8 +22,10 @@ def check(source: Path, family: str) -> bool:
             # The converter needs an old key of GPT-2's, and does not record Mistral's window.
             own = {"gpt2": {"n_ctx": 1024}, "mistral": {"sliding_window": None}}.get(family, {})
             add_padded_tokenizer(save_tiny(family, folder, vocab_size=49152, **own), 49152)
+            if family in RELATIVES or family == "granitemoehybrid":
+                respell_as_published(folder)
         try:
-            path = convert(source, folder, Path(name, "model.gguf"), "f32")
+            path = convert(source, folder, Path(name, "model.gguf"), "f32", *flags)
         except SystemExit as failure:
             print(f"{family}: not converted: {str(failure).splitlines()[-1]}", flush=True)
             return False
@@ -33,5 +35,7 @@ def check(source: Path, family: str) -> bool:
 
 
 if __name__ == "__main__":
-    results = [check(Path(sys.argv[1]), family) for family in sys.argv[2:] or FAMILIES]
+    flags = [word for word in sys.argv[2:] if word.startswith("--")]
+    families = [word for word in sys.argv[2:] if word not in flags] or FAMILIES
+    results = [check(Path(sys.argv[1]), family, flags) for family in families]
     sys.exit(not all(results))

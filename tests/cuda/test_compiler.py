@@ -8,11 +8,12 @@ import pytest
 from devices.test_kernels import KV_FORMATS, LAYOUTS
 
 from firstword.devices.cpu.isa import choose_isa
-from firstword.devices.cuda import compiler, device, driver, tiles
+from firstword.devices.cuda import compiler, device, driver, self_check, tiles
 from firstword.devices.cuda.compiler import Kernel, compile_kernel
 from firstword.errors import EngineError
 from firstword.graph.caches import KVCache
-from support.programs import cpu, family_graph, random_weights, sized_groups
+from firstword.graph.tracer import trace
+from support.programs import cpu, sized_groups
 
 pytestmark = pytest.mark.slow
 
@@ -67,12 +68,21 @@ def test_attention(target, head_dim, group, kv_format):
     assert_no_spills({tiles.attention_kernel(cache, group, tile) for tile in chosen}, target)
 
 
+def test_latent_attention(target):
+    cache = KVCache(0, 1, 576, is_latent=True)
+    chosen = [tiles.attention_tile(cache, 20, kind) for kind in get_args(tiles.AttentionKind)]
+    assert_no_spills({tiles.attention_kernel(cache, 20, tile) for tile in chosen}, target)
+
+
 def test_all_other_kernels(target, tmp_path):
-    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    graph, isa = family_graph("qwen3_5_moe_text", **sizes), choose_isa()
-    gpu = device.CudaDevice(0, cpu(isa, threads=1), tmp_path)
-    runner = gpu._runner(graph, random_weights(isa, graph, "q8"), sized_groups(graph))
-    kernels = runner.kernels() | {device._READ_MEMORY}
+    """The self-check's graph has every operation, in few chains."""
+    sizes = {"states": ((128, 128),), "state_spaces": ((64, 128),), "has_convolutions": True}
+    attention = ((KVCache(0, 1, 32), 2, 1),)
+    model = self_check._Model(self_check.Needs(("q8",), attention, **sizes, has_experts=True))
+    graph = trace(model.forward)
+    gpu = device.CudaDevice(0, cpu(choose_isa(), threads=1), tmp_path)
+    kernels = gpu._runner(graph, model.weights, sized_groups(graph)).kernels()
+    kernels.add(device._READ_MEMORY)
     assert {kernel.name for kernel in kernels} == {f.stem for f in compiler.SOURCES.glob("*.cu")}
     for kernel in kernels:
         if not kernel.name.endswith(("product", "attention")):

@@ -107,7 +107,7 @@ def test_add_and_norms(bench, width):
     assert_allclose(*layer_norm, atol=1e-5)
 
 
-@pytest.mark.parametrize("function", ["silu", "gelu_tanh", "gelu", "sigmoid", "relu"])
+@pytest.mark.parametrize("function", ["silu", "gelu_tanh", "gelu", "sigmoid", "relu", "relu2"])
 def test_activations(bench, function):
     values = np.concatenate([np.linspace(-20, 20, 4001), [-1e10, -200, -88, 1e-30, 88, 200, 1e10]])
     x, factor = bench.matrix(values[None]), bench.matrix(normal(1, len(values)))

@@ -64,8 +64,8 @@ _SIGMOID_EXPERTS = {
 }
 _NEMOTRON = LLAMA | {
     "num_hidden_layers": 3,
-    "mamba_num_heads": 6,
-    "mamba_head_dim": 22,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 24,
     "ssm_state_size": 19,
     "n_groups": 2,
 }
@@ -155,11 +155,11 @@ FAMILIES = {
     "deepseek_v3": _LATENT
     | _SIGMOID_EXPERTS
     | {
-        "q_lora_rank": 37,
+        "q_lora_rank": 38,
         "rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
     },
 }
-# These add no kind of cache or stage to those above, so the slowest tests give them one format each.
+# These add no kind of cache or stage to those above, so the slowest tests give each one format.
 RELATIVES = {
     "granitemoe": _GRANITE_MOE,
     "granitemoeshared": _GRANITE_MOE | {"shared_intermediate_size": 50},
@@ -172,7 +172,7 @@ RELATIVES = {
         "moe_latent_size": 35,
         "topk_group": 3,
     },
-    "lfm2": _LFM | {"block_multiple_of": 7, "conv_bias": True},
+    "lfm2": _LFM | {"block_multiple_of": 7},
     "lfm2_moe": _LFM | _EXPERTS | {"num_dense_layers": 1},
     "glm4_moe_lite": _LATENT | _SIGMOID_EXPERTS | {"q_lora_rank": None, "n_shared_experts": 2},
     "glm4_moe": LLAMA | _SIGMOID_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
@@ -194,7 +194,10 @@ RELATIVES = {
     | {
         "layer_types": [_SLIDING, _FULL],
         "sliding_window": 45,
-        "rope_parameters": {_SLIDING: {"rope_type": "default", "rope_theta": 5000.0}, _FULL: _YARN},
+        "rope_parameters": {
+            _SLIDING: {"rope_type": "default", "rope_theta": 5e5},
+            _FULL: _YARN | {"rope_theta": 5e5},
+        },
     },
 }
 FAMILIES |= RELATIVES
@@ -257,6 +260,38 @@ def save_tiny(family, folder, dtype="float32", shard_size="1GB", **overrides):
     )
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     return add_tokenizer(folder)
+
+
+def respell_as_published(folder):
+    """transformers now saves some settings under other names than published configs have."""
+    path = folder / "config.json"
+    config = json.loads(path.read_text())
+    family, dropped, published = config["model_type"], ["rope_parameters"], {}
+    rope = dict(config.get("rope_parameters") or {})
+    rope = dict(rope.get(_FULL, rope))
+    if family in ("lfm3", "ministral3") or not rope:
+        dropped = []
+    else:
+        published = {"rope_theta": rope.pop("rope_theta")}
+        published["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    if family == "granitemoehybrid":
+        kinds = ["attention" if kind == _FULL else "mamba" for kind in config["layer_types"]]
+        published["layer_types"] = kinds
+    elif family == "nemotron_h":
+        letters = {"linear_attention": "M", _FULL: "*", "mlp": "-", "moe": "E"}
+        pattern = "".join(letters[kind] for kind in config["layers_block_type"])
+        published |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        dropped += ["layers_block_type", *["num_experts_per_tok"] * ("E" not in pattern)]
+    elif family == "lfm2":
+        published |= {"block_ff_dim": config["intermediate_size"], "full_attn_idxs": [1]}
+        dropped.append("intermediate_size")
+    elif family == "qwen3_next":
+        published["full_attention_interval"] = 2
+        dropped.append("layer_types")
+    elif family in ("gemma2", "glm4_moe_lite"):
+        dropped += ["layer_types", "mlp_layer_types"]
+    edit_json(path, dropped, **published)
+    return folder
 
 
 def add_tokenizer(folder):
