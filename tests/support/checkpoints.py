@@ -146,6 +146,7 @@ FAMILIES = {
     "gpt_oss": LLAMA
     | {
         "num_local_experts": 7,
+        "hidden_size": 54,
         "intermediate_size": 39,
         "sliding_window": 45,
         "rope_parameters": _YARN | {"truncate": False},
