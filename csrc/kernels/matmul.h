@@ -78,23 +78,68 @@ FW_INLINE void float_tile(const Matmul& op, int panel, int row) {
   store_tile(op, panel, row, sums);
 }
 
-// Returns the zero point's term, -2^(bits-1) * sum(activations), for a group, or for one half of it
-// in a layout with two scales to a group. Group holds the term for 8 bits, and a shift adapts it.
+// Returns -128 * sum(activation codes) for a group, or for one half of it in a layout with two
+// scales to a group.
 template <class L>
-FW_INLINE int32_t bias_of(const Group& x, int part) {
-  if constexpr (L::kHasOffsets) return 0;
-  const int32_t bias = L::kScalesPerGroup == 1 ? x.bias
-                       : part == 0             ? x.first_bias
-                                               : x.bias - x.first_bias;
-  return bias >> (8 - L::kBits);
+FW_INLINE int32_t full_bias_of(const Group& x, int part) {
+  return L::kScalesPerGroup == 1 ? x.bias : part == 0 ? x.first_bias : x.bias - x.first_bias;
 }
 
-// For each group of 32 columns, takes an exact integer dot product of weight and activation codes,
-// and adds it to the fp32 sum times both scales. A quad is four columns of codes.
+// Returns the zero point's term, -2^(bits-1) * sum(activation codes), for that part.
+template <class L>
+FW_INLINE int32_t bias_of(const Group& x, int part) {
+  return L::kHasOffsets ? 0 : full_bias_of<L>(x, part) >> (8 - L::kBits);
+}
+
+// Returns the sum of that part's activations, by which its offset is multiplied.
+template <class L>
+FW_INLINE float activation_sum(const Group& x, int part) {
+  if constexpr (L::kScalesPerGroup == 1) return x.sum;
+  return x.scale * static_cast<float>(-full_bias_of<L>(x, part) >> 7);
+}
+
+// Takes the exact integer dot products of weight and activation codes over one part of a group. A
+// quad is four columns of codes.
 template <class L, int kPanels, int kRows>
-FW_INLINE void quantized_tile(const Matmul& op, int panel, int row, Share share) {
+FW_INLINE void multiply_codes(const Matmul& op, const uint8_t* panels, const Group* x, size_t group,
+                              int part, I32 (&dots)[kPanels][kRows]) {
   using GroupDot = Dot<L::kBits>;
   constexpr int kQuads = kGroup / 4 / L::kScalesPerGroup;
+  constexpr int kRunQuads = lesser(kQuads, GroupDot::kMostQuads);
+  const size_t panel_bytes = op.matrix.panel_bytes, groups = op.groups.width;
+  const uint8_t *header = panels + L::header_at(group), *codes = panels + L::codes_at(group);
+  FW_UNROLL for (int first = 0; first < kQuads; first += kRunQuads) {
+    const auto bias = [&](int r) FW_LAMBDA { return first ? 0 : bias_of<L>(x[r * groups], part); };
+    I32 runs[kPanels][kRows];
+    FW_UNROLL for (int r = 0; r < kRows; ++r) {
+      FW_UNROLL for (int p = 0; p < kPanels; ++p) runs[p][r] = GroupDot::start(bias(r));
+    }
+    FW_UNROLL for (int i = 0; i < kRunQuads; ++i) {
+      const int quad = part * kQuads + first + i;
+      typename GroupDot::Weights weights[kPanels];
+      FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+        const size_t at = p * panel_bytes;
+        weights[p] = GroupDot::prepare(L::quad(header + at, codes + at, quad));
+      }
+      FW_UNROLL for (int r = 0; r < kRows; ++r) {
+        FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+          runs[p][r] = GroupDot::add(runs[p][r], weights[p], x[r * groups].codes + 4 * quad);
+        }
+      }
+    }
+    FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+      FW_UNROLL for (int r = 0; r < kRows; ++r) {
+        const I32 run = GroupDot::finish(runs[p][r], bias(r));
+        dots[p][r] = first ? dots[p][r] + run : run;
+      }
+    }
+  }
+}
+
+// For each part of each group of 32 columns, adds the dot product of the codes times both scales to
+// the fp32 sum, and then the offset times the sum of the activations.
+template <class L, int kPanels, int kRows>
+FW_INLINE void quantized_tile(const Matmul& op, int panel, int row, Share share) {
   const size_t panel_bytes = op.matrix.panel_bytes, groups = op.groups.width;
   const uint8_t* panels = op.matrix.data + panel * panel_bytes;
   const Group* x = row_of(op.groups, row);
@@ -104,7 +149,6 @@ FW_INLINE void quantized_tile(const Matmul& op, int panel, int row, Share share)
   if (next >= 2 * kPanels * panel_bytes) share.count = 1;
   for (size_t group = 0; group < groups; ++group, ++x) {
     const size_t ahead = ahead_of<kPanels>(group * L::kGroupBytes, panel_bytes);
-    const uint8_t* codes = panels + L::codes_at(group);
     FW_UNROLL for (size_t line = 0; line < L::kGroupBytes; line += 64) {
       FW_UNROLL for (int p = 0; p < kPanels; ++p) {
         prefetch(panels + p * panel_bytes, ahead + line);
@@ -116,35 +160,19 @@ FW_INLINE void quantized_tile(const Matmul& op, int panel, int row, Share share)
     }
     FW_UNROLL for (int part = 0; part < L::kScalesPerGroup; ++part) {
       I32 dots[kPanels][kRows];
-      FW_UNROLL for (int r = 0; r < kRows; ++r) {
-        const I32 start = GroupDot::start(bias_of<L>(x[r * groups], part));
-        FW_UNROLL for (int p = 0; p < kPanels; ++p) dots[p][r] = start;
-      }
-      FW_UNROLL for (int i = 0; i < kQuads; ++i) {
-        const int quad = part * kQuads + i;
-        typename GroupDot::Weights weights[kPanels];
-        FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-          weights[p] = GroupDot::prepare(L::quad(codes + p * panel_bytes, quad));
-        }
-        FW_UNROLL for (int r = 0; r < kRows; ++r) {
-          FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-            dots[p][r] = GroupDot::add(dots[p][r], weights[p], x[r * groups].codes + 4 * quad);
-          }
-        }
-      }
+      multiply_codes<L>(op, panels, x, group, part, dots);
       FW_UNROLL for (int p = 0; p < kPanels; ++p) {
         const F32 scales = L::scales(panels + p * panel_bytes, group, part);
         FW_UNROLL for (int r = 0; r < kRows; ++r) {
-          const F32 dot = to_float(GroupDot::finish(dots[p][r], bias_of<L>(x[r * groups], part)));
-          sums[p][r] = fma(dot, scales * splat(x[r * groups].scale), sums[p][r]);
+          sums[p][r] = fma(to_float(dots[p][r]), scales * splat(x[r * groups].scale), sums[p][r]);
         }
       }
-    }
-    if constexpr (L::kHasOffsets) {
-      FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-        const F32 offsets = L::offsets(panels + p * panel_bytes, group);
-        FW_UNROLL for (int r = 0; r < kRows; ++r) {
-          sums[p][r] = fma(offsets, splat(x[r * groups].sum), sums[p][r]);
+      if constexpr (L::kHasOffsets) {
+        FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+          const F32 offsets = L::offsets(panels + p * panel_bytes, group, part);
+          FW_UNROLL for (int r = 0; r < kRows; ++r) {
+            sums[p][r] = fma(offsets, splat(activation_sum<L>(x[r * groups], part)), sums[p][r]);
+          }
         }
       }
     }

@@ -32,7 +32,7 @@ bool pack_q8_row(const uint8_t* row, int columns, int lane, uint8_t* panel) {
       for (uint16_t& half : stored) ++half;
     }
     if (stored[0] >= 0x7c00) return false;  // The scale is infinite or NaN.
-    std::memcpy(panel + ScaledLayout<8>::scales_at(group) + lane * 2, stored, 2);
+    std::memcpy(panel + Q8Layout::scales_at(group) + lane * 2, stored, 2);
     const F32 scale = load_f16(stored);
     const F32 inverse = where_greater(scale, splat(0.0f), splat(1.0f) / scale, splat(0.0f));
 
@@ -43,7 +43,7 @@ bool pack_q8_row(const uint8_t* row, int columns, int lane, uint8_t* panel) {
       uint32_t four;
       std::memcpy(&four, codes + 4 * quad, 4);
       four ^= 0x80808080u;
-      std::memcpy(panel + ScaledLayout<8>::codes_at(group) + quad * 64 + lane * 4, &four, 4);
+      std::memcpy(panel + Q8Layout::codes_at(group) + quad * 64 + lane * 4, &four, 4);
     }
   }
   return true;
@@ -156,7 +156,7 @@ bool pack_q4(const FloatRows& rows, uint8_t* panel) {
     fit.search();
 
     // Round against the scale and offset as they are stored.
-    uint8_t* header = panel + OffsetLayout::header_at(first / kGroup);
+    uint8_t* header = panel + OffsetLayout<4>::header_at(first / kGroup);
     store_f16(header, fit.scale);
     store_f16(header + 32, fit.offset);
     const F32 inverse = GroupFit::inverse_of(load_f16(header)), offset = load_f16(header + 32);
@@ -166,7 +166,7 @@ bool pack_q4(const FloatRows& rows, uint8_t* panel) {
         const F32 code = GroupFit::code_of(load(values[pair * 8 + i]), offset, inverse);
         word = word | as<U32>(round_to_int(code)) << (i % 4 * 8 + i / 4 * 4);
       }
-      std::memcpy(panel + OffsetLayout::codes_at(first / kGroup) + pair * 64, &word, 64);
+      std::memcpy(panel + OffsetLayout<4>::codes_at(first / kGroup) + pair * 64, &word, 64);
     }
   }
   return true;

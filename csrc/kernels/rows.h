@@ -13,12 +13,13 @@ void unpack_row(const Matrix& matrix, int index, float* out) {
   float lanes[kLanes];
   for (int column = 0; column < matrix.columns; ++column) {
     if constexpr (L::kQuantized) {
-      const int group = column / kGroup;
-      const U32 quad = L::quad(panel + L::codes_at(group), column % kGroup / 4);
+      const int group = column / kGroup, part = column % kGroup * L::kScalesPerGroup / kGroup;
+      const U32 quad =
+          L::quad(panel + L::header_at(group), panel + L::codes_at(group), column % kGroup / 4);
       const I32 codes = as<I32>(quad >> 8 * (column % 4) & 0xffu);
-      const F32 scales = L::scales(panel, group, column % kGroup / kLanes);
+      const F32 scales = L::scales(panel, group, part);
       if constexpr (L::kHasOffsets) {
-        store(lanes, to_float(codes) * scales + L::offsets(panel, group));
+        store(lanes, to_float(codes) * scales + L::offsets(panel, group, part));
       } else {
         store(lanes, to_float(codes - (1 << (L::kBits - 1))) * scales);
       }

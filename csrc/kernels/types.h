@@ -26,7 +26,11 @@ constexpr int kMaxTaps = 8;
   constexpr const char* k##Type##Names[] = {LIST(FW_ENUM_NAME)}
 
 // The float layouts must come first, with bf16 as their last.
-#define FW_LAYOUTS(X) X(f32) X(f16) X(bf16) X(q8) X(q6k) X(q5) X(q4) X(q4_offset) X(q4k)
+// clang-format off
+#define FW_LAYOUTS(X)                                                \
+  X(f32) X(f16) X(bf16) X(q8) X(q6k) X(q5) X(q4) X(q4_offset) X(q4k) \
+  X(q5_offset) X(q5k) X(q3k) X(q2k) X(iq4_nl) X(iq4_xs) X(mxfp4) X(table)
+// clang-format on
 #define FW_KV_FORMATS(X) X(f16) X(q8) X(turbo4) X(turbo3)
 #define FW_ACTIVATIONS(X) X(silu) X(gelu_tanh) X(gelu) X(sigmoid) X(relu)
 

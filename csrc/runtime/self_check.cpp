@@ -30,7 +30,11 @@ class RandomData {
 
   Matrix matrix(const Kernels& kernels, Layout layout, int rows, int columns) {
     const size_t panel_bytes = kernels.panel_bytes(layout, columns);
-    return {layout, rows, columns, bytes((rows + kLanes - 1) / kLanes * panel_bytes), panel_bytes};
+    const size_t size = (rows + kLanes - 1) / kLanes * panel_bytes;
+    uint8_t* data = bytes(size);
+    // MXFP4 reads single bytes as exponents, and those from 128 on could overflow.
+    for (size_t i = 0; layout == Layout::mxfp4 && i < size; ++i) data[i] &= 0x7f;
+    return {layout, rows, columns, data, panel_bytes};
   }
 
  private:

@@ -30,6 +30,9 @@ FW_INLINE uint32_t reg_greater(RegF a, RegF b) {
 FW_INLINE RegI reg_load_i8(const int8_t* from) {
   return (RegI)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
 }
+FW_INLINE RegI reg_load_u8(const uint8_t* from) {
+  return (RegI)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+}
 FW_INLINE RegU reg_load_u16(const uint16_t* from) {
   return (RegU)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
 }
@@ -53,6 +56,10 @@ FW_INLINE RegF reg_lookup8(const float* table, RegU index) {
 FW_INLINE RegF reg_lookup16(const float* table, RegU index) {
   return (RegF)((RegU)reg_lookup8(table, index) ^ (index << 28 & 0x80000000u));
 }
+FW_INLINE RegU reg_lookup_bytes(const uint8_t* table, RegU bytes) {
+  const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+  return (RegU)_mm256_shuffle_epi8(twice, (__m256i)bytes);
+}
 
 FW_INLINE __m256i splat_four(const int8_t* x) {
   int32_t four;
@@ -64,6 +71,7 @@ FW_INLINE __m256i splat_four(const int8_t* x) {
 
 template <int kBits>
 struct RegDot {
+  static constexpr int kMostQuads = 8;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
   FW_INLINE static RegI start(int32_t bias) { return (RegI)_mm256_set1_epi32(bias); }
@@ -86,27 +94,26 @@ FW_INLINE RegI add_pairs(__m256i words) {
   return (RegI)_mm256_madd_epi16(words, _mm256_set1_epi16(1));
 }
 
-// With 4-bit codes a whole group can be summed in int16, because 8 x 2 x 15 x 127 fits. Wider codes
-// are widened to int32 after each multiplication.
+// Products are summed in int16 for as long as they fit: 8 x 2 x 15 x 127 does, which is a whole
+// group of 4-bit codes, and each further bit halves the run.
 template <int kBits>
 struct RegDot {
+  static constexpr int kMostQuads = 128 >> kBits;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
   FW_INLINE static RegI start(int32_t) { return RegI{}; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     const __m256i words = _mm256_maddubs_epi16((__m256i)weights, splat_four(x));
-    return pinned(kBits == 4 ? (RegI)_mm256_add_epi16((__m256i)sum, words)
-                             : sum + add_pairs(words));
+    return pinned((RegI)_mm256_add_epi16((__m256i)sum, words));
   }
-  FW_INLINE static RegI finish(RegI sum, int32_t bias) {
-    return (kBits == 4 ? add_pairs((__m256i)sum) : sum) + bias;
-  }
+  FW_INLINE static RegI finish(RegI sum, int32_t bias) { return add_pairs((__m256i)sum) + bias; }
 };
 
 // Unsigned 8-bit codes would saturate the int16 sums of vpmaddubsw. So the zero point is removed
 // first, and the weight's sign moves onto the activation: 2 x 128 x 127 fits in int16.
 template <>
 struct RegDot<8> {
+  static constexpr int kMostQuads = 8;
   struct Weights {
     __m256i magnitudes, signs;
   };

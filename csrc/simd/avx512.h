@@ -36,6 +36,9 @@ FW_INLINE uint32_t reg_greater(RegF a, RegF b) { return _mm512_cmp_ps_mask(a, b,
 FW_INLINE RegI reg_load_i8(const int8_t* from) {
   return (RegI)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from));
 }
+FW_INLINE RegI reg_load_u8(const uint8_t* from) {
+  return (RegI)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)from));
+}
 FW_INLINE RegU reg_load_u16(const uint16_t* from) {
   return (RegU)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from));
 }
@@ -53,6 +56,10 @@ FW_INLINE RegF reg_lookup16(const float* table, RegU index) {
   return _mm512_permutexvar_ps((__m512i)index, _mm512_loadu_ps(table));
 }
 FW_INLINE RegF reg_lookup8(const float* table, RegU index) { return reg_lookup16(table, index); }
+FW_INLINE RegU reg_lookup_bytes(const uint8_t* table, RegU bytes) {
+  const __m512i four_times = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table));
+  return (RegU)_mm512_shuffle_epi8(four_times, (__m512i)bytes);
+}
 
 FW_INLINE __m512i splat_four(const int8_t* x) {
   int32_t four;
@@ -64,6 +71,7 @@ FW_INLINE __m512i splat_four(const int8_t* x) {
 
 template <int kBits>
 struct RegDot {
+  static constexpr int kMostQuads = 8;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
   FW_INLINE static RegI start(int32_t bias) { return (RegI)_mm512_set1_epi32(bias); }
@@ -89,21 +97,20 @@ FW_INLINE RegI add_pairs(__m512i words) {
 
 template <int kBits>
 struct RegDot {
+  static constexpr int kMostQuads = 128 >> kBits;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
   FW_INLINE static RegI start(int32_t) { return RegI{}; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     const __m512i words = _mm512_maddubs_epi16((__m512i)weights, splat_four(x));
-    return pinned(kBits == 4 ? (RegI)_mm512_add_epi16((__m512i)sum, words)
-                             : sum + add_pairs(words));
+    return pinned((RegI)_mm512_add_epi16((__m512i)sum, words));
   }
-  FW_INLINE static RegI finish(RegI sum, int32_t bias) {
-    return (kBits == 4 ? add_pairs((__m512i)sum) : sum) + bias;
-  }
+  FW_INLINE static RegI finish(RegI sum, int32_t bias) { return add_pairs((__m512i)sum) + bias; }
 };
 
 template <>
 struct RegDot<8> {
+  static constexpr int kMostQuads = 8;
   struct Weights {
     __m512i magnitudes;
     uint64_t negative;

@@ -9,7 +9,9 @@
 //
 // RegDot is called as start(bias), then add() for every four columns, then finish(bias). `bias` is
 // the zero point's term, -2^(bits-1) * sum(activations). An implementation that multiplies the
-// unsigned codes as they are adds it once, and one that centres the codes first ignores it.
+// unsigned codes as they are adds it once, and one that centres the codes first ignores it. Its sum
+// is sure not to overflow only for kMostQuads calls of add(), so a group may take several such
+// runs.
 #pragma once
 
 #ifdef __SANITIZE_ADDRESS__  // Instrumenting every inlined copy takes minutes to compile.
@@ -167,6 +169,11 @@ FW_INLINE I32 load_i8(const void* from) {
   FW_EACH_REG out.reg[i] = reg_load_i8(static_cast<const int8_t*>(from) + i * kRegLanes);
   return out;
 }
+FW_INLINE I32 load_u8(const void* from) {
+  I32 out;
+  FW_EACH_REG out.reg[i] = reg_load_u8(static_cast<const uint8_t*>(from) + i * kRegLanes);
+  return out;
+}
 FW_INLINE void store_f16(void* to, const F32& x) {
   FW_EACH_REG reg_store_f16(static_cast<uint16_t*>(to) + i * kRegLanes, x.reg[i]);
 }
@@ -184,6 +191,12 @@ FW_INLINE F32 lookup(const float (&table)[16], const U32& index) {
     out.reg[i] = kBits == 3 ? reg_lookup8(table, index.reg[i]) : reg_lookup16(table, index.reg[i]);
   }
   return out;
+}
+
+// Replaces each byte, which must be below 16, by that one of the table's sixteen bytes.
+FW_INLINE U32 lookup_bytes(const void* table, U32 bytes) {
+  FW_EACH_REG bytes.reg[i] = reg_lookup_bytes(static_cast<const uint8_t*>(table), bytes.reg[i]);
+  return bytes;
 }
 
 FW_INLINE F32 lane_numbers() {
@@ -247,6 +260,7 @@ template <int kBits>
 struct Dot {
   using Reg = RegDot<kBits>;
   using Weights = Lanes<typename Reg::Weights>;
+  static constexpr int kMostQuads = Reg::kMostQuads;
 
   FW_INLINE static Weights prepare(const U32& codes) {
     Weights out;

@@ -35,6 +35,7 @@ FW_INLINE RegI reg_load_i8(const int8_t* from) {
   std::memcpy(&four, from, sizeof four);
   return (RegI)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(four))));
 }
+FW_INLINE RegI reg_load_u8(const uint8_t* from) { return reg_load_i8((const int8_t*)from) & 255; }
 FW_INLINE RegU reg_load_u16(const uint16_t* from) { return (RegU)vmovl_u16(vld1_u16(from)); }
 FW_INLINE void reg_store_i8(int8_t* to, RegI x) {
   const int16x4_t words = vqmovn_s32((int32x4_t)x);
@@ -53,11 +54,15 @@ FW_INLINE RegF reg_lookup16(const float* table, RegU index) {
   return (RegF)vqtbl4q_u8(vld1q_u8_x4((const uint8_t*)table), (uint8x16_t)bytes);
 }
 FW_INLINE RegF reg_lookup8(const float* table, RegU index) { return reg_lookup16(table, index); }
+FW_INLINE RegU reg_lookup_bytes(const uint8_t* table, RegU bytes) {
+  return (RegU)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes);
+}
 
 // sdot takes both operands as signed bytes. Codes of fewer than 8 bits fit as they are, and 8-bit
 // codes have their zero point removed first.
 template <int kBits>
 struct RegDot {
+  static constexpr int kMostQuads = 8;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return kBits == 8 ? codes ^ 0x80808080u : codes; }
   FW_INLINE static RegI start(int32_t bias) { return (RegI)vdupq_n_s32(kBits == 8 ? 0 : bias); }

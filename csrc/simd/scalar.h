@@ -23,6 +23,7 @@ FW_INLINE RegF reg_max(RegF a, RegF b) { return a > b ? a : b; }
 FW_INLINE RegF reg_to_float(RegI x) { return static_cast<float>(x); }
 FW_INLINE uint32_t reg_greater(RegF a, RegF b) { return a > b; }
 FW_INLINE RegI reg_load_i8(const int8_t* from) { return *from; }
+FW_INLINE RegI reg_load_u8(const uint8_t* from) { return *from; }
 FW_INLINE RegU reg_load_u16(const uint16_t* from) { return *from; }
 FW_INLINE void reg_store_i8(int8_t* to, RegI x) { *to = static_cast<int8_t>(x); }
 
@@ -55,9 +56,15 @@ FW_INLINE void reg_store_f16(uint16_t* to, RegF x) {
 
 FW_INLINE RegF reg_lookup8(const float* table, RegU index) { return table[index & 7]; }
 FW_INLINE RegF reg_lookup16(const float* table, RegU index) { return table[index & 15]; }
+FW_INLINE RegU reg_lookup_bytes(const uint8_t* table, RegU bytes) {
+  RegU out = 0;
+  for (int i = 0; i < 4; ++i) out |= RegU{table[bytes >> 8 * i & 15]} << 8 * i;
+  return out;
+}
 
 template <int kBits>
 struct RegDot {
+  static constexpr int kMostQuads = 8;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
   FW_INLINE static RegI start(int32_t bias) { return bias; }

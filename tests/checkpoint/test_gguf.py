@@ -30,6 +30,9 @@ pytestmark = pytest.mark.slow
 
 TOKENS = random_tokens(60)
 DECODABLE = [kind.name.lower() for kind in gguf.quants._type_traits if kind != Type.BF16]
+GROWTH = {"q3_k": 1.06, "iq4_xs": 1.03, "nvfp4": 1.06}
+WIDENED_BITS = {kind: 4.75 for kind in DECODABLE if kind.startswith(("iq1", "iq2", "iq3"))}
+WIDENED_BITS |= {"tq1_0": 2.625, "tq2_0": 2.625}
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +55,7 @@ def loaded_matrices(path, **options):
 
 
 @pytest.mark.parametrize("kind", DECODABLE)
-def test_every_type_gives_the_weights_of_ggufs_own_dequantizer(wide, tmp_path, kind):
+def test_every_type_gives_the_weights_of_ggufs_own_dequantizer(wide, tmp_path, kind, caplog):
     blocks, raw_type = {}, Type[kind.upper()]
 
     def encode(name, values):
@@ -67,13 +70,12 @@ def test_every_type_gives_the_weights_of_ggufs_own_dequantizer(wide, tmp_path, k
     ):
         expected = gguf.dequantize(blocks[stored], raw_type)
         np.testing.assert_array_equal(exact[name].to_floats(), expected)
-        if kind in KEPT:
-            np.testing.assert_array_equal(ours[name].to_floats(), expected)
-            assert ours[name].panels.nbytes <= 1.025 * blocks[stored].nbytes
-        else:  # widened to 8 bits: within half a step of its group's largest weight / 127
-            groups = expected.reshape(-1, 32)
-            error = np.abs(ours[name].to_floats().reshape(-1, 32) - groups).max(axis=1)
-            assert (error <= np.abs(groups).max(axis=1) / 250 + 1e-7).all()
+        np.testing.assert_array_equal(ours[name].to_floats(), expected)
+        if kind in WIDENED_BITS:
+            assert ours[name].panels.nbytes * 8 == WIDENED_BITS[kind] * expected.size
+        else:
+            assert ours[name].panels.nbytes <= GROWTH.get(kind, 1.025) * blocks[stored].nbytes
+    assert (f"its {kind.upper()} tensors are widened" in caplog.text) == (kind in WIDENED_BITS)
 
 
 def test_a_float_file_gives_the_logits_of_its_original(tiny, tmp_path):
@@ -134,8 +136,9 @@ def test_sentencepiece_equals_its_original(tiny_llama, tmp_path):
             assert ours._service.tokenizer.encode(text) == original._service.tokenizer.encode(text)
 
 
-def test_mixed_types_keep_their_bits_and_can_be_made_smaller(wide, tmp_path, monkeypatch):
-    kinds = iter([*KEPT, "q3_k", "q6_k", "q4_k"])
+@pytest.mark.parametrize("first", [0, 6])
+def test_mixed_types_keep_their_bits_and_can_be_made_smaller(wide, tmp_path, monkeypatch, first):
+    kinds = iter([kind for kind in KEPT if kind in DECODABLE][first:])
 
     def encode(name, values):
         kind = next(kinds)
@@ -147,7 +150,8 @@ def test_mixed_types_keep_their_bits_and_can_be_made_smaller(wide, tmp_path, mon
         monkeypatch.setenv("FIRSTWORD_ISA", name)
         assert_same_bits(our_logits(path, TOKENS, (1, 7, 3), threads=5), expected)
     smaller = loaded_matrices(path, weights="q4")
-    assert all(m.layout.startswith("q4") for name, m in smaller.items() if "layers" in name)
+    in_layers = [matrix for name, matrix in smaller.items() if "layers" in name]
+    assert all(8 * m.panels.nbytes <= 5 * m.rows * m.columns for m in in_layers)
 
 
 def test_split_files_and_choosing_by_quant(tiny_llama, tmp_path):

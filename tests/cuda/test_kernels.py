@@ -16,6 +16,7 @@ from support.programs import DTYPES, normal, poison, sized_groups
 pytestmark = pytest.mark.slow
 
 test_packing_and_embedding = shared.test_packing_and_embedding
+test_every_scale_of_four_bit_floats = shared.test_every_scale_of_four_bit_floats
 test_every_finite_half_survives_the_cache = shared.test_every_finite_half_survives_the_cache
 test_matmul = shared.test_matmul
 test_int8_products_do_not_saturate = shared.test_int8_products_do_not_saturate

@@ -11,7 +11,8 @@ from firstword.graph.layouts import _LAYOUTS
 from firstword.graph.ops.rows import MixHeads, Route, SoftCap
 from firstword.graph.rewrites.kv_compression import with_kv_format
 from firstword.graph.tracer import Rope
-from support.programs import DTYPES, GGUF_TYPES, Bench, normal, pack
+from support.gguf_files import random_blocks
+from support.programs import DTYPES, GGUF_TYPES, Bench, normal, pack, pack_blocks
 
 LAYOUTS = [*DTYPES, "q8", "q4_offset", *GGUF_TYPES]
 Q4_1 = gguf.GGMLQuantizationType.Q4_1
@@ -40,6 +41,18 @@ def test_packing_and_embedding(bench, layout):
         assert_array_equal(ours, values.astype(DTYPES[layout]).astype(np.float32))
     elif layout == "q8":
         assert np.abs(ours - values).max() <= np.abs(values).max() / 127 * 0.501
+
+
+@pytest.mark.parametrize(("kind", "rows", "scale_bytes"), [("mxfp4", 253, 1), ("nvfp4", 256, 4)])
+def test_every_scale_of_four_bit_floats(bench, kind, rows, scale_bytes):
+    """Each row has one value of the scales' bytes. MXFP4's last three would overflow."""
+    stored_type, blocks = gguf.GGMLQuantizationType[kind.upper()], random_blocks(kind, rows, 64)
+    by_block = blocks.reshape(rows, -1, gguf.GGML_QUANT_SIZES[stored_type][1])
+    by_block[..., :scale_bytes] = np.arange(rows)[:, None, None]
+    table = bench.matrix(normal(rows, 64))
+    bench.weights.matrices[table] = pack_blocks(kind, blocks, 64)
+    for weights in bench.run(lambda ops: ops.embed(table), rows):
+        assert_array_equal(weights, gguf.dequantize(blocks, stored_type))
 
 
 def test_every_finite_half_survives_the_cache(bench):
@@ -82,7 +95,8 @@ def test_int8_products_do_not_saturate(bench):
 def test_the_largest_narrow_codes_do_not_overflow(bench, layout):
     x = 127 * np.float32([[1] * 256, [-1] * 256])
     table, weight = bench.matrix(x), bench.matrix(normal(16, 256), layout)
-    bench.weights.matrices[weight].panels.view(_LAYOUTS[layout].bundle)["codes"] = 0xFFFFFFFF
+    codes = bench.weights.matrices[weight].panels.view(_LAYOUTS[layout].bundle)["codes"]
+    codes[:] = 0x11111111 * np.arange(16)  # Each row has one code, as any may be the largest level.
     ours, reference = bench.run(lambda ops: ops.linear(ops.embed(table), weight), 2)
     assert_allclose(ours, reference, atol=1e-5 * np.abs(reference).max())
 

@@ -194,7 +194,7 @@ def test_quantized_weights_stay_close(tiny_of, family):
     assert q8 < q4 < unrelated / 4
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "fp8", "compressed-tensors"])
+@pytest.mark.parametrize("method", ["gptq", "awq", "compressed-tensors"])
 @pytest.mark.parametrize("nested", [False, True])
 def test_other_quantizations_are_refused_with_a_pointer(tiny_of, tmp_path, method, nested):
     path = copy_of(tiny_of("gemma3_text"), tmp_path) / "config.json"

@@ -37,12 +37,15 @@ inline simde__m512i emulated_cvtepu16_epi32(__m256i words) {
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepi8_epi32
+#undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtepu16_epi32
 #undef _mm256_dpbusd_avx_epi32
 #undef _mm512_madd_epi16  // SIMDe 0.7 gives its alias the wrong number of arguments
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_cvtps_ph(floats, rounding) emulated_cvtps_ph(floats)
 #define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
+#define _mm512_cvtepu8_epi32(bytes) \
+  simde_mm512_and_si512(emulated_cvtepi8_epi32(bytes), simde_mm512_set1_epi32(255))
 #define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

@@ -24,6 +24,16 @@ DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 GGUF_TYPES = {"q6k": "q6_k", "q5": "q5_0", "q4": "q4_0", "q4k": "q4_k"}
+GGUF_TYPES |= {"q5_offset": "q5_1", "q5k": "q5_k", "q3k": "q3_k", "q2k": "q2_k", "table": "nvfp4"}
+GGUF_TYPES |= {kind: kind for kind in ("iq4_nl", "iq4_xs", "mxfp4")}
+
+
+def pack_blocks(kind, blocks, columns):
+    """Packs GGUF's quantization blocks, or returns None if their scales are not finite."""
+    layout, unpack = KEPT[kind]
+    panels = np.empty(panels_shape(layout, len(blocks), columns), np.uint8)
+    packed = PackedMatrix(layout, len(blocks), columns, panels)
+    return packed if packed.fill_codes(0, unpack(blocks)) else None
 
 
 def pack(isa, values, layout, importance=None):
@@ -32,10 +42,8 @@ def pack(isa, values, layout, importance=None):
         importance = np.ones(values.shape[1], np.float32)
     if layout in GGUF_TYPES:
         kind = GGUF_TYPES[layout]
-        packed = PackedMatrix(
-            layout, *values.shape, np.empty(panels_shape(layout, *values.shape), np.uint8)
-        )
-        assert packed.fill_codes(0, KEPT[kind][1](random_blocks(kind, *values.shape)))
+        packed = pack_blocks(kind, random_blocks(kind, *values.shape), values.shape[1])
+        assert packed.layout == layout
         return packed
     float_type = layout if layout in DTYPES else "f32"
     rows = np.ascontiguousarray(values, DTYPES[float_type]).view(np.uint8)

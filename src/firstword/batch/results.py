@@ -20,11 +20,15 @@ class ResultsFile:
     `settings` is a digest of the model and of everything else that affects the answers. A file
     whose answers were made with another digest is refused. Errors of earlier runs are dropped, so
     that their rows are tried again. `older_settings` is the digest that earlier releases
-    wrote for the same run, and is accepted too.
+    wrote for the same run, and is accepted too. `rounded` has the digests of the releases that
+    rounded this model's weights to 8 bits, whose answers cannot be mixed with ours.
     """
 
-    def __init__(self, path: Path, settings: str, older_settings: str) -> None:
+    def __init__(
+        self, path: Path, settings: str, older_settings: str, rounded: tuple[str, ...] = ()
+    ) -> None:
         self._path, self._settings = path.resolve(), settings
+        self._rounded = [(FORMAT, each) for each in rounded]
         self._accepted = [(FORMAT, settings), (FORMAT, older_settings)]
         self._answers = {record["id"]: record for record in self._read() if "error" not in record}
         self.errors: dict[int, Record] = {}
@@ -85,6 +89,11 @@ class ResultsFile:
             if made_with is None:
                 self._refuse(f"has a line ({number}) that is no result of ours")
             elif made_with not in self._accepted and "error" not in record:
+                if made_with in self._rounded:
+                    self._refuse(
+                        "was made by a release that rounded this model's weights, which now run "
+                        "as they are stored and so give other answers"
+                    )
                 self._refuse("was made with another model or other settings")
             records.append(record)
         return records

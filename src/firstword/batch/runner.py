@@ -3,7 +3,7 @@
 import queue
 from array import array
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from firstword.request import SamplingParams
 from firstword.service.preparation import Request
 from firstword.service.service import Service
 from firstword.service.submission import Submission
+from firstword.worker.fingerprint import Fingerprint
 
 # The rows of the file that are open at once, as a share of a step's rows. This is enough to keep
 # the device busy, and few enough that answers finish as the run goes.
@@ -38,10 +39,12 @@ class BatchRun:
             system,
             *filter(None, [service.options.reasoning_effort]),
         ]
-        fingerprint = service.setup.fingerprint
-        self.results = ResultsFile(
-            output, digest([str(fingerprint), *settings]), digest([fingerprint.partial, *settings])
-        )
+
+        def digests(fingerprint: Fingerprint) -> tuple[str, str]:
+            return digest([str(fingerprint), *settings]), digest([fingerprint.partial, *settings])
+
+        own = service.setup.fingerprint
+        self.results = ResultsFile(output, *digests(own), rounded=digests(replace(own, layouts="")))
 
     def run(self, rows: list[Row], advance: Callable[[], None]) -> None:
         """Calls `advance` once for each row."""

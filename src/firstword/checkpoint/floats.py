@@ -7,10 +7,23 @@ from firstword.errors import ModelError
 from firstword.graph.layouts import FLOAT_LAYOUTS
 from firstword.graph.packed import widen
 
+# In a type with this prefix, each row of quantization blocks is followed by one f32, which
+# multiplies all of the row's weights.
+SCALED = "scaled_"
+
+
+def split_factors(data: Bytes) -> tuple[Bytes, Floats]:
+    """Splits the rows of a scaled type into their quantization blocks and a column of factors."""
+    return data[:, :-4].copy(), data[:, -4:].copy().view(np.float32)
+
 
 def dequantize(data: Bytes, stored_type: str, where: str) -> Floats:
     if stored_type in FLOAT_LAYOUTS:
         return widen(data, stored_type)
+    if stored_type.startswith(SCALED):
+        blocks, factors = split_factors(data)
+        with np.errstate(all="ignore"):
+            return dequantize(blocks, stored_type.removeprefix(SCALED), where) * factors
     import gguf
 
     try:

@@ -7,6 +7,7 @@ from typing import Any
 import tokenizers
 
 from firstword.checkpoint.checkpoint import Vocabulary
+from firstword.checkpoint.quantized import join_scales
 from firstword.checkpoint.safetensors import read_safetensors
 from firstword.checkpoint.source import Source
 from firstword.checkpoint.tensors import StoredTensor
@@ -35,7 +36,7 @@ class Pretrained:
         return self._source.optional_json("generation_config.json")
 
     def tensors(self) -> dict[str, StoredTensor]:
-        return read_safetensors(self._source)
+        return join_scales(read_safetensors(self._source), self.config(), self.name)
 
     def vocabulary(self) -> Vocabulary:
         config = self._source.optional_json("tokenizer_config.json")

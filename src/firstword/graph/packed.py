@@ -29,7 +29,7 @@ class PackedMatrix:
     def fill_codes(self, first_row: int, codes: layouts.Codes) -> bool:
         """Packs rows that are already quantized. Returns whether their scales are finite."""
         layouts.encode(self.layout, codes, self.part(first_row, len(codes.quads)).panels)
-        return all(x is None or np.isfinite(x).all() for x in (codes.scales, codes.offsets))
+        return codes.are_finite
 
     def to_floats(self) -> Floats:
         """Decodes the panels without the kernels."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from firstword.checkpoint.locate import locate
 from firstword.checkpoint.matching import match_tensors
-from firstword.checkpoint.quantized import require_readable
+from firstword.checkpoint.quantized import expected_types
 from firstword.config import EngineOptions
 from firstword.devices.device import Device
 from firstword.files import read_model_json
@@ -69,12 +69,12 @@ def read_shape(name: str, options: EngineOptions, weights: str) -> Shape:
         values = checkpoint.config()
     config = text_settings(values, name)
     model = build_model(config)
-    require_readable(values, name)
+    dtype = config.get("dtype", config.get("torch_dtype", values.get("torch_dtype")))
+    expected_type = expected_types(values, name, _FLOATS.get(str(dtype), "bf16"))
     graph, device = trace(model.forward), resources().device(options)
     device.limits.check(graph, name)
     graph = with_kv_format(graph, options.kv_cache, {})
-    dtype = config.get("dtype", config.get("torch_dtype", values.get("torch_dtype")))
-    stored = dict.fromkeys(graph.matrices, _FLOATS.get(str(dtype), "bf16"))
+    stored = {matrix: expected_type(matrix) for matrix in graph.matrices}
     label = "q8" if weights == "auto" else weights
     if weights == "f16":
         stored, weights = dict.fromkeys(stored, "f16"), "full"

@@ -6,11 +6,16 @@ how this release holds it in memory.
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from firstword.graph.graph import Graph
 from firstword.graph.ops.rows import Angles
+
+# Fingerprints never name these layouts. Types that now have another were once rounded to q8, which
+# gave other logits under a fingerprint that was otherwise the same.
+_UNNAMED_LAYOUTS = {"f32", "f16", "bf16", "q8", "q6k", "q5", "q4", "q4_offset", "q4k"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,14 +23,15 @@ class Fingerprint:
     first_rows: str  # a hash of the first row of each tensor
     contents: str  # a hash of all the rows, and of the settings
     formats: str  # of the weights and the KV, and any calibration text
+    layouts: str = ""  # of the weights, as `describe_layouts` names them
 
     def __str__(self) -> str:
-        return f"fw-{self.first_rows}{self.contents}-{self.formats}"
+        return f"fw-{self.first_rows}{self.contents}-{self.formats}{self.layouts}"
 
     @property
     def partial(self) -> str:
         """The form without `contents`, which the rows of older batch results carry."""
-        return f"fw-{self.first_rows}-{self.formats}"
+        return f"fw-{self.first_rows}-{self.formats}{self.layouts}"
 
 
 def digest_contents(all_rows: bytes, stored_settings: dict[str, Any], graph: Graph) -> str:
@@ -41,3 +47,7 @@ def describe_formats(weight_format: str, kv_format: str, calibration_text: str |
     if calibration_text is not None:
         formats += "-" + hashlib.sha256(calibration_text.encode()).hexdigest()[:8]
     return formats
+
+
+def describe_layouts(layouts: Iterable[str]) -> str:
+    return "".join(f"+{layout}" for layout in sorted(set(layouts) - _UNNAMED_LAYOUTS))

@@ -8,30 +8,37 @@ from functools import partial
 import numpy as np
 
 from firstword.arrays import Bytes, Floats
-from firstword.checkpoint.floats import dequantize
+from firstword.checkpoint.floats import SCALED, dequantize
 from firstword.checkpoint.gguf.blocks import KEPT
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.devices.cpu.device import CpuDevice
 from firstword.errors import ModelError
 from firstword.graph.graph import Graph
-from firstword.graph.layouts import FLOAT_LAYOUTS, PANEL_ROWS
+from firstword.graph.layouts import FLOAT_LAYOUTS, PANEL_ROWS, panels_shape
 from firstword.graph.packed import PackedMatrix, widen
 from firstword.graph.weights import Matrix, Vector, Weight
 
 _READ_BYTES = 512 << 10  # stays in L2 between the read and the packing
-_FOUR_BIT_TYPES = ("q4_0", "q4_1", "q4_k")
+# Under `--weights full` these stay as they are, and every other quantized type becomes f32.
+_NEVER_FLOATS = ("q8_0", "q6_k", "q5_0", "q4_0", "q4_1", "q4_k")
+_NOTABLE_GROWTH = 1.1
 
 
 def choose_layout(matrix: Matrix, stored_type: str, weight_format: str, in_layer: bool) -> str:
     """Under q4 the embeddings and the output layer keep 8 bits: their errors cost the most."""
-    shrinks = in_layer and not matrix.keep_floats and stored_type not in _FOUR_BIT_TYPES
-    if weight_format == "q4" and shrinks:
+    own_layout = KEPT[stored_type][0] if stored_type in KEPT else "q8"
+    is_small = _weight_bytes(own_layout) <= _weight_bytes("q4_offset")
+    if weight_format == "q4" and in_layer and not matrix.keep_floats and not is_small:
         return "q4_offset"
-    if stored_type in KEPT:
-        return KEPT[stored_type][0]
+    if stored_type in (_NEVER_FLOATS if weight_format == "full" else KEPT):
+        return own_layout
     if stored_type not in FLOAT_LAYOUTS:
         return "f32" if weight_format == "full" else "q8"
     return "q8" if weight_format in ("q8", "q4") and not matrix.keep_floats else stored_type
+
+
+def _weight_bytes(layout: str) -> float:
+    return panels_shape(layout, PANEL_ROWS, columns=256)[1] / (PANEL_ROWS * 256)
 
 
 def needs_importance(layout: str, stored_type: str) -> bool:
@@ -46,6 +53,24 @@ def choose_layouts(
         matrix: choose_layout(matrix, stored_type(matrix), weight_format, matrix in in_layers)
         for matrix in graph.matrices
     }
+
+
+def widened_types(
+    tensors: Mapping[Weight, StoredTensor], layouts: Mapping[Matrix, str]
+) -> dict[str, tuple[int, int]]:
+    """Gives the stored and the packed bytes of each quantized type whose layout is notably wider.
+
+    Padding is not counted, and neither are the floats that `--weights full` asks for.
+    """
+    sizes: dict[str, tuple[int, int]] = {}
+    for matrix, layout in layouts.items():
+        tensor = tensors[matrix]
+        if tensor.type not in FLOAT_LAYOUTS and layout not in FLOAT_LAYOUTS:
+            name = tensor.type.removeprefix(SCALED).upper()
+            stored, packed = sizes.get(name, (0, 0))
+            stored += tensor.nbytes * matrix.rows // matrix.stored_shape[0]
+            sizes[name] = stored, packed + int(matrix.rows * matrix.columns * _weight_bytes(layout))
+    return {name: both for name, both in sizes.items() if both[1] > _NOTABLE_GROWTH * both[0]}
 
 
 def read_vectors(tensors: Mapping[Weight, StoredTensor]) -> dict[Vector, Floats]:
@@ -98,7 +123,7 @@ class Packer:
             data = np.ascontiguousarray(items.T[matrix.first_row :][: matrix.rows]).view(np.uint8)
         else:
             data = tensor.read(matrix.first_row + rows.start, len(rows))
-            if tensor.type in KEPT and importance is None:
+            if tensor.type in KEPT and KEPT[tensor.type][0] == packed.layout and importance is None:
                 return packed.fill_codes(rows.start, KEPT[tensor.type][1](data))
             data, float_type = _as_floats(data, tensor)
         return self._cpu.pack(data, float_type, packed.part(rows.start, len(rows)), importance)

@@ -1,5 +1,6 @@
 """A checkpoint's weights in the format asked for: from the disk cache, or packed and calibrated."""
 
+import logging
 import math
 import os
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import numpy as np
 from firstword.arrays import Bytes
 from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.checkpoint.matching import match_tensors
+from firstword.checkpoint.quantized import expected_types
 from firstword.checkpoint.store import Store
 from firstword.checkpoint.tensors import (
     DIGEST_BYTES,
@@ -30,11 +32,19 @@ from firstword.graph.packed import Weights, lay_out, packed_bytes
 from firstword.graph.rewrites.kv_compression import HeadStatistics
 from firstword.graph.tracer import trace
 from firstword.graph.weights import Matrix, Weight
+from firstword.hardware import format_bytes
 from firstword.models.decoder import Decoder
 from firstword.progress import progress
 from firstword.worker import packing
-from firstword.worker.fingerprint import Fingerprint, describe_formats, digest_contents
+from firstword.worker.fingerprint import (
+    Fingerprint,
+    describe_formats,
+    describe_layouts,
+    digest_contents,
+)
 from firstword.worker.resources import resources
+
+log = logging.getLogger("firstword")
 
 _CALIBRATION_TEXT = Path(__file__).with_name("calibration.txt")
 _LEAST_CALIBRATION_TOKENS = 64
@@ -63,8 +73,10 @@ class WeightLoader:
 
     @property
     def smallest_layouts(self) -> dict[Matrix, str]:
-        smallest = "q4_0" if self._checkpoint.is_gguf else "bf16"
-        return packing.choose_layouts(self.graph, lambda _: smallest, self._format)
+        if self._checkpoint.is_gguf:  # Narrow rows would be mostly padding in q2k.
+            return {m: "q2k" if m.columns >= 256 else "q4" for m in self.graph.matrices}
+        expected_type = expected_types(self._checkpoint.config(), self.name, "bf16")
+        return packing.choose_layouts(self.graph, expected_type, self._format)
 
     @cached_property
     def _tensors(self) -> dict[Weight, StoredTensor]:
@@ -91,6 +103,7 @@ class WeightLoader:
             first_rows=self._first_rows,
             contents=digest_contents(self._all_rows, self._settings, self.graph),
             formats=describe_formats(self.weight_format, self._options.kv_cache, own_text),
+            layouts=describe_layouts(self.layouts.values()),
         )
 
     @cached_property
@@ -104,6 +117,11 @@ class WeightLoader:
 
     def load(self) -> Weights:
         vectors = packing.read_vectors(self._tensors)
+        for kind, (stored, packed) in packing.widened_types(self._tensors, self.layouts).items():
+            log.warning(
+                "%s: its %s tensors are widened from %s to %s, which costs %s of memory.",
+                *(self.name, kind, *map(format_bytes, (stored, packed, packed - stored))),
+            )
 
         size = packed_bytes(self.layouts)
 

@@ -78,6 +78,12 @@ INTEGER_FUNCTIONS(uint64_t)
 
 FW_INLINE int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 FW_INLINE int __popc(unsigned x) { return __builtin_popcount(x); }
+FW_INLINE unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  unsigned out = 0;
+  for (int i = 0; i < 4; ++i) out |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return out;
+}
 FW_INLINE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 FW_INLINE float sqrtf(float x) { return __builtin_sqrtf(x); }
 FW_INLINE float fabsf(float x) { return __builtin_fabsf(x); }

@@ -5,6 +5,7 @@ from typing import Any
 
 from firstword.checkpoint.checkpoint import Vocabulary
 from firstword.checkpoint.gguf.arranging import arrange
+from firstword.checkpoint.gguf.factors import join_factors
 from firstword.checkpoint.gguf.families import FAMILIES, GGUFContents
 from firstword.checkpoint.gguf.header import read_header
 from firstword.checkpoint.gguf.tokenizer import read_vocabulary
@@ -96,4 +97,10 @@ class GGUFModel:
     def tensors(self) -> dict[str, StoredTensor]:
         """Returns the tensors under transformers' names. The config must be validated first."""
         stored_layers = self._metadata[f"{self._architecture}.block_count"]
-        return arrange(self._stored, self._family, self.config(), stored_layers)
+        if "prism.hadamard.version" in self._metadata:
+            raise ModelError(
+                f"{self.name} has weights that were rotated by a Hadamard transform, which is not "
+                "supported. Use another GGUF file of this model."
+            )
+        stored = join_factors(self._stored, own_names=self._family.names.inner)
+        return arrange(stored, self._family, self.config(), stored_layers)

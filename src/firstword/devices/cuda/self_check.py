@@ -78,6 +78,8 @@ class _Model:
         layout = layout or self._needs.layouts[-1]
         matrix = Matrix(f"matrix {len(self.weights.matrices)}", rows, columns=columns)
         panels = _noise(*panels_shape(layout, rows, columns))
+        if layout == "mxfp4":  # It reads single bytes as exponents, which must not overflow.
+            panels &= 0x7F
         self.weights.matrices[matrix] = PackedMatrix(layout, rows, columns, panels)
         return matrix
 

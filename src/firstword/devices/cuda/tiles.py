@@ -10,11 +10,16 @@ from firstword.devices.cuda.compiler import Kernel
 from firstword.devices.cuda.stages import FACTOR_BYTES, GROUP, SLICE_BYTES, divide_up, round_up
 from firstword.devices.cuda.structs import CONSTANTS
 from firstword.graph.caches import KVCache
-from firstword.graph.layouts import FLOAT_LAYOUTS, PANEL_ROWS, panels_shape
+from firstword.graph.layouts import (
+    FLOAT_LAYOUTS,
+    PANEL_ROWS,
+    bundle_columns,
+    panels_shape,
+    terms_per_group,
+)
 
 SPAN_TOKENS = CONSTANTS["kSpanTokens"]
 _LINE_BYTES = 64
-_TWO_TERM_LAYOUTS = "q4_offset", "q4k", "q6k"  # a group has an offset, or a second scale
 # Quantized tiles of at most so many rows go to thin_product.cu, with this many threads a panel.
 _THIN_ROWS, _THIN_PANEL_THREADS = 4, 128
 _KEY_GAPS_BYTES = 16 * 32  # between the pages in a chunk of keys
@@ -76,12 +81,12 @@ def _product_kernel(shared_bytes: int, layout: str, tile: ProductTile) -> Kernel
     is_float = layout in FLOAT_LAYOUTS
     # The gaps after lines keep a warp's loads in different banks. A stage holds whole bundles.
     line_stride = _LINE_BYTES if is_float else 80 if layout == "q8" else 96
-    slices = round_up(tile.slices, 2) if layout in ("q4k", "q6k") else tile.slices
+    slices = round_up(tile.slices, divide_up(bundle_columns(layout), SLICE_BYTES))
     columns = slices * (GROUP if is_float else SLICE_BYTES)
     lines = panels_shape(layout, PANEL_ROWS, columns)[1] // _LINE_BYTES
     stage_bytes = tile.panels * lines * line_stride
     stage_bytes += slices * tile.rows * (SLICE_BYTES + FACTOR_BYTES)
-    group_terms = 2 if layout in _TWO_TERM_LAYOUTS else 1
+    group_terms = terms_per_group(layout)
 
     def kernel(name: str, threads: int, other_bytes: int, **constants: int) -> Kernel:
         stages = max(2, (min(tile.ring_kib << 10, shared_bytes) - other_bytes) // stage_bytes)

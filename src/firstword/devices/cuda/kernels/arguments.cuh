@@ -11,7 +11,10 @@ constexpr int kLanes = 16;
 constexpr int kGroup = 32;
 constexpr int kSpanTokens = 256;
 
-enum class Layout { f32, f16, bf16, q8, q6k, q5, q4, q4_offset, q4k };
+// clang-format off
+enum class Layout { f32, f16, bf16, q8, q6k, q5, q4, q4_offset, q4k,
+                    q5_offset, q5k, q3k, q2k, iq4_nl, iq4_xs, mxfp4, table };
+// clang-format on
 enum class KVFormat { f16, q8, turbo4, turbo3 };
 enum class Activation { silu, gelu_tanh, gelu, sigmoid, relu };
 

@@ -142,7 +142,7 @@ FW_INLINE void stream(const Tile& tile, Stage (&ring)[kStages], Work work) {
 struct alignas(16) Terms {
   Run<float, 2> even, odd;
 };
-constexpr int kGroupTerms = Weights::kScalesPerGroup + Weights::kHasOffsets;
+constexpr int kGroupTerms = Weights::kScalesPerGroup * (Weights::kHasOffsets ? 2 : 1);
 
 // A thread's part of one group of x, for a multiplication of eight rows on the tensor cores.
 struct Octet {
@@ -173,13 +173,23 @@ struct Octet {
           return {as<float>(dot) - kStart,
                   weights.scales[half][row] * load<float>(factors[result])};
         };
-        add(half, result, Terms{term(0), term(1)});
+        add(half * kGroupTerms / Weights::kScalesPerGroup, result, Terms{term(0), term(1)});
+      }
+      FW_UNROLL for (int result = 0; result < kResults * Weights::kHasOffsets; ++result) {
+        const float sum = sum_of_part(half, result), (&offsets)[2] = weights.offsets[half];
+        add(2 * half + 1, result, Terms{{offsets[0], sum}, {offsets[1], sum}});
       }
     }
-    FW_UNROLL for (int result = 0; result < kResults * Weights::kHasOffsets; ++result) {
-      const float sum = load<float>(factors[result] + 16);
-      add(1, result, Terms{{weights.offsets[0], sum}, {weights.offsets[1], sum}});
-    }
+  }
+
+  // Returns the sum of the activations that share an offset. A row comes with the sums of whole
+  // groups. Those of halves are a product with ones, which the compiler computes only once.
+  FW_INLINE float sum_of_part(int half, int result) const {
+    if constexpr (Weights::kScalesPerGroup == 1) return load<float>(factors[result] + 16);
+    const uint32_t first = thread() % 4 < 2 ? 0x01010101u : 0, second = first ^ 0x01010101u;
+    int32_t sums[4];
+    mma(sums, {first, second, first, second}, codes.at, as<int>(kRounder));
+    return load<float>(factors[result]) * (as<float>(sums[2 * half + result]) - kRounder);
   }
 };
 
