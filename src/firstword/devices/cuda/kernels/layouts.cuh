@@ -43,10 +43,11 @@ FW_INLINE constexpr Bundle bundle_of(Layout layout) {
   }
 }
 
-using Levels = Run<uint32_t, 4>;  // sixteen signed bytes
+using WeightLevels = Run<uint32_t, 4>;  // sixteen signed bytes
 
 // Looks up the eight nibbles of a word. Those in the low halves of its bytes give `first`.
-FW_INLINE void look_up(const Levels& levels, uint32_t word, uint32_t& first, uint32_t& second) {
+FW_INLINE void look_up(const WeightLevels& levels, uint32_t word, uint32_t& first,
+                       uint32_t& second) {
   // A permutation reaches only eight bytes. So it takes one from each half of the levels, and each
   // nibble's top bit then chooses between those two.
   const uint32_t within = word & 0x77777777u, which = (word >> 1 & 0x44444444u) | 0x32103210u;
@@ -109,15 +110,15 @@ struct Panel {
   }
 
  private:
-  FW_INLINE static Levels levels_of(const uint8_t* header) {
+  FW_INLINE static WeightLevels levels_of(const uint8_t* header) {
     if constexpr (kCodes == Codes::iq4) return {0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u};
-    if constexpr (kCodes == Codes::table) return load<Levels>(header);
+    if constexpr (kCodes == Codes::table) return load<WeightLevels>(header);
     return {0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu};
   }
 
   FW_INLINE static void read_levels(const uint8_t* header, const uint8_t* lines, int eighth,
                                     Fragment& out) {
-    const Levels levels = levels_of(header);
+    const WeightLevels levels = levels_of(header);
     const Words words = load<Words>(lines + eighth * kLineStride);
     FW_UNROLL for (int row = 0; row < 2; ++row) {
       look_up(levels, words.at[row], out.codes[row], out.codes[2 + row]);
