@@ -9,6 +9,7 @@ import tokenizers
 
 from firstword.checkpoint.bpe import start_with_bos
 from firstword.checkpoint.checkpoint import Vocabulary
+from firstword.checkpoint.quantized import join_scales
 from firstword.checkpoint.safetensors import read_safetensors
 from firstword.checkpoint.source import Source
 from firstword.checkpoint.tekken import TEKKEN_ROLES, read_tekken
@@ -49,7 +50,7 @@ class Pretrained:
     def tensors(self) -> dict[str, StoredTensor]:
         if _ADAPTER in self._source.filenames():
             log.warning("%s also holds an adapter, which is not applied. %s", self.name, _MERGE)
-        return read_safetensors(self._source)
+        return join_scales(read_safetensors(self._source), self.config(), self.name)
 
     def vocabulary(self) -> Vocabulary:
         config = self._source.optional_json("tokenizer_config.json")
