@@ -5,18 +5,13 @@ The files are named, because a mirror of the hub may serve only those that a mod
 
 from huggingface_hub import hf_hub_download
 
-FILES = [
-    "config.json",
-    "generation_config.json",
-    "merges.txt",
-    "model.safetensors",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.json",
-]
+FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+OLDER = ["generation_config.json", "merges.txt", "vocab.json"]
 for repo, others in {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": ["special_tokens_map.json"],
-    "openai-community/gpt2": [],
+    "HuggingFaceTB/SmolLM2-135M-Instruct": [*OLDER, "special_tokens_map.json"],
+    "openai-community/gpt2": OLDER,
+    "ibm-granite/granite-4.0-350m": ["chat_template.jinja"],
+    "ibm-granite/granite-3.1-1b-a400m-instruct": [],
 }.items():
     for name in FILES + others:
         hf_hub_download(repo, name)

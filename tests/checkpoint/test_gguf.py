@@ -83,6 +83,24 @@ def test_a_float_file_gives_the_logits_of_its_original(tiny, tmp_path):
     assert mean_kl(their_logits(tiny, TOKENS), ours) < 1e-5
 
 
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "qwen2", "gemma4_text experts", "qwen3_5_text", "gpt_oss", "granitemoehybrid"],
+)
+def test_fused_queries_keys_and_values(tiny_of, tmp_path, family):
+    files = [convert(tiny_of(family), tmp_path / f"{x}.gguf", fuse_qkv=x) for x in (False, True)]
+    assert any("attn_qkv" in tensor.name for tensor in gguf.GGUFReader(files[1]).tensors)
+    assert_same_bits(*(our_logits(file, TOKENS) for file in files))
+
+
+@pytest.mark.parametrize("positions", ["rope", "nope"])
+def test_a_granite_4_of_attention_alone_is_declared_as_granite(tmp_path, positions):
+    settings = {"layer_types": ["full_attention"] * 3, "position_embedding_type": positions}
+    save_tiny("granitemoehybrid", tmp_path, num_local_experts=0, **settings)
+    ours = our_logits(convert(tmp_path, tmp_path / "model.gguf", family="granite"), TOKENS)
+    assert mean_kl(their_logits(tmp_path, TOKENS), ours) < 1e-5
+
+
 @pytest.mark.parametrize("kind", [Type.F16, Type.BF16], ids=lambda kind: kind.name)
 def test_half_floats_and_biases(tmp_path, kind):
     dtype = {Type.F16: "float16", Type.BF16: "bfloat16"}[kind]

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from firstword import LLM, ModelError
 from support.checkpoints import SMOL, copy_of, edit_json, save_tiny
-from support.logits import assert_same_bits, our_logits, random_tokens
+from support.logits import assert_same_bits, mean_kl, our_logits, random_tokens, their_logits
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +44,19 @@ def test_tied_embeddings_with_and_without_a_stored_head(tmp_path):
     assert_same_bits(our_logits(tmp_path, TOKENS), expected)
     edit_tensors(tmp_path, {"model.embed_tokens.weight": None})
     assert_same_bits(our_logits(tmp_path, TOKENS), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(tmp_path, family):
+    save_tiny(family, tmp_path, tie_word_embeddings=True)
+    tensors, tied = load_file(tmp_path / "model.safetensors"), our_logits(tmp_path, TOKENS)
+    table = next(x for name, x in tensors.items() if "embed_tokens" in name or "wte" in name)
+    edit_tensors(tmp_path, {"lm_head.weight": table})
+    assert_same_bits(our_logits(tmp_path, TOKENS), tied)
+    table[-1] *= -3  # as when only a new token's row was trained
+    edit_tensors(tmp_path, {"lm_head.weight": table})
+    ours, theirs = our_logits(tmp_path, TOKENS, weights="full"), their_logits(tmp_path, TOKENS)
+    assert mean_kl(theirs, ours) < 1e-5 < 1e-2 < mean_kl(theirs, tied)
 
 
 @pytest.mark.parametrize(

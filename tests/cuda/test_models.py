@@ -4,20 +4,11 @@ import numpy as np
 import pytest
 from twins import assert_same_floats
 
-from support.checkpoints import FAMILIES, SMOL
+from support.checkpoints import FAMILIES, SMOL, format_cases
 from support.commands import require
 from support.logits import our_logits, random_tokens
 
 pytestmark = pytest.mark.slow
-
-WEIGHTS = ("full", "q8", "q4")
-KV_CACHES = ("f16", "q8", "turbo4", "turbo3", "q8/turbo4", "turbo3/f16")
-# Each family in each weight format, with the KV formats in turn.
-CASES = [
-    (family, weights, KV_CACHES[(i + 2 * j + i // 6) % 6])
-    for i, family in enumerate(FAMILIES)
-    for j, weights in enumerate(WEIGHTS)
-]
 
 
 @pytest.fixture
@@ -31,7 +22,7 @@ def compare(some_gpu, cache_dir):
     return compare
 
 
-@pytest.mark.parametrize(("family", "weights", "kv_cache"), CASES)
+@pytest.mark.parametrize(("family", "weights", "kv_cache"), format_cases(FAMILIES))
 def test_a_family(compare, tiny_of, family, weights, kv_cache):
     """The prompt is longer than any of the tiny models' windows."""
     compare(tiny_of(family), random_tokens(75), (73, 1, 1), weights=weights, kv_cache=kv_cache)

@@ -148,7 +148,7 @@ def test_rope(bench, pairs, start):
         (6, 2, 80, 600, 256, 0.1),
         (7, 1, 20, 600, 4, 30.0),  # one position takes all the weight
         (71, 1, 8, 40, 3, 0.0),
-        (2, 1, 512, 270, 100, 0.05),
+        (2, 1, 576, 270, 100, 0.05),
     ],
 )
 def test_attention(bench, heads, kv_heads, head_dim, rows, chunk, scale):

@@ -24,6 +24,7 @@ from support.serving import serving
 from support.waiting import wait_until
 
 PROMPT = random_tokens(300)
+RECURRENT = "qwen3_5_text", "granitemoehybrid", "lfm3"
 WHOLE_HIT = 288
 KV_FORMATS = ["f16", "q8", "turbo4", "turbo3", "q8/turbo4"]
 
@@ -62,14 +63,14 @@ def start(tiny_llama, tmp_path):
 
 
 @pytest.mark.parametrize("kv_cache", KV_FORMATS)
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "deepseek_v3", *RECURRENT])
 def test_a_hit_after_a_restart_has_the_same_bits(start, tiny_of, family, kv_cache):
     options = {"model": tiny_of(family), "kv_cache": kv_cache}
     expected, _ = start(disk_cache=None, **options)
     assert not start.files()
     assert start(**options) == (expected, 0)
     # A recurrent model leaves its snapshot a block before the prompt's last edge.
-    assert start(**options) == (expected, WHOLE_HIT - 16 * (family == "qwen3_5_text"))
+    assert start(**options) == (expected, WHOLE_HIT - 16 * (family in RECURRENT))
 
     next_turn = PROMPT + expected[0] + random_tokens(30, seed=5)
     answer, cached = start(prompt=next_turn, **options)

@@ -5,7 +5,7 @@ import pytest
 
 from firstword import LLM, SamplingParams
 from firstword.devices.cpu.isa import runnable_isas
-from support.checkpoints import FAMILIES, SMOL
+from support.checkpoints import FAMILIES, KV_CACHES, SMOL, WEIGHTS, format_cases
 from support.logits import (
     FOREIGN_TEXT,
     assert_no_block_is_held,
@@ -21,18 +21,9 @@ from support.logits import (
 pytestmark = pytest.mark.slow
 
 TOKENS = random_tokens(800)  # four attention spans
-WEIGHTS, KV_CACHES = (
-    ("full", "q8", "q4"),
-    ("f16", "q8", "turbo4", "turbo3", "q8/turbo4", "turbo3/f16"),
-)
-# Each family in each weight format, with the KV formats in turn. Llama also has the other three.
 CASES = [
     *(("llama", WEIGHTS[i % 3], kv_cache) for i, kv_cache in enumerate(KV_CACHES)),
-    *(
-        (family, weights, KV_CACHES[(i + 2 * j) % 6])
-        for i, family in enumerate(list(FAMILIES)[1:])
-        for j, weights in enumerate(WEIGHTS)
-    ),
+    *format_cases(list(FAMILIES)[1:]),
 ]
 
 

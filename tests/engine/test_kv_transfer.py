@@ -23,7 +23,9 @@ def answer(llm, prompt, **settings):
 
 
 @pytest.mark.parametrize("prompt_logprobs", [None, 2])
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "gemma3_text", "qwen3_5_text", "lfm3", "deepseek_v3"]
+)
 def test_the_decoder_computes_only_the_end_of_a_prompt(
     tiny_of, family, prompt_logprobs, monkeypatch
 ):

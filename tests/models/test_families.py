@@ -6,11 +6,22 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 from firstword import LLM, ModelError, SamplingParams
+from firstword.graph.ops import attention
 from firstword.graph.tracer import trace
 from firstword.models import build_model, text_settings
-from support.checkpoints import add_tokenizer, copy_of, edit_json, randomize, save_tiny, tiny_config
+from support.checkpoints import (
+    RELATIVES,
+    add_tokenizer,
+    copy_of,
+    edit_json,
+    randomize,
+    respell_as_published,
+    save_tiny,
+    tiny_config,
+)
 from support.logits import (
     assert_same_bits,
     engine_of,
@@ -42,6 +53,9 @@ QWEN_TOWER = {
         ("gemma3", "gemma3_text", TOWER),
         ("gemma4", "gemma4_text", TOWER | {"num_key_value_heads": 2, "head_dim": 8}),
         ("mistral3", "mistral", TOWER | {"model_type": "pixtral"}),
+        ("mistral3", "ministral3", TOWER | {"model_type": "pixtral"}),
+        ("qwen3_vl", "qwen3_vl_text", QWEN_TOWER),
+        ("qwen3_vl_moe", "qwen3_vl_moe_text", QWEN_TOWER),
         ("qwen3_5", "qwen3_5_text", QWEN_TOWER),
         ("qwen3_5_moe", "qwen3_5_moe_text", QWEN_TOWER),
     ],
@@ -68,7 +82,10 @@ def test_a_multimodal_checkpoint_runs_its_text_model(
     assert mean_kl(theirs, ours) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family",
+    ["mixtral", "qwen3_moe", "granitemoehybrid", "nemotron_h experts", "lfm2_moe", "deepseek_v3"],
+)
 def test_experts_stacked_or_one_by_one(tiny_of, family, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_of(family))
     model.save_pretrained(tmp_path, save_original_format=False)
@@ -126,6 +143,65 @@ def test_the_published_spellings(tiny_of, tmp_path, family, drop, published):
     assert_same_bits(our_logits(folder, TOKENS), our_logits(tiny_of(family), TOKENS))
 
 
+@pytest.mark.parametrize("family", ["granitemoehybrid", "gpt_oss", "deepseek_v3", *RELATIVES])
+def test_the_published_spellings_of_later_families(tiny_of, tmp_path, family):
+    folder = respell_as_published(copy_of(tiny_of(family), tmp_path))
+    assert_same_bits(our_logits(folder, TOKENS), our_logits(tiny_of(family), TOKENS))
+
+
+def test_experts_that_are_stored_transposed(tmp_path):
+    """Qwen3-VL's are published so, and transformers saves them the other way."""
+    config = transformers.AutoConfig.for_model(
+        "qwen3_vl_moe", text_config=tiny_config("qwen3_vl_moe_text"), vision_config=QWEN_TOWER
+    )
+    model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(tmp_path, save_original_format=False)
+    expected, path = our_logits(add_tokenizer(tmp_path), TOKENS), tmp_path / "model.safetensors"
+    tensors = load_file(path)
+    swapped = {name: x.mT.copy() for name, x in tensors.items() if ".experts." in name}
+    assert swapped["model.language_model.layers.0.mlp.experts.down_proj"].shape == (7, 41, 78)
+    save_file(tensors | swapped, path)
+    assert_same_bits(our_logits(tmp_path, TOKENS), expected)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+def test_layers_for_multi_token_prediction_are_ignored(tiny_of, tmp_path, family):
+    path = copy_of(tiny_of(family), tmp_path) / "model.safetensors"
+    tensors = load_file(path)
+    extra = {name.replace("layers.1.", "layers.2."): x for name, x in tensors.items()}
+    save_file(tensors | extra | {"model.layers.2.eh_proj.weight": np.ones(4, np.float32)}, path)
+    assert_same_bits(our_logits(path.parent, TOKENS), our_logits(tiny_of(family), TOKENS))
+    edit_json(path.parent / "config.json", num_nextn_predict_layers=0)
+    with pytest.raises(ModelError, match="no place"):
+        LLM(path.parent)
+
+
+def test_latent_attention_caches_only_the_compressed_vector(tmp_path):
+    save_tiny("deepseek_v3", tmp_path, kv_lora_rank=512, qk_rope_head_dim=64)
+    with LLM(tmp_path) as llm:
+        assert llm._service.setup.kv_bytes_per_token == 2 * (512 + 64) * 2  # layers, floats, f16
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2", "deepseek_v3"])
+def test_compressed_caches_respect_sinks_caps_and_latent_values(tiny_of, monkeypatch, family):
+    """With rounding taken away, the rotations and statistics must cancel out."""
+    monkeypatch.setattr(attention, "_as_stored", lambda heads, _: heads)
+    options = {"weights": "full", "backend": "reference", "kv_cache": "turbo4/q8"}
+    ours = our_logits(tiny_of(family), TOKENS, **options)
+    np.testing.assert_allclose(ours, their_logits(tiny_of(family), TOKENS), atol=1e-3)
+
+
+@pytest.mark.parametrize("trained", [{}, {"original_max_position_embeddings": 1024}])
+def test_yarn_added_to_a_config_extends_its_context(tiny_of, tmp_path, trained):
+    folder = copy_of(tiny_of("qwen2"), tmp_path)
+    scaling = {"type": "yarn", "factor": 4.0} | trained
+    edit_json(folder / "config.json", ["rope_parameters"], rope_theta=1e4, rope_scaling=scaling)
+    with LLM(folder) as llm:
+        assert llm._service.setup.max_context == 4096
+    tokens = random_tokens(1100)
+    assert mean_kl(their_logits(folder, tokens), our_logits(folder, tokens, weights="full")) < 1e-5
+
+
 def test_longrope_follows_the_context_limit_and_not_the_text(tiny_of):
     phi, tokens = tiny_of("phi3"), TOKENS[:32]
     short = our_logits(phi, tokens, weights="full", max_context=32)
@@ -134,7 +210,7 @@ def test_longrope_follows_the_context_limit_and_not_the_text(tiny_of):
     assert mean_kl(their_logits(phi, TOKENS)[:32], long) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "qwen3_5_text", "lfm3"])
 @pytest.mark.parametrize("drops_reasoning", [False, True])
 def test_a_second_turn_computes_little_more_than_its_new_tokens(
     tiny_of, tmp_path, family, drops_reasoning
@@ -186,7 +262,9 @@ def test_a_long_text_in_less_memory_than_its_kv_would_take(tmp_path, family):
     assert len(tight.token_ids) == 100
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text", "gemma4_text"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "qwen3_5_moe_text", "gemma4_text", "granitemoehybrid", "deepseek_v3"]
+)
 def test_quantized_weights_stay_close(tiny_of, family):
     theirs = their_logits(tiny_of(family), TOKENS)
     q8, q4 = (mean_kl(theirs, our_logits(tiny_of(family), TOKENS, weights=w)) for w in ("q8", "q4"))
@@ -215,7 +293,19 @@ def test_fp8_tensors_are_refused_even_if_the_config_is_silent(tmp_path):
 @pytest.mark.parametrize("bad", [None, 0, -1, 1.5, "x", [], [7], {"a": 1}, 1 << 30])
 @pytest.mark.parametrize(
     "family",
-    ["phi3", "gemma3_text", "gemma4_text", "gemma4_text experts", "qwen3_5_moe_text", "smollm3"],
+    [
+        "phi3",
+        "gemma3_text",
+        "gemma4_text",
+        "gemma4_text experts",
+        "qwen3_5_moe_text",
+        "smollm3",
+        "granitemoehybrid",
+        "gpt_oss",
+        "lfm3",
+        "deepseek_v3",
+        *RELATIVES,
+    ],
 )
 def test_any_damaged_setting_runs_or_is_refused(tiny_of, family, bad):
     config = json.loads((tiny_of(family) / "config.json").read_text())

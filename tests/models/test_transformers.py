@@ -7,7 +7,7 @@ import transformers
 
 from firstword import LLM, SamplingParams
 from firstword.graph.ops import attention
-from support.checkpoints import GPT2, SMOL, edit_json, save_tiny
+from support.checkpoints import GPT2, GRANITES, SMOL, edit_json, save_tiny
 from support.logits import (
     FOREIGN_TEXT,
     log_softmax,
@@ -57,6 +57,14 @@ class TestRealModels:
                 )
             assert result.token_ids == theirs[0, -64:].tolist()
             assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("model", GRANITES)
+def test_real_granites(model):
+    tokens = foreign_tokens(model, 150)
+    ours = our_logits(model, tokens, weights="full", kv_memory="512tokens")
+    assert mean_kl(their_logits(model, tokens), ours) < 1e-4
+    their_model.cache_clear()  # the larger one takes 5 GB
 
 
 def test_q8_stays_close():

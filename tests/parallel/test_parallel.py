@@ -16,7 +16,7 @@ import pytest
 
 from firstword import LLM, EngineError, ModelError, OptionError, SamplingParams
 from firstword.parallel import cluster, launch, mpi_job
-from support.checkpoints import FAMILIES, SMOL, copy_of
+from support.checkpoints import FAMILIES, RELATIVES, SMOL, copy_of
 from support.commands import FIRSTWORD, require
 from support.hosts import ADDRESSES, ip, two_hosts
 from support.logits import drawn_logits, random_tokens, wait_for_release
@@ -108,8 +108,9 @@ def test_a_layout_gives_the_bits_of_one_process(tiny_of, layout, weights):
     assert not any(map(is_alive, ranks))
 
 
-@pytest.mark.parametrize("family", list(FAMILIES)[1:])
+@pytest.mark.parametrize("family", [name for name in list(FAMILIES)[1:] if name not in RELATIVES])
 def test_every_family_can_be_split(tiny_of, family):
+    """graph/test_shares.py splits the relatives too, without starting processes."""
     stages = 1 if family == "gemma4_text" else 2  # all its layers share KV
     with LLM(tiny_of(family), tensor_parallel=2, pipeline_parallel=stages) as llm:
         assert answers(llm) == alone(tiny_of(family))

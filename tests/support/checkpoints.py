@@ -9,7 +9,10 @@ from tokenizers import decoders, pre_tokenizers, processors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+GRANITES = "ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCAB = 301
+WEIGHTS = "full", "q8", "q4"
+KV_CACHES = "f16", "q8", "turbo4", "turbo3", "q8/turbo4", "turbo3/f16"
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -208,6 +211,16 @@ _OTHERS = {
     | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 3, 3]}},
 }
 _OTHERS["qwen3_vl_moe_text"] = _OTHERS["qwen3_vl_text"] | _EXPERTS
+
+
+def format_cases(families):
+    """Pairs each family with each weight format, or a relative with one. KV formats take turns."""
+    return [
+        (family, weights, KV_CACHES[(i + 2 * j + i // 6) % 6])
+        for i, family in enumerate(families)
+        for j, weights in enumerate(WEIGHTS)
+        if family not in RELATIVES or j == i % 3
+    ]
 
 
 def tiny_tokenizer():

@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-from collections import defaultdict
 from pathlib import Path
 
 import gguf
@@ -12,6 +11,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from support.gguf_settings import add_settings
+from support.gguf_tensors import converted_tensors, with_fused_qkv
 
 Type = gguf.GGMLQuantizationType
 
@@ -39,32 +39,46 @@ def random_blocks(kind, rows, columns):
 
 
 ARCHITECTURES = {
+    "deepseek_v3": "deepseek2",
+    "glm4_moe": "glm4moe",
+    "glm4_moe_lite": "deepseek2",
+    "gpt_oss": "gpt-oss",
+    "granitemoehybrid": "granitehybrid",
+    "granitemoeshared": "granitemoe",
+    "lfm2_moe": "lfm2moe",
+    "ministral3": "mistral3",
     "mistral": "llama",
     "mixtral": "llama",
+    "olmo3": "olmo2",
     "qwen3_moe": "qwen3moe",
+    "qwen3_next": "qwen3next",
     "qwen3_5": "qwen35",
     "qwen3_5_moe": "qwen35moe",
 }
+# These architectures take their tensors' names from another's map.
+_NAMED_AS = {"nemotron_h": "nemotron_h_moe", "lfm3": "lfm2"}
 
 
-def convert(folder, path, encode=None, edit=None, **writer_options):
+def convert(folder, path, encode=None, edit=None, *, family=None, fuse_qkv=False, **writer_options):
     """`encode(name, floats)` gives a matrix's (data, type); by default it stays f32.
 
     benchmarks/gguf_families.py puts the same checkpoints through llama.cpp's own converter.
     """
     config = json.loads((Path(folder) / "config.json").read_text())
-    family = config["model_type"].removesuffix("_text")
-    family = ARCHITECTURES.get(family, family)
+    model_type = config["model_type"].removesuffix("_text")
+    family = family or ARCHITECTURES.get(model_type, model_type)
     writer = gguf.GGUFWriter(path, family, **writer_options)
     layers = add_settings(writer, config)
     _add_tokenizer(writer, Path(folder))
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
-    names = gguf.get_tensor_name_map(architecture, layers)
-    for name, values in _stacked(load_file(Path(folder) / "model.safetensors")):
-        values = np.ascontiguousarray(_rearranged(name, values.astype(np.float32), family, config))
-        for old, new in _SPELLINGS.items():
+    by_name = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
+    names, tensors = gguf.get_tensor_name_map(by_name[_NAMED_AS.get(family, family)], layers), {}
+    stored = load_file(Path(folder) / "model.safetensors")
+    for name, values in converted_tensors(stored, family, config):
+        for old, new in (_LFM3_SPELLINGS * (family == "lfm3")) + list(_SPELLINGS.items()):
             name = re.sub(old, new, name)
-        name = name if name.startswith("blk.") else names.get_name(name, (".weight", ".bias"))
+        is_named = name.startswith(("blk.", "output_norm."))
+        tensors[name if is_named else names.get_name(name, (".weight", ".bias"))] = values
+    for name, values in (with_fused_qkv(tensors) if fuse_qkv else tensors).items():
         data, kind = encode(name, values) if encode and values.ndim > 1 else (values, None)
         writer.add_tensor(name, data, raw_dtype=kind)
     if edit:
@@ -82,43 +96,17 @@ _SPELLINGS = {
     r".*\.(\d+)\.router\.scale": r"blk.\1.ffn_gate_inp.scale",
     r".*\.(\d+)\.router\.per_expert_scale": r"blk.\1.ffn_down_exps.scale",
     r"model\.(layers\.\d+)\.block_sparse_moe\.experts": r"\1.feed_forward.experts",
-    r"(experts\.\w+)$": r"\1.weight",
+    r"model\.(layers\.\d+\.feed_forward\.experts)": r"\1",
+    r"backbone\.(layers\.\d+)\.mixer\.experts": r"model.\1.mlp.experts",
+    r"(experts\.\w+|sinks)$": r"\1.weight",
+    r".*\.(\d+)\..*(correction|expert)_bias$": r"blk.\1.exp_probs_b.bias",
 }
-
-
-def _stacked(tensors):
-    experts = defaultdict(dict)
-    for name, values in tensors.items():
-        name = name.replace("language_model.", "")
-        if match := re.fullmatch(r"(.*experts)\.(\d+)(.*)", name):
-            experts[match[1] + match[3]][int(match[2])] = values
-        else:
-            yield name, values
-    for name, each in experts.items():
-        yield name, np.stack([each[index] for index in sorted(each)])
-
-
-def _rearranged(name, values, family, config):
-    if family == "gpt2" and ".c_" in name:
-        return values.T
-    if family in ("llama", "granite", "smollm3") and re.search("[qk]_proj", name):
-        heads = config["num_attention_heads" if "q_proj" in name else "num_key_value_heads"]
-        return (
-            values.reshape(heads, 2, len(values) // heads // 2, -1)
-            .swapaxes(1, 2)
-            .reshape(values.shape)
-        )
-    if "linear_attn" in name and ".norm" not in name:
-        values = -np.exp(values) if "A_log" in name else values.squeeze()
-        keys, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
-        values = values.T if "out_proj" in name else values
-        first = 2 * keys * config["linear_key_head_dim"] if re.search("qkv|conv1d", name) else 0
-        own = values[first:]
-        tiled = own.reshape(keys, heads // keys, -1).swapaxes(0, 1).reshape(own.shape)
-        values = np.concatenate([values[:first], tiled])
-        return values.T if "out_proj" in name else values
-    shifted = family.startswith(("gemma3", "qwen35")) and "linear_attn" not in name
-    return values + 1 if shifted and name.endswith("norm.weight") else values
+_LFM3_SPELLINGS = [
+    (r".*\.(\d+)\.self_attn\.g(ate)?_proj", r"blk.\1.attn_gate"),
+    (r".*\.(\d+)\.post_operator_norm", r"blk.\1.post_attention_norm"),
+    (r".*\.(\d+)\.post_ffn_norm", r"blk.\1.post_ffw_norm"),
+    ("model.embedding_norm", "output_norm"),
+]
 
 
 def _add_tokenizer(writer, folder):

@@ -14,6 +14,7 @@ from firstword.models.layers import Chain, Layer
 # These bound the work of reading a config. What can really run is for the device to say.
 MAX_LAYERS = 1024
 MAX_HEAD_DIM = 4096
+HEAD_NAME = "lm_head.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +36,12 @@ class Decoder:
 
     @property
     def head(self) -> Matrix:
-        own = Matrix("lm_head.weight", self.vocab_size, columns=self.embedding.columns)
+        own = Matrix(HEAD_NAME, self.vocab_size, columns=self.embedding.columns)
         return self.embedding if self.tied else own
 
     @property
     def naming(self) -> Naming:
-        aliases = {self.embedding.name: "lm_head.weight"} if self.tied else {}
+        aliases = {self.embedding.name: HEAD_NAME} if self.tied else {}
         return Naming(self.optional_prefix, aliases, self.unused_tensors, self.rules)
 
     def forward(self, ops: Ops) -> Value:

@@ -99,8 +99,8 @@ class LatentParts:
             rows: Sequence[int] = range(plain_rows, plain_rows + self._rotary_dim)
             if self._parts.config.flag("rope_interleave", True):  # neighbours turn together
                 rows = [*rows[::2], *rows[1::2]]
-            parts = {plain: [range(plain_rows)], rotary: [rows]}
-            return SplitRows(projection, plain_rows + self._rotary_dim, parts)
+            period = plain_rows + self._rotary_dim
+            return SplitRows(projection, period, {plain: [range(plain_rows)], rotary: [rows]})
 
         query = "q_b_proj" if self._parts.config.get("q_lora_rank") else "q_proj"
         return (

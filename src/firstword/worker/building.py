@@ -35,7 +35,8 @@ class WeightSource(Protocol):
         """The smallest layouts that the weights could turn out to have, from the config alone."""
 
     @property
-    def layouts(self) -> Mapping[Matrix, str]: ...
+    def layouts(self) -> Mapping[Matrix, str]:
+        """The weights may prove the config wrong, so asking for these may replace `graph`."""
 
     @property
     def fingerprint(self) -> Fingerprint: ...
@@ -114,7 +115,10 @@ def build_runner(
     who = f"Each rank of {source.name}" if rank else source.name
     # The first check comes before the download, which asking for the real layouts starts.
     require_room(who, packed_bytes(layouts_in(graph, source.smallest_layouts)), left, options)
-    weight_bytes = packed_bytes(layouts_in(graph, source.layouts))
+    from_config, layouts = source.graph, source.layouts
+    if source.graph is not from_config:
+        return build_runner(source, options, rewrite, rank)
+    weight_bytes = packed_bytes(layouts_in(graph, layouts))
     require_room(who, weight_bytes, left, options)
     left -= weight_bytes
 

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -43,6 +43,7 @@ from firstword.worker.fingerprint import (
     digest_contents,
 )
 from firstword.worker.resources import resources
+from firstword.worker.tied_head import has_own_head
 
 log = logging.getLogger("firstword")
 
@@ -81,12 +82,19 @@ class WeightLoader:
 
     @cached_property
     def _tensors(self) -> dict[Weight, StoredTensor]:
-        stored, naming = self._checkpoint.tensors(), self._model.naming
-        return match_tensors(self.graph.weights, stored, naming, self._checkpoint.name)
+        stored, model = self._checkpoint.tensors(), self._model
+        tensors = match_tensors(self.graph.weights, stored, model.naming, self.name)
+        if has_own_head(model, tensors[model.embedding], stored, self.store, self.name):
+            log.info("%s has an output layer of its own, though its config ties it.", self.name)
+            self._model = replace(model, tied=False)
+            self.graph = trace(self._model.forward)
+            return match_tensors(self.graph.weights, stored, self._model.naming, self.name)
+        return tensors
 
     @cached_property
     def layouts(self) -> dict[Matrix, str]:
-        return packing.choose_layouts(self.graph, lambda m: self._tensors[m].type, self._format)
+        tensors = self._tensors  # Reading them may replace the graph.
+        return packing.choose_layouts(self.graph, lambda m: tensors[m].type, self._format)
 
     @cached_property
     def _first_rows(self) -> str:
