@@ -15,6 +15,16 @@ from support.checkpoints import save_tiny
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", "[TOOL_CALLS]"]
 MARKERS += ["[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call>", "<tool_call|>", '<|"|>']
 MARKERS += ["<|channel>", "<channel|>"]
+# These are spelled out, and not taken from the dialects, so that a misspelling there shows.
+MORE_MARKERS = """<arg_key> </arg_key> <arg_value> </arg_value> <|tool_call|> <TOOLCALL> </TOOLCALL>
+<|tool_call_start|> <|tool_call_end|> <function_calls> </function_calls> <|tool_call_begin|>
+<|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_argument_begin|> <|start|>
+<|channel|> <|constrain|> <|message|> <|end|> <|return|> <|call|>""".split()  # noqa: SIM905
+DEEPSEEK = {
+    words: "<\uff5ctool\u2581" + words.replace(" ", "\u2581") + "\uff5c>"
+    for words in ("calls begin", "call begin", "sep", "call end", "calls end")
+}
+ALL_MARKERS = [*MARKERS, *MORE_MARKERS, *DEEPSEEK.values()]
 
 TRIP = {
     "type": "object",
@@ -57,6 +67,20 @@ def save_actor(folder, control):
     saved = json.loads(tokenizer.to_str())
     saved["pre_tokenizer"]["prepend_scheme"] = "never"
     (folder / "tokenizer.json").write_text(json.dumps(saved))
+    return folder
+
+
+def save_byte_actor(folder, markers=(), control=True):
+    """Has a byte-level tokenizer, as most families do, with a token for each of these markers."""
+    save_tiny("llama", folder, vocab_size=320, max_position_embeddings=16384)
+    pieces = ["<unk>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(pieces[:3])
+    (tokenizer.add_special_tokens if control else tokenizer.add_tokens)(list(markers))
+    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 

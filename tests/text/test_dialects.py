@@ -1,7 +1,9 @@
 """Tool calls and reasoning in each family's way of writing them."""
 
+import ast
 import json
 import random
+import time
 
 import jsonschema
 import pytest
@@ -11,8 +13,9 @@ from hypothesis import strategies as st
 from firstword import LLM, SamplingParams
 from firstword.structured.tools import read_tools
 from firstword.text import dialects
+from firstword.text.channels import CHANNELS
 from firstword.text.parser import AnswerFormat, Parser, Thinking, whole_calls
-from support.acting import ARGUMENTS, MARKERS, TOOLS, save_actor, saying
+from support.acting import ALL_MARKERS, ARGUMENTS, DEEPSEEK, MARKERS, TOOLS, save_actor, saying
 from support.checkpoints import TEMPLATE
 
 pytestmark = pytest.mark.slow
@@ -25,6 +28,14 @@ XML = "".join(
 GEMMA = (
     'city:~Tromsø "N"\n{a}\\~,days:3,note:~12~,pets:true,stops:[{km:1.5,name:~a,b]~},{}],unit:~7~'
 )
+GLM = "".join(
+    f"<arg_key>{key}</arg_key><arg_value>{value if isinstance(value, str) else json.dumps(value)}"
+    "</arg_value>"
+    for key, value in ARGUMENTS.items()
+)
+PYTHON = ", ".join(f"{key}={value!r}" for key, value in ARGUMENTS.items())
+BEGIN, CALL, SEP, END_CALL, END = DEEPSEEK.values()
+KIMI = "<|tool_call_begin|>functions.{}<|tool_call_argument_begin|>{}<|tool_call_end|>"
 # What gives a dialect away in a template; a call with arguments; and how a second one follows.
 SPOKEN = {
     "hermes": (
@@ -59,14 +70,85 @@ SPOKEN = {
         f"<|tool_call>call:trip{{{GEMMA}}}<tool_call|>".replace("~", '<|"|>'),
         "<|tool_call>call:now{}<tool_call|>",
     ),
+    "glm": (
+        "<tool_call><arg_key>",
+        f"<tool_call>trip{GLM}</tool_call>",
+        "<tool_call>now</tool_call>",
+    ),
+    "granite 3": (
+        "<|start_of_role|><|tool_call|>",
+        f'<|tool_call|>[{{"name": "trip", "arguments": {JSON}}}',
+        ', {"name": "now", "arguments": {}}]',
+    ),
+    "nemotron": (
+        "<TOOLCALL>",
+        f'<TOOLCALL>[{{"name": "trip", "arguments": {JSON}}}',
+        ', {"name": "now", "arguments": {}}]</TOOLCALL>',
+    ),
+    "lfm2": (
+        "<|tool_call_start|>",
+        f"<|tool_call_start|>[trip({PYTHON})",
+        ", now()]<|tool_call_end|>",
+    ),
+    "olmo 3": (
+        "<function_calls><|im_start|>environment",
+        f"<function_calls>trip({PYTHON})",
+        "\nnow()</function_calls>",
+    ),
+    "deepseek v3": (
+        f"{BEGIN}```json",
+        f"{BEGIN}{CALL}function{SEP}trip\n```json\n{JSON}\n```{END_CALL}",
+        f"\n{CALL}function{SEP}now\n```json\n{{}}\n```{END_CALL}{END}",
+    ),
+    "deepseek v3.1": (
+        BEGIN,
+        f"{BEGIN}{CALL}trip{SEP}{JSON}{END_CALL}",
+        f"{CALL}now{SEP}{{}}{END_CALL}{END}",
+    ),
+    "kimi": (
+        "<|tool_calls_section_begin|>",
+        "<|tool_calls_section_begin|>" + KIMI.format("trip:0", JSON),
+        KIMI.format("now:1", "{}") + "<|tool_calls_section_end|>",
+    ),
 }
+HARMONY = AnswerFormat(
+    dialect=dialects.detect("<|channel|>analysis<|message|>"),
+    tools=read_tools(SamplingParams(tools=TOOLS, parallel_tool_calls=False)),
+    channels=CHANNELS,
+)
+NEXT = "<|end|><|start|>assistant"
+THOUGHT = f"<|channel|>analysis<|message|>Hm. <b>{NEXT}"
+TRIP = [(0, "trip", JSON)]
+# An answer in Harmony, and the content and the calls that it holds after its thought.
+MESSAGES = [
+    (f"{THOUGHT}<|channel|>final<|message|> to=functions.now <|return|>", " to=functions.now ", []),
+    (f"{THOUGHT} to=functions.trip<|channel|>commentary json<|message|>{JSON}<|call|>", "", TRIP),
+    (
+        f"{THOUGHT}<|channel|>commentary<|message|>Wait.{NEXT}"
+        f"<|channel|>commentary to=functions.trip <|constrain|>json<|message|>{JSON}<|call|>",
+        "Wait.",
+        TRIP,
+    ),
+    (
+        f"<|channel|>commentary to=assistant{THOUGHT}<|channel|>commentary<|message|>A{NEXT}"
+        "<|channel|>final <|constrain|>JSON<|message|>json",
+        "A\n\njson",
+        [],
+    ),
+    (f"{THOUGHT}<|channel|>final Hello.", " Hello.", []),
+    (f"{THOUGHT}<|channel|>analysis to=functions.other <|message|>{{}}", "other {}", []),
+]
 THINK = Thinking("<think>", "</think>")
 HI = [{"role": "user", "content": "Hi"}]
 
 
 def parse(name, pieces):
     tools = read_tools(SamplingParams(tools=TOOLS))
-    parser = Parser(AnswerFormat(THINK, False, dialects.detect(SPOKEN[name][0]), tools))
+    return parse_as(AnswerFormat(THINK, False, dialects.detect(SPOKEN[name][0]), tools), pieces)
+
+
+def parse_as(answer_format, pieces):
+    parser = Parser(answer_format)
     for piece in pieces:
         parser.feed(piece)
     parser.end()
@@ -90,9 +172,10 @@ def test_a_parser_gives_the_same_however_its_input_is_cut(name):
 @given(data=st.data())
 def test_damaged_calls_are_also_read_the_same_and_leak_no_marker(name, data):
     text = "<think>a</think>b " + "".join(SPOKEN[name][1:])
+    markers = [marker for marker in ALL_MARKERS if marker in text or marker in MARKERS]
     for _ in range(data.draw(st.integers(0, 3))):
         at, length = data.draw(st.integers(0, len(text))), data.draw(st.sampled_from([0, 1, 300]))
-        junk = data.draw(st.sampled_from([*MARKERS, *'"\\{}[], \n', ""]))
+        junk = data.draw(st.sampled_from([*markers, *"'\"\\{}[](), \n", ""]))
         text = text[:at] + junk + text[at + length :]
     whole = parse(name, [text])
     assert parse(name, text) == whole
@@ -107,6 +190,16 @@ def test_damaged_calls_are_also_read_the_same_and_leak_no_marker(name, data):
         ("hermes", '<tool_call>{"name":"now","arguments":"{}"}', "", [(0, "now", "{}")]),
         ("hermes", '<tool_call>{"name":"other"}</tool_call>', '{"name":"other"}', []),
         ("hermes", "a < b <tool\n", "a < b <tool\n", []),
+        (
+            "lfm2",
+            "<|tool_call_start|>[now( a = None ,b=[ ] )]",
+            "",
+            [(0, "now", '{"a": null, "b": []}')],
+        ),
+        ("lfm2", "<|tool_call_start|>[other(a=1)]<|tool_call_end|>", "[other(a=1)]", []),
+        ("olmo 3", "<function_calls>I call none.</function_calls>", "I call none.", []),
+        ("glm", "<tool_call>now is the time", "now is the time", []),
+        ("nemotron", "Write <TOOLCALL> first.", "Write first.", []),
         ("llama", '{"name": "Ada", "parameters": 1}', '{"name": "Ada", "parameters": 1}', []),
         ("llama", ' {"city": "Oslo"}', ' {"city": "Oslo"}', []),
     ],
@@ -120,6 +213,73 @@ def test_a_call_that_is_cut_short_is_never_content(name):
     text = SPOKEN[name][1]
     for end in range(len(dialects.detect(SPOKEN[name][0]).opener), len(text)):
         assert parse(name, [text[:end]])[1] == ""
+
+
+@pytest.mark.parametrize(("text", "content", "calls"), MESSAGES)
+def test_harmony_gives_the_same_however_its_input_is_cut(text, content, calls):
+    for pieces in [list(text), *((text[:cut], text[cut:]) for cut in range(len(text)))]:
+        assert parse_as(HARMONY, pieces) == ("Hm. <b>", content, calls)
+
+
+def test_harmonys_headers_are_never_content_when_cut_short():
+    text = MESSAGES[1][0].removesuffix("<|call|>")
+    assert {parse_as(HARMONY, [text[:end]])[1] for end in range(len(text))} == {""}
+
+
+WORDS = ["analysis", "final", "json", "to=", "{}", "a", "<|"]
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                *CHANNELS.markers,
+                *WORDS,
+                " ",
+                " to=functions.now",
+            ]
+        )
+    )
+)
+def test_any_harmony_is_read_the_same_and_leaks_no_marker(parts):
+    whole = parse_as(HARMONY, ["".join(parts)])
+    assert parse_as(HARMONY, "".join(parts)) == whole
+    assert not any(marker in whole[1] for marker in CHANNELS.markers)
+
+
+TEXT = st.text("a'\"\\/,)]<\n\t\x00\x7f\xe9\u2028\U0001f600", max_size=6)
+JSON_VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@given(JSON_VALUES, st.sampled_from([repr, ascii, json.dumps]))
+def test_pythonic_values_are_read_as_python_and_json_write_them(value, spell):
+    [(_, _, arguments)] = parse("olmo 3", f"<function_calls>now(a={spell(value)})")[2]
+    assert json.loads(arguments) == {"a": value}
+
+
+@pytest.mark.filterwarnings("ignore:.*invalid escape")
+def test_pythonic_escapes_mean_what_they_do_in_python():
+    literal = r"'\a\b\f\v\0\101\1019\x41\d\ " + "\\\n'"
+    [(_, _, arguments)] = parse("olmo 3", f"<function_calls>now(a={literal})")[2]
+    assert json.loads(arguments) == {"a": ast.literal_eval(literal)}
+
+
+def test_parsing_takes_linear_time():
+    def seconds(count):
+        text = f"<function_calls>now(a={[chr(10)] * count})</function_calls>" * 2
+        start = time.process_time()
+        assert len(parse("olmo 3", [text])[2]) == 2
+        return time.process_time() - start
+
+    assert seconds(8000) < 24 * seconds(1000)
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["control tokens", "plain text"])
@@ -148,8 +308,13 @@ def act(llm, text, **settings):
     return result
 
 
+# This actor's tokenizer takes a character of DeepSeek's markers for a space, so only the actor of
+# test_families.py can say them.
+SAYABLE = [name for name in SPOKEN if "deepseek" not in name]
+
+
 @pytest.mark.parametrize("choice", ["auto", "required"])
-@pytest.mark.parametrize("name", SPOKEN)
+@pytest.mark.parametrize("name", SAYABLE)
 def test_the_grammar_accepts_the_dialect(open_with, name, choice):
     with open_with(SPOKEN[name][0] + "<think>") as llm:
         text = "<think>Hm</think>\n\n" + "".join(SPOKEN[name][1:])
@@ -158,7 +323,7 @@ def test_the_grammar_accepts_the_dialect(open_with, name, choice):
     assert (result.reasoning, result.text, result.finish_reason) == ("Hm", "", "tool_calls")
 
 
-@pytest.mark.parametrize("name", SPOKEN)
+@pytest.mark.parametrize("name", SAYABLE)
 def test_a_random_model_is_made_to_call(open_with, name):
     rng = random.Random(0)
     schema = {

@@ -9,7 +9,7 @@ from firstword.request import SamplingParams
 from firstword.structured.grammars import Compiler, regex_rule
 from firstword.structured.guide import Guide, Phase, Transition
 from firstword.structured.lark import Lark, either
-from firstword.structured.protocols import AnswerSyntax, ByteTokenizer
+from firstword.structured.protocols import AnswerSyntax, ByteTokenizer, ChannelSyntax
 from firstword.structured.schema import check_size, loosened, prepared, read_schema
 from firstword.structured.tools import Tool
 from firstword.structured.vocabulary import GrammarVocabulary
@@ -50,10 +50,13 @@ class _PhaseBuilder:
 
     def first_phase(self, params: SamplingParams, syntax: AnswerSyntax) -> Phase:
         """Returns the phase in which an answer starts. A constraint does not bind reasoning."""
-        thinking = syntax.thinking
+        thinking, channels = syntax.thinking, syntax.channels
+        if channels and not _is_bound(syntax):
+            return self._header_phase(params, syntax, channels)
         if not thinking:
             return self._answer_phase(params, syntax)
-        answer = self._answer_phase(params, syntax, prefix=_AFTER_THINKING)
+        prefix = self._lark(syntax).markup(channels.next_message) if channels else _AFTER_THINKING
+        answer = self._answer_phase(params, syntax, prefix=prefix)
         # If a grammar binds the answer, the model may not stop before it has reached it.
         banned = self._vocabulary.eos_ids if answer.grammar else []
         reasoning = Phase(transitions=[self._transition(thinking.closer, answer)], banned=banned)
@@ -61,8 +64,35 @@ class _PhaseBuilder:
             return reasoning
         # The model chooses whether to reason first or to answer at once.
         to_reasoning = replace(self._transition(thinking.opener, reasoning), at_start=True)
-        start = self._answer_phase(params, syntax, alternative=thinking.opener)
+        openers = list(dict.fromkeys([thinking.opener, thinking.lead + thinking.opener]))
+        start = self._answer_phase(params, syntax, alternatives=openers)
         return replace(start, transitions=[to_reasoning, *start.transitions])
+
+    def _header_phase(
+        self, params: SamplingParams, syntax: AnswerSyntax, channels: ChannelSyntax
+    ) -> Phase:
+        """Returns the phase in which a message begins, in an answer of any number of messages.
+
+        The grammar binds each header and a call's arguments. Other messages are free text.
+        """
+        headers = [channels.preamble, *channels.finals]
+        if syntax.thinking:
+            headers.append(syntax.thinking.opener)
+        from_text: list[Transition] = []  # it is filled last, since it closes the circle
+        text = Phase(transitions=from_text)
+        header = replace(
+            self._constrained_phase(params, syntax, prefix="", alternatives=headers),
+            transitions=[Transition(each.encode(), text, at_start=True) for each in headers],
+        )
+        lark = self._lark(syntax)
+        between = replace(
+            self._compiled(
+                lark.document(f"({lark.markup(channels.next_message)})?"), None, "tools"
+            ),
+            transitions=[Transition(channels.next_message.encode(), header)],
+        )
+        from_text.append(self._transition(channels.end, between))
+        return header
 
     def _compiled(self, lark: str, client_grammar: str | None, param: str) -> Phase:
         self.longest_chars = max(self.longest_chars, len(lark) + len(client_grammar or ""))
@@ -74,16 +104,20 @@ class _PhaseBuilder:
         return Transition(marker.encode(), to)
 
     def _answer_phase(
-        self, params: SamplingParams, syntax: AnswerSyntax, prefix: str = "", alternative: str = ""
+        self,
+        params: SamplingParams,
+        syntax: AnswerSyntax,
+        prefix: str = "",
+        alternatives: Sequence[str] = (),
     ) -> Phase:
         """Returns the phase in which content or tool calls begin.
 
         If a grammar binds that phase, it starts with the Lark expression `prefix`, and it also
-        accepts the marker `alternative` in place of the whole answer.
+        accepts any of the markers `alternatives` in place of the whole answer.
         """
         tools, dialect = syntax.tools, syntax.dialect
-        if syntax.constrained or (tools and tools.required):
-            return self._constrained_phase(params, syntax, prefix=prefix, alternative=alternative)
+        if _is_bound(syntax):
+            return self._constrained_phase(params, syntax, prefix=prefix, alternatives=alternatives)
         assert tools and dialect
         if not tools.allowed:
             *_, last = self._tokenizer.encode(dialect.opener, add_special_tokens=False)
@@ -94,23 +128,25 @@ class _PhaseBuilder:
         return Phase(transitions=[self._transition(dialect.opener, calls)])
 
     def _constrained_phase(
-        self, params: SamplingParams, syntax: AnswerSyntax, *, prefix: str, alternative: str
+        self,
+        params: SamplingParams,
+        syntax: AnswerSyntax,
+        *,
+        prefix: str,
+        alternatives: Sequence[str],
     ) -> Phase:
         """Returns a phase that allows only content which meets the constraint, or tool calls."""
         tools, dialect, lark = syntax.tools, syntax.dialect, self._lark(syntax)
         options, param, client_grammar = [], "tools", None
         if syntax.constrained and not (tools and tools.required):
             param, client_grammar = str(params._constraint), params.grammar
-            options.append(_content(lark, params))
+            header = either(map(lark.markup, syntax.channels.finals)) if syntax.channels else ""
+            options.append(f"{header} {_content(lark, params)}")
         if tools and dialect and tools.allowed:
-            opener = f"({lark.markup(dialect.opener)})"
-            if dialect.bare:
-                opener += "?"
-            calls = dialect.grammar(lark, self._enforceable(syntax, tools.allowed), tools.parallel)
-            options.append(f"{opener} {calls}")
-        start = f"{prefix} {either(options)}"
-        if alternative:
-            start += f" | {lark.markup(alternative)}"
+            enforceable = self._enforceable(syntax, tools.allowed)
+            options.append(dialect.grammar_from_start(lark, enforceable, tools.parallel))
+        answers = [f"{prefix} {either(options)}"] if options else []
+        start = " | ".join([*answers, *map(lark.markup, alternatives)])
         return self._compiled(lark.document(start), client_grammar, param)
 
     def _lark(self, syntax: AnswerSyntax) -> Lark:
@@ -145,6 +181,11 @@ class _PhaseBuilder:
                 return [replace(looser, schema={"type": "object"})]
             return self._enforceable(syntax, [looser])
         return tools
+
+
+def _is_bound(syntax: AnswerSyntax) -> bool:
+    """Returns whether the answer must meet a constraint or make a call."""
+    return syntax.constrained or bool(syntax.tools and syntax.tools.required)
 
 
 def _content(lark: Lark, params: SamplingParams) -> str:

@@ -92,7 +92,7 @@ class Guide:
             self._matcher.consume_token(token)
             self._check(self._matcher)
         data, transitions = self._vocabulary.tokens[token], self._phase.transitions
-        if token not in self._vocabulary.hidden or any(data == t.marker for t in transitions):
+        if token not in self._vocabulary.hidden or any(data in t.marker for t in transitions):
             self._tail = (self._tail + data)[-_TAIL_BYTES:]
         for transition in transitions:
             marker = transition.marker

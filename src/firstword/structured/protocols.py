@@ -22,7 +22,7 @@ class ByteTokenizer(Protocol):
 
 
 class ThinkingMarkers(Protocol):
-    """The markers around a model's reasoning. `text.parser.Thinking` has them."""
+    """The markers around a model's reasoning. `text.thinking.Thinking` has them."""
 
     @property
     def opener(self) -> str: ...
@@ -30,14 +30,27 @@ class ThinkingMarkers(Protocol):
     @property
     def closer(self) -> str: ...
 
+    @property
+    def lead(self) -> str: ...
+
+
+class ChannelSyntax(Protocol):
+    """The headers of an answer's messages. `text.channels.Channels` documents each member."""
+
+    end: str
+    next_message: str
+    preamble: str
+    finals: tuple[str, ...]
+
 
 class CallSyntax(Protocol):
     """How a model writes tool calls. `text.dialects.dialect.Dialect` documents each member."""
 
     opener: str
-    bare: bool
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str: ...
+
+    def grammar_from_start(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str: ...
 
 
 class AnswerSyntax(Protocol):
@@ -48,6 +61,9 @@ class AnswerSyntax(Protocol):
 
     @property
     def starts_thinking(self) -> bool: ...
+
+    @property
+    def channels(self) -> ChannelSyntax | None: ...
 
     @property
     def dialect(self) -> CallSyntax | None: ...

@@ -137,6 +137,17 @@ def _intersection(a: Schema, b: Schema) -> Schema | None:
     return merged
 
 
+def standalone(part: Schema, root: Schema) -> Schema:
+    """Returns a copy of a subschema that compiles alone, as it holds all that it refers to."""
+    copy: Schema = json.loads(json.dumps(part))
+    if any("$ref" in node for node in nodes(copy)):
+        copy["$defs"] = {"whole": json.loads(json.dumps(root))}
+        for node in nodes(copy):
+            if str(node.get("$ref")).startswith("#"):
+                node["$ref"] = "#/$defs/whole" + node["$ref"][1:]
+    return copy
+
+
 def loosened(schema: Schema) -> Schema:
     """Returns a copy without the keywords that most often fail to compile."""
     copy: Schema = json.loads(json.dumps(schema))

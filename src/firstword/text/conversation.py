@@ -1,36 +1,21 @@
 """Finds out how a chat template handles tools and reasoning, and fills in what it lacks."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from firstword.errors import RequestError
-from firstword.structured.tools import ToolUse
-from firstword.text import dialects
+from firstword.structured.tools import Tool, ToolUse
+from firstword.text import dialects, history, thinking
+from firstword.text.channels import CHANNELS
 from firstword.text.dialects.dialect import Dialect
-from firstword.text.dialects.hermes import Hermes
-from firstword.text.parser import AnswerFormat, Thinking
+from firstword.text.dialects.hermes import Hermes, teaching
+from firstword.text.messages import Messages, Spliced
+from firstword.text.parser import AnswerFormat
 from firstword.text.template import ChatTemplate
+from firstword.text.tokenizer import Tokenizer
 
-Messages = list[dict[str, Any]]
-
-_THINKING = (
-    Thinking("<|channel>", "<channel|>", label="thought"),
-    Thinking("[THINK]", "[/THINK]"),
-    Thinking("<think>", "</think>"),
-)
-_INSTRUCTIONS = """You can call these functions:
-<tools>
-{tools}
-</tools>
-
-To call one, write its name and its arguments as JSON between these tags:
-<tool_call>
-{{"name": "function name", "arguments": {{"argument name": "value"}}}}
-</tool_call>
-Its result will come back to you between <tool_response> tags."""
 _PROBE = "probe_a1b"
 _USER = {"role": "user", "content": "?"}
 
@@ -38,11 +23,10 @@ _USER = {"role": "user", "content": "?"}
 class Conversation:
     """Adapts chats to one template. A model without a tool dialect is instructed in Hermes's."""
 
-    def __init__(self, template: ChatTemplate, named_tokens: Mapping[str, str]) -> None:
-        self._template, self._named = template, named_tokens
-        self._thinking = next(
-            (t for t in _THINKING if t.closer in template.text or t.opener in template.text), None
-        )
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self._template, self._tokenizer = template, tokenizer
+        self._thinking = thinking.detect(template.text)
+        self._channels = CHANNELS if self._thinking is thinking.ANALYSIS else None
 
     @property
     def dialect(self) -> Dialect:
@@ -51,91 +35,152 @@ class Conversation:
     def compose(
         self, messages: Messages, tools: ToolUse | None, effort: str | None
     ) -> tuple[Messages, dict[str, Any]]:
-        """Returns the messages and the variables to render the template with."""
+        """Returns the messages and the variables to render the template with.
+
+        The messages may be changed in place, and may come to hold Spliced strings.
+        """
         variables: dict[str, Any] = {}
         if effort:
             thinks = effort not in ("none", "minimal")
-            variables = {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
-        declarations = [tool.declaration for tool in tools.shown] if tools else []
-        needs_instructions = bool(declarations) and not self._native_dialect
+            level = self._channels.effort(effort) if self._channels else effort
+            variables = {"reasoning_effort": level, "enable_thinking": thinks, "thinking": thinks}
+        shown = tools.shown if tools else []
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
-            shown = self._renders_calls and not needs_instructions
-            messages = self.dialect.adapt(messages) if shown else _as_plain_text(messages)
-        if needs_instructions:
-            messages = self._with_instructions(messages, declarations)
-        elif declarations:
-            variables["tools"] = declarations
+            messages = self._with_earlier_calls(messages, offers_tools=bool(shown))
+        if shown and self._native_dialect and self._lists_tools:
+            variables["tools"] = [self.dialect.declare(tool) for tool in shown]
+        elif shown:
+            messages = self._with_instructions(messages, shown)
+        if messages[0]["role"] == "system" and self._refuses_system_role:
+            messages = history.without_system_role(messages)
+        if any("reasoning_content" in message for message in messages) and self._give_reasoning:
+            messages = self._give_reasoning(messages)
         return messages, variables
 
-    def opened_by(self, prompt: str) -> Thinking | None:
-        """Returns the reasoning markers if the prompt ends by opening the reasoning."""
-        thinking, end = self._thinking, prompt[-100:].rstrip()
-        opened = thinking and end.removesuffix(thinking.label).endswith(thinking.opener)
-        return thinking if opened else None
+    def without_reasoning(self, prompt: str) -> str:
+        """Ends the reasoning in the prompt, for templates that have no switch to turn it off."""
+        if self._channels and prompt.endswith(self._channels.next_message):
+            return prompt + self._channels.no_reasoning
+        if self._thinking and self._opens_reasoning(prompt):
+            return f"{prompt}\n{self._thinking.closer}\n\n"
+        return prompt
 
     def answer_format(self, prompt: str, tools: ToolUse | None, constrained: bool) -> AnswerFormat:
         """Returns what the answer to a rendered prompt may consist of."""
-        thinking, starts = self._thinking, self.opened_by(prompt) is not None
+        markers = self._thinking
+        if markers and markers.is_prose and markers.opener not in prompt:
+            markers = None
         has_grammar = constrained or (tools and tools.required)
-        if thinking and has_grammar and prompt[-100:].rstrip().endswith(thinking.closer):
-            thinking = None  # the prompt has closed it, so the grammar need not allow it
+        if markers and has_grammar:
+            closed = self._channels.no_reasoning if self._channels else markers.closer
+            if prompt[-100:].rstrip().endswith(closed):
+                markers = None  # the prompt has closed it, so the grammar need not allow it
         if tools:
             tools = replace(tools, parallel=tools.parallel and self.dialect.parallel)
         return AnswerFormat(
-            thinking=thinking,
-            starts_thinking=starts,
+            thinking=markers,
+            starts_thinking=self._opens_reasoning(prompt),
             dialect=self.dialect if tools else None,
             tools=tools,
             constrained=constrained,
+            channels=self._channels,
         )
 
-    def _with_instructions(self, messages: Messages, declarations: list[Any]) -> Messages:
+    def _opens_reasoning(self, prompt: str) -> bool:
+        markers, end = self._thinking, prompt[-100:].rstrip()
+        return bool(markers and end.removesuffix(markers.label).endswith(markers.opener))
+
+    def _with_earlier_calls(self, messages: Messages, offers_tools: bool) -> Messages:
+        """Puts earlier calls and their results into a form that reaches the prompt."""
+        native = self._native_dialect
+        if (native or not offers_tools) and self._renders_calls:
+            return self.dialect.adapt(messages)
+        if native and self._renders_calls_given_as_text:
+            return history.with_arguments_as_text(native.adapt(messages))
+        if native and native.write([]):
+            return history.with_calls_in_content(native.adapt(messages), native)
+        return history.as_plain_text(messages)
+
+    def _with_instructions(self, messages: Messages, tools: Sequence[Tool]) -> Messages:
         """Describes the tools in the system message, or in the first if the template has none."""
-        lines = (json.dumps(each["function"], ensure_ascii=False) for each in declarations)
-        text, first = _INSTRUCTIONS.format(tools="\n".join(lines)), messages[0]
+        fields, first = (
+            self.dialect.instructions(tools) or {"content": teaching(tools)},
+            messages[0],
+        )
         if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{text}"}, *messages[1:]]
-        if self._renders_probe([{"role": "system", "content": _PROBE}, _USER]):
-            return [{"role": "system", "content": text}, *messages]
-        return [first | {"content": f"{text}\n\n{first['content']}"}, *messages[1:]]
+            content = Spliced([first["content"], "\n\n", fields["content"]])
+            return [first | fields | {"content": content}, *messages[1:]]
+        if _PROBE in self._with_system_role:
+            return [{"role": "system", **fields}, *messages]
+        content = Spliced([fields["content"], "\n\n", first["content"]])
+        return [first | {"content": content}, *messages[1:]]
 
     @cached_property
     def _native_dialect(self) -> Dialect | None:
-        """The template's own dialect, provided that the template also lists the tools."""
+        """The template's own dialect, provided that the tools can be offered in it."""
+        dialect = dialects.detect(self._template.text)
+        if dialect is None or self._lists_tools:
+            return dialect
+        # Models that were distilled from DeepSeek's have its template, but not its tokens.
+        if dialect.needs_own_tokens and not self._is_one_token(dialect.opener):
+            return None
+        return dialect if dialect.instructions([]) else None
+
+    def _is_one_token(self, text: str) -> bool:
+        *_, last = self._tokenizer.encode(text, add_special_tokens=False)
+        return self._tokenizer.token_bytes(last) == text.encode()
+
+    @cached_property
+    def _lists_tools(self) -> bool:
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "?"}}}
         function = {"name": _PROBE, "description": "?", "parameters": parameters}
-        shown = self._renders_probe([_USER], tools=[{"type": "function", "function": function}])
-        return dialects.detect(self._template.text) if shown else None
+        return _PROBE in self._try([_USER], tools=[{"type": "function", "function": function}])
 
     @cached_property
     def _renders_calls(self) -> bool:
         """Whether the template writes out the tool calls of earlier turns."""
-        function = {"name": _PROBE, "arguments": {"x": "y"}}
-        call = {"id": "a1b2c3d4e", "type": "function", "function": function}
-        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
-        return self._renders_probe([_USER, turn]) or self._renders_probe([turn])
+        user, turn, result = self.dialect.adapt(_round_of_calls(_PROBE))
+        chats = [user, turn], [turn], [user, turn, result]
+        return any(_PROBE in self._try(chat) for chat in chats)
 
-    def _renders_probe(self, messages: Messages, **variables: object) -> bool:
-        """Returns whether the probe string in these inputs reaches the rendered prompt."""
+    @cached_property
+    def _renders_calls_given_as_text(self) -> bool:
+        """Whether it does so once their arguments are JSON text, as DeepSeek's templates need."""
+        return _PROBE in self._try(history.with_arguments_as_text(_round_of_calls(_PROBE)))
+
+    @cached_property
+    def _give_reasoning(self) -> Callable[[Messages], Messages] | None:
+        """The rewrite for a template that reads reasoning, but not from `reasoning_content`."""
+
+        def chat() -> Messages:
+            return _round_of_calls("f", reasoning_content=_PROBE)
+
+        if not self._thinking or _PROBE in self._try(chat()):
+            return None
+        rewrites = history.with_reasoning_as_thinking, history.with_reasoning_as_part
+        expected = self._thinking.opener + _PROBE
+        return next((each for each in rewrites if expected in self._try(each(chat()))), None)
+
+    @cached_property
+    def _with_system_role(self) -> str:
+        """The prompt for a chat that has a system message."""
+        return self._try([{"role": "system", "content": _PROBE}, _USER])
+
+    @cached_property
+    def _refuses_system_role(self) -> bool:
+        return not self._with_system_role and bool(self._try([_USER]))
+
+    def _try(self, messages: Messages, **variables: object) -> str:
+        """Returns the prompt for these inputs, which is empty if the template refuses them."""
         try:
-            return _PROBE in self._template.render(messages, {**self._named, **variables})
+            return self._template.render(messages, {**self._tokenizer.named, **variables})
         except RequestError:
-            return False
+            return ""
 
 
-def _as_plain_text(messages: Messages) -> Messages:
-    """Rewrites tool calls as part of their turn's content, and tool results as user turns."""
-    plain: Messages = []
-    for before, message in zip([_USER, *messages], messages, strict=False):
-        parts = [message["content"]]
-        if message["role"] == "tool":
-            parts = [f"<tool_response>\n{message['content']}\n</tool_response>"]
-        for call in message.get("tool_calls", ()):
-            fields = {key: call["function"].get(key) for key in ("name", "arguments")}
-            parts.append(f"<tool_call>\n{json.dumps(fields, ensure_ascii=False)}\n</tool_call>")
-        role = "user" if message["role"] == "tool" else message["role"]
-        if before["role"] == "tool" and role == "user":
-            parts.insert(0, plain.pop()["content"])
-        kept = {key: value for key, value in message.items() if key != "tool_calls"}
-        plain.append(kept | {"role": role, "content": "\n".join(filter(None, parts))})
-    return plain
+def _round_of_calls(name: str, **fields: str) -> Messages:
+    """Returns a chat in which the assistant has called one function and has its result."""
+    function = {"name": name, "arguments": {"x": "y"}}
+    call = {"id": "a1b2c3d4e", "type": "function", "function": function}
+    turn = {"role": "assistant", "content": "", "tool_calls": [call], **fields}
+    return [_USER, turn, {"role": "tool", "tool_call_id": call["id"], "content": "?"}]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from firstword.errors import RequestError
@@ -10,10 +11,25 @@ from firstword.text.json_size import structure_bytes
 
 MAX_MESSAGES = 20_000
 Message = Mapping[str, Any]
+Messages = list[dict[str, Any]]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def normalize(messages: object, require_room: Callable[[int], None]) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class Markup:
+    """Text of our own in a message. Unlike a client's text, it can spell control tokens."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Spliced:
+    """A string in a message whose parts are kept apart, because only some of them are Markup."""
+
+    parts: Sequence["str | Markup | Spliced"]
+
+
+def normalize(messages: object, require_room: Callable[[int], None]) -> Messages:
     """`require_room` is told how much memory the calls' parsed arguments take, and may raise."""
     parsed_bytes = 0
 
@@ -83,7 +99,14 @@ def _tool_call(call: object, where: str, parse: Callable[[str], object]) -> dict
 
 
 def map_strings(value: Any, function: Callable[[str], str]) -> Any:
-    """Returns a copy of a JSON value with `function` applied to every string, keys included."""
+    """Returns a copy of a JSON value with `function` applied to every string, keys included.
+
+    Markup is spared, and the parts of a Spliced string are joined.
+    """
+    if isinstance(value, Markup):
+        return value.text
+    if isinstance(value, Spliced):
+        return "".join(map_strings(part, function) for part in value.parts)
     if isinstance(value, str):
         return function(value)
     if isinstance(value, Mapping):

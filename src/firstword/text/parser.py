@@ -6,18 +6,13 @@ from dataclasses import dataclass, replace
 from firstword.request import ToolCall
 from firstword.structured.schema import Schema
 from firstword.structured.tools import ToolUse
+from firstword.text.channels import Channels
 from firstword.text.detokenizer import start_of_partial
 from firstword.text.dialects.dialect import Dialect
 from firstword.text.reader import SPACE, MalformedError, Reader, Wait
+from firstword.text.thinking import Thinking
 
-
-@dataclass(frozen=True)
-class Thinking:
-    """The markers that a model writes around its reasoning."""
-
-    opener: str
-    closer: str
-    label: str = ""  # a word after the opener that is not part of the reasoning
+_BETWEEN_MESSAGES = "\n\n"
 
 
 @dataclass(frozen=True)
@@ -29,10 +24,13 @@ class AnswerFormat:
     dialect: Dialect | None = None
     tools: ToolUse | None = None
     constrained: bool = False  # a grammar binds the content, so markers in it are plain data
+    channels: Channels | None = None  # the answer is a series of messages, each with a header
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The strings that give the answer its structure, and so are not content."""
+        if self.channels:
+            return self.channels.markers
         reasoning = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
         return reasoning + (self.dialect.markers if self.dialect else ())
 
@@ -56,7 +54,8 @@ class Parser:
         self._parallel = bool(tools and tools.parallel)
         self._lacks_arguments = False
         self._content_tail = ""  # the last few characters of the content
-        self._steps = self._read()
+        channels = answer_format.channels
+        self._steps = self._read_messages(channels) if channels else self._read()
 
     def feed(self, text: str) -> None:
         self._reader.text += text
@@ -88,39 +87,79 @@ class Parser:
     def _read(self) -> Wait[None]:
         reader, answer_format = self._reader, self._answer_format
         dialect = answer_format.dialect
+        tags: tuple[str, ...] = ()
         if answer_format.thinking:
-            yield from self._read_reasoning(answer_format.thinking)
+            tags = yield from self._read_reasoning(answer_format.thinking)
         if dialect and (yield from reader.accept(dialect.opener)):
             yield from self._read_calls(dialect)
         elif dialect and dialect.bare:
             required = bool(answer_format.tools and answer_format.tools.required)
             yield from self._read_calls(dialect, is_surely_call=required)
-        markers = () if answer_format.constrained and not self.calls else answer_format.markers
-        trim = SPACE if dialect and markers else ""
-        while not self.finished:
-            marker = yield from reader.until(markers, self._add_content, trim)
-            if marker is None:
-                return
-            tail = self._content_tail
-            if any(start_of_partial(tail, each) < len(tail) for each in markers):
-                # Without a space, the text around a dropped marker could join into a new one.
-                self._add_content(" ")
+        is_data = answer_format.constrained and not self.calls
+        markers = () if is_data else answer_format.markers + tags
+        trim = SPACE if (dialect or tags) and markers else ""
+        while not self.finished and (marker := (yield from self._read_content(markers, trim))):
             if dialect and marker == dialect.opener:
                 yield from self._read_calls(dialect)
+
+    def _read_messages(self, channels: Channels) -> Wait[None]:
+        """Reads an answer in which each message's header says what the message is."""
+        reader, dialect = self._reader, self._answer_format.dialect
+        markers = () if self._answer_format.constrained else channels.markers
+        while not self.finished and (yield from reader.peek()):
+            kind, before = (yield from channels.read_header(reader)), len(self.calls)
+            if kind == "call" and dialect:
+                yield from self._read_calls(dialect)
+            if len(self.calls) > before:  # a call that failed is read again as content
+                continue
+            if not (yield from reader.peek()):
+                return
+            if kind == "reasoning":
+                if self.reasoning:
+                    self.reasoning.append(_BETWEEN_MESSAGES)
+                self.is_thinking = True
+                yield from reader.until([channels.end], self.reasoning.append)
+                self.is_thinking = False
+                continue
+            if self._content_tail:
+                self._add_content(_BETWEEN_MESSAGES)
+            while (yield from self._read_content(markers)) not in (channels.end, None):
+                pass
+
+    def _read_content(self, markers: tuple[str, ...], trim: str = "") -> Wait[str | None]:
+        """Reads content up to the next marker and returns that marker, or None at the end."""
+        marker = yield from self._reader.until(markers, self._add_content, trim)
+        tail = self._content_tail
+        if marker and any(start_of_partial(tail, each) < len(tail) for each in markers):
+            # Without a space, the text around a dropped marker could join into a new one.
+            self._add_content(" ")
+        return marker
 
     def _add_content(self, text: str) -> None:
         self.content.append(text)
         self._content_tail = (self._content_tail + text)[-32:]
 
-    def _read_reasoning(self, thinking: Thinking) -> Wait[None]:
-        reader = self._reader
-        if self.is_thinking or (yield from reader.accept(thinking.opener)):
-            self.is_thinking = True
-            yield from reader.accept(thinking.label, after="")
+    def _read_reasoning(self, thinking: Thinking) -> Wait[tuple[str, ...]]:
+        """Reads any reasoning, and returns the markers that close the content after it."""
+        reader, is_free = self._reader, not self._answer_format.constrained
+        if is_free:
+            yield from reader.skip(thinking.lead)
+        if not (self.is_thinking or (yield from reader.accept(thinking.opener))):
+            return ()
+        self.is_thinking = True
+        yield from reader.accept(thinking.label, after="")
+        yield from reader.skip()
+        yield from reader.until([thinking.closer], self.reasoning.append, trim=SPACE)
+        self.is_thinking = False
+        yield from reader.skip(SPACE if thinking.is_prose and is_free else "\n")
+        if (
+            is_free
+            and thinking.content_tags
+            and (yield from reader.accept(thinking.content_tags[0]))
+        ):
             yield from reader.skip()
-            yield from reader.until([thinking.closer], self.reasoning.append, trim=SPACE)
-            self.is_thinking = False
-            yield from reader.skip("\n")
+            return thinking.content_tags[1:]
+        return ()
 
     def _read_calls(self, dialect: Dialect, is_surely_call: bool = True) -> Wait[None]:
         """Reads the tool calls that start at the reader's position.

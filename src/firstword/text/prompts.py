@@ -117,7 +117,7 @@ class PromptBuilder:
 
     @cached_property
     def _conversation(self) -> Conversation | None:
-        return Conversation(self.template, self.tokenizer.named) if self.template else None
+        return Conversation(self.template, self.tokenizer) if self.template else None
 
     def _encode_chat(
         self,
@@ -138,10 +138,8 @@ class PromptBuilder:
             nonlocal text
             named = {**self.tokenizer.named, **map_strings(variables, escape)}
             text = template.render(map_strings(messages, escape), named)
-            thinking = conversation.opened_by(text)
-            # Some templates open the reasoning even when it is turned off, so close it at once.
-            if thinking and variables.get("enable_thinking") is False:
-                text += f"\n{thinking.closer}\n\n"
+            if variables.get("enable_thinking") is False:
+                text = conversation.without_reasoning(text)
             self._check(text, "messages", require_room)
             return text
 

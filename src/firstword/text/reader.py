@@ -6,6 +6,7 @@ the same result wherever its input was split.
 
 import json
 import re
+import string
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ Wait = Generator[None, None, T]
 Emit = Callable[[str], object]
 SPACE = " \t\r\n"
 _JSON_PUNCTUATION = re.compile(r'\\.?|["{}\[\]]', re.DOTALL)
+_NAME_CHARACTERS = string.ascii_letters + string.digits + "_.:/-"
 
 
 class MalformedError(Exception):
@@ -46,13 +48,17 @@ class Reader:
         start = self.at
         yield from self.skip(after)
         for option in options:
-            while not self.ended and _is_proper_prefix(self.text[self.at :], option):
+            while not self.ended and self.ends_within(option):
                 yield
             if self.text.startswith(option, self.at):
                 self.at += len(option)
                 return option
         self.at = start
         return None
+
+    def ends_within(self, option: str) -> bool:
+        """Returns whether the text that is left is the start of `option`, but not all of it."""
+        return len(self.text) - self.at < len(option) and option.startswith(self.text[self.at :])
 
     def accept_closer(self, marker: str) -> Wait[None]:
         """Reads a closing marker, which may be missing or cut short by the end of the text."""
@@ -70,18 +76,21 @@ class Reader:
 
         Characters of `trim` that directly precede the marker are dropped.
         """
+        pattern = re.compile("|".join(map(re.escape, sorted(markers))) or "(?!)")
         while True:
-            rest = self.text[self.at :]
-            found = [(start, marker) for marker in markers if (start := rest.find(marker)) >= 0]
-            end, marker = min(found, default=(len(rest), ""))
+            found = pattern.search(self.text, self.at)
+            end, marker = (found.start(), found[0]) if found else (len(self.text), "")
             if not self.ended:
-                partial = min((start_of_partial(rest, m) for m in markers), default=end)
+                starts = (start_of_partial(self.text, each, self.at) for each in markers)
+                partial = min(starts, default=end)
                 end, marker = (partial, "") if partial <= end else (end, marker)
-            text = rest[:end] if self.ended and not marker else rest[:end].rstrip(trim)
+            text = self.text[self.at : end]
+            if marker or not self.ended:
+                text = text.rstrip(trim)
             if text:
                 emit(text)
             if marker or self.ended:
-                self.at += end + len(marker)
+                self.at = end + len(marker)
                 return marker or None
             self.at += len(text)
             yield
@@ -93,10 +102,24 @@ class Reader:
             raise MalformedError
         return "".join(parts), end
 
+    def take(self, characters: str, limit: int) -> Wait[str]:
+        """Reads and returns a run of these characters, of `limit` at most."""
+        start = self.at
+        while self.at - start < limit and (found := (yield from self.peek())):
+            if found not in characters:
+                break
+            self.at += 1
+        return self.text[start : self.at]
+
+    def name(self) -> Wait[str]:
+        """Reads the characters that a tool's name may have, after any whitespace."""
+        yield from self.skip()
+        return (yield from self.take(_NAME_CHARACTERS, limit=256))
+
     def scalar(self) -> Wait[str]:
         """Reads an unquoted JSON value, such as a number, without checking it."""
         start = self.at
-        while (found := (yield from self.peek())) and found not in SPACE + ",]}":
+        while (found := (yield from self.peek())) and found not in SPACE + ",]})":
             self.at += 1
         return self.text[start : self.at]
 
@@ -139,7 +162,3 @@ class Reader:
         if not isinstance(value, str):
             raise MalformedError
         return value.encode(errors="replace").decode()  # an escape can spell a lone surrogate
-
-
-def _is_proper_prefix(text: str, of: str) -> bool:
-    return len(text) < len(of) and of.startswith(text)

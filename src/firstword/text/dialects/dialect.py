@@ -3,12 +3,16 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from firstword.structured.lark import Lark, either
 from firstword.structured.schema import Schema
 from firstword.structured.tools import Tool
+from firstword.text.messages import Markup, Messages, Spliced
 from firstword.text.reader import MalformedError, Reader, Wait
+
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
 
 
 class Calls(Protocol):
@@ -28,6 +32,7 @@ class Dialect(ABC):
     markers: tuple[str, ...]  # all of the dialect's markers, which are kept out of the content
     bare = False  # an answer may be a call without the opener
     parallel = True  # an answer may hold several calls
+    needs_own_tokens = False  # only a model with a token for the opener was trained to write it
 
     def __init__(self, template: str) -> None:
         self._template = template
@@ -48,9 +53,41 @@ class Dialect(ABC):
         It allows one call to any of the tools, or several calls if `many` is true.
         """
 
-    def adapt(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def grammar_from_start(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
+        """Returns the Lark expression for the calls, with the first opener."""
+        opener = f"({lark.markup(self.opener)}){'?' if self.bare else ''}"
+        return f"{opener} {self.grammar(lark, tools, many)}"
+
+    def adapt(self, messages: Messages) -> Messages:
         """Returns the messages with earlier calls and results in the form the template needs."""
         return messages
+
+    def declare(self, tool: Tool) -> dict[str, Any]:
+        """Returns a tool's entry in the template's `tools`."""
+        return tool.declaration
+
+    def instructions(self, tools: Sequence[Tool]) -> dict[str, Any] | None:
+        """Returns the fields of a system message that offers the tools, if the dialect has one.
+
+        It is for templates that do not list tools.
+        """
+        return None
+
+    def write(self, calls: Sequence[tuple[str, object]]) -> Spliced | None:
+        """Spells calls, given as names and arguments, as the model would, if the dialect can.
+
+        It is for templates that leave earlier calls out.
+        """
+        return None
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def enclosed(opener: str, text: str, closer: str) -> Spliced:
+    """Puts a client's text between two markers."""
+    return Spliced([Markup(opener), text, Markup(closer)])
 
 
 def repeated(call: str, between: str, many: bool) -> str:
@@ -98,13 +135,21 @@ def read_json_call(reader: Reader, calls: Calls) -> Wait[None]:
         calls.write("".join(early))
 
 
+def read_json_list(reader: Reader, calls: Calls) -> Wait[None]:
+    """Reads a JSON list of calls whose opening bracket has been read."""
+    yield from read_json_call(reader, calls)
+    while (yield from reader.expect(",", "]")) == ",":
+        yield from read_json_call(reader, calls)
+
+
+def write_characters(calls: Calls, text: str) -> None:
+    """Writes text that lies within a JSON string."""
+    calls.write(to_json(text)[1:-1])
+
+
 def read_raw_string(reader: Reader, calls: Calls, end: str) -> Wait[None]:
     """Reads unescaped text up to the marker `end`, and writes it as a JSON string."""
-
-    def write(text: str) -> None:
-        calls.write(json.dumps(text, ensure_ascii=False)[1:-1])
-
     calls.write('"')
-    if not (yield from reader.until([end], write)):
+    if not (yield from reader.until([end], partial(write_characters, calls))):
         raise MalformedError
     calls.write('"')

@@ -9,8 +9,26 @@ from collections.abc import Sequence
 
 from firstword.structured.lark import Lark
 from firstword.structured.tools import Tool
-from firstword.text.dialects.dialect import Calls, Dialect, json_call, read_json_call, repeated
+from firstword.text.dialects.dialect import (
+    Calls,
+    Dialect,
+    json_call,
+    read_json_call,
+    repeated,
+    to_json,
+)
 from firstword.text.reader import Reader, Wait
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>
+{tools}
+</tools>
+
+To call one, write its name and its arguments as JSON between these tags:
+<tool_call>
+{{"name": "function name", "arguments": {{"argument name": "value"}}}}
+</tool_call>
+Its result will come back to you between <tool_response> tags."""
 
 
 class Hermes(Dialect):
@@ -19,7 +37,7 @@ class Hermes(Dialect):
 
     @staticmethod
     def is_spoken_by(template: str) -> bool:
-        return "<tool_call>" in template and "<arg_key>" not in template
+        return "<tool_call>" in template
 
     def read(self, reader: Reader, calls: Calls) -> Wait[None]:
         yield from read_json_call(reader, calls)
@@ -28,3 +46,8 @@ class Hermes(Dialect):
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
         parts = lark.text("\n"), json_call(lark, tools), lark.markup("}\n</tool_call>")
         return repeated(lark.rule(" ".join(parts)), lark.markup("\n<tool_call>"), many)
+
+
+def teaching(tools: Sequence[Tool]) -> str:
+    """Returns the text that offers tools to a model which knows no dialect."""
+    return _INSTRUCTIONS.format(tools="\n".join(to_json(t.declaration["function"]) for t in tools))

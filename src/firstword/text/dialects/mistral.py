@@ -8,7 +8,6 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from firstword.structured.lark import Lark, either
 from firstword.structured.tools import Tool
@@ -17,9 +16,10 @@ from firstword.text.dialects.dialect import (
     Dialect,
     json_arguments,
     json_call,
-    read_json_call,
+    read_json_list,
     repeated,
 )
+from firstword.text.messages import Messages
 from firstword.text.reader import Reader, Wait
 
 _ID = "[a-zA-Z0-9]{9}"
@@ -35,9 +35,7 @@ class Mistral(Dialect):
 
     def read(self, reader: Reader, calls: Calls) -> Wait[None]:
         if (yield from reader.accept("[")):
-            yield from read_json_call(reader, calls)
-            while (yield from reader.expect(",", "]")) == ",":
-                yield from read_json_call(reader, calls)
+            yield from read_json_list(reader, calls)
             return
         name, marker = yield from reader.word("[CALL_ID]", "[ARGS]")
         calls.open(name.strip())
@@ -55,7 +53,7 @@ class Mistral(Dialect):
         call = either(f"{lark.text(t.name)} {middle} {json_arguments(lark, t)}" for t in tools)
         return repeated(lark.rule(call), lark.markup(self.opener), many)
 
-    def adapt(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def adapt(self, messages: Messages) -> Messages:
         """Rewrites call ids as nine letters and digits, which Mistral's templates insist on."""
         for message in messages:
             if "tool_call_id" in message:
