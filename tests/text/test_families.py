@@ -164,14 +164,17 @@ def made(result):
     return [(call.name, json.loads(call.arguments)) for call in result.tool_calls]
 
 
+def as_written(name, calls):
+    """Returns the calls as transformers renders them with one of the templates."""
+    chat = round_of(calls, ids=["functions.trip:0", "functions.now:1"])
+    [text], _ = render_jinja_template([chat], chat_template=WRITERS[name])
+    return text.split("<|im_start|>assistant:")[1].partition(";")[0]
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_what_a_template_writes_is_allowed_read_and_written_again(open_with, name):
     as_text = [("trip", JSON), ("now", "{}")]
-    chat = round_of(
-        as_text if "deepseek" in name else CALLS, ["functions.trip:0", "functions.now:1"]
-    )
-    [text], _ = render_jinja_template([chat], chat_template=WRITERS[name])
-    written = text.split("<|im_start|>assistant:")[1].partition(";")[0]
+    written = as_written(name, as_text if "deepseek" in name else CALLS)
     with open_with(WRITERS[name]) as llm:
         result = act(llm, written, tools=TOOLS)
         script = llm._service.tokenizer.encode(written)
@@ -192,6 +195,14 @@ def test_a_random_model_is_made_to_call(open_with, name):
         [(tool, values)] = made(result)
         assert (tool, result.text, result.finish_reason) == ("pick", "", "tool_calls")
         jsonschema.validate(values, schema)
+
+
+@pytest.mark.parametrize("name", ["lfm3", "glm 4.5", "lfm2.5"])
+def test_a_tool_that_lists_no_arguments_takes_any(open_with, name):
+    calls = [("log", {"a-b": "it's", "é": [1, {"c": None}]})]
+    with open_with(WRITERS[name]) as llm:
+        tools = [{"name": "log", "parameters": {"type": "object"}}]
+        assert made(act(llm, as_written(name, calls), tools=tools)) == calls
 
 
 @pytest.mark.parametrize("name", SILENT)

@@ -29,6 +29,7 @@ from firstword.text.reader import MalformedError, Reader, Wait
 
 _ESCAPES = dict(zip("\\'\"abfnrtv\n", [*"\\'\"\a\b\f\n\r\t\v", ""], strict=True))
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+_ANY_ARGUMENT = r"""/[^=(),'" \t\r\n]+=/"""
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = rf"\\([^xuUN]|x{_HEX}{{2}}|u{_HEX}{{4}}|U00(0{_HEX}|10){_HEX}{{4}})"
 # Some templates leave line breaks within a string as they are, so models do too.
@@ -154,7 +155,7 @@ class _Rules(ValueRules):
         """Matches a call to the tool."""
         lark = self._lark
         arguments = (
-            self.fields(form, lambda name: lark.text(f"{name}="), any_key=r"/[^\W\d][\w-]*=/")
+            self.fields(form, lambda name: lark.text(f"{name}="), any_key=_ANY_ARGUMENT)
             for form in alternatives(self._root, self._root)
         )
         return f'{lark.text(self._tool.name + "(")} {either(arguments)} ")"'
