@@ -114,7 +114,8 @@ HARMONY = (
     "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
     "<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
     "{{ f.arguments|tojson }}<|call|>{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}"
-    "<|end|>{% endif %}{% endfor %}<|start|>assistant"
+    "{{ '<|return|>' if loop.last and not add_generation_prompt else '<|end|>' }}{% endif %}"
+    "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt else '' }}"
 )
 NEXT = "<|end|><|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>Hm, to=functions.now?{NEXT}"
