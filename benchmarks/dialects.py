@@ -188,7 +188,7 @@ def check_against_harmony(llm: LLM) -> bool:
         text = tokenizer.decode(llm.chat([USER], params).token_ids) + "<|call|>"
         tokens = encoding.encode(text, allowed_special="all")
         [read] = encoding.parse_messages_from_completion_tokens(tokens, assistant)
-        checks += [(read.recipient, read.content[0].text) == ("functions.now", "{}")]
+        checks += [(read.recipient, json.loads(read.content[0].text)) == ("functions.now", {})]
     print(f"openai_harmony: {sum(checks)} of {len(checks)} agree")
     return all(checks)
 

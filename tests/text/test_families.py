@@ -262,6 +262,8 @@ def test_harmony_calls(open_with, header):
         assert (result.reasoning, result.text) == ("Hm, to=functions.now?", "One moment.")
         assert (made(result), result.finish_reason) == (CALLS[:1], "tool_calls")
         assert made(act(llm, THOUGHT + call, tools=TOOLS, tool_choice="required")) == CALLS[:1]
+        tight = json.dumps(ARGUMENTS, ensure_ascii=False, separators=(",", ":"))
+        assert act(llm, f"{header}<|message|>{tight}", tools=TOOLS).tool_calls[0].arguments == tight
         # Once a call is opened, even under auto, it is a valid one.
         assert made(act(llm, call.replace("trip", "nil"), tools=TOOLS)) == CALLS[1:]
         assert not act(llm, call, tools=TOOLS, tool_choice="none", max_tokens=80).tool_calls

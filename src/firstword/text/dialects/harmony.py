@@ -15,7 +15,7 @@ from firstword.structured.lark import Lark, either
 from firstword.structured.schema import members
 from firstword.structured.tools import Tool
 from firstword.text.channels import CHANNEL, CHANNELS, CONSTRAIN, MESSAGE
-from firstword.text.dialects.dialect import Calls, Dialect, json_arguments, to_json
+from firstword.text.dialects.dialect import Calls, Dialect, to_json
 from firstword.text.messages import Markup, Messages, Spliced
 from firstword.text.reader import MalformedError, Reader, Wait
 from firstword.text.thinking import ANALYSIS
@@ -82,7 +82,8 @@ def _channel(lark: Lark) -> str:
 
 
 def _arguments(lark: Lark, tools: Sequence[Tool]) -> dict[str, str]:
-    return {tool.name: json_arguments(lark, tool) for tool in tools}
+    """Allows any spacing, since Harmony's own examples have none and the template has some."""
+    return {tool.name: lark.json(tool.schema, lenient=not tool.strict) for tool in tools}
 
 
 def _after_opener(lark: Lark, arguments: dict[str, str], channel: str) -> str:
