@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from firstword.devices.cpu.isa import runnable_isas
 from firstword.graph.caches import KVCache, Recurrence
 from firstword.graph.layouts import _LAYOUTS
-from firstword.graph.ops.rows import MixHeads, Route, SoftCap
+from firstword.graph.ops.routing import Route
+from firstword.graph.ops.rows import MixHeads, SoftCap
 from firstword.graph.rewrites.kv_compression import with_kv_format
 from firstword.graph.tracer import Rope
 from support.programs import DTYPES, GGUF_TYPES, Bench, normal, pack
@@ -106,7 +107,7 @@ def test_add_and_norms(bench, width):
     assert_allclose(*layer_norm, atol=1e-5)
 
 
-@pytest.mark.parametrize("function", ["silu", "gelu_tanh", "gelu", "sigmoid", "relu"])
+@pytest.mark.parametrize("function", ["silu", "gelu_tanh", "gelu", "sigmoid", "relu", "relu2"])
 def test_activations(bench, function):
     values = np.concatenate([np.linspace(-20, 20, 4001), [-1e10, -200, -88, 1e-30, 88, 200, 1e10]])
     x, factor = bench.matrix(values[None]), bench.matrix(normal(1, len(values)))

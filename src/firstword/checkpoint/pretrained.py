@@ -1,18 +1,25 @@
 """Reads a model in the format that transformers saves: JSON files beside safetensors."""
 
 import json
+import logging
 import re
 from typing import Any
 
 import tokenizers
 
+from firstword.checkpoint.bpe import start_with_bos
 from firstword.checkpoint.checkpoint import Vocabulary
 from firstword.checkpoint.safetensors import read_safetensors
 from firstword.checkpoint.source import Source
+from firstword.checkpoint.tekken import TEKKEN_ROLES, read_tekken
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
 from firstword.files import read_model_json, read_text, refuse_placeholder
 
+log = logging.getLogger("firstword")
+
+_ADAPTER = "adapter_config.json"
+_MERGE = "To run an adapter, merge it with peft's merge_and_unload() and save the result."
 _TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
 _PROVENANCE = ("_name_or_path", "transformers_version")  # they say only how a config was saved
 
@@ -26,6 +33,8 @@ class Pretrained:
 
     def config(self) -> dict[str, Any]:
         remedy = "Give a model in the transformers format, or a GGUF file."
+        if _ADAPTER in self._source.filenames():
+            remedy = f"It is only an adapter. {_MERGE}"
         return read_model_json(self._source.get("config.json", remedy))
 
     def stored_settings(self) -> dict[str, Any]:
@@ -34,7 +43,12 @@ class Pretrained:
     def generation_config(self) -> dict[str, Any]:
         return self._source.optional_json("generation_config.json")
 
+    def listed_tensors(self) -> None:
+        return None
+
     def tensors(self) -> dict[str, StoredTensor]:
+        if _ADAPTER in self._source.filenames():
+            log.warning("%s also holds an adapter, which is not applied. %s", self.name, _MERGE)
         return read_safetensors(self._source)
 
     def vocabulary(self) -> Vocabulary:
@@ -47,10 +61,22 @@ class Pretrained:
             spelling = value.get("content") if isinstance(value, dict) else value
             if isinstance(spelling, str):
                 named[key] = spelling
-        return Vocabulary(self._tokenizer(), named, self._chat_template(config))
+        names = self._source.filenames()
+        if "tokenizer.json" not in names and "tekken.json" in names:
+            backend, named = read_tekken(self._source.get("tekken.json")), TEKKEN_ROLES | named
+        else:
+            backend = self._tokenizer()
+        # Gemma 4 needs BOS, although some of its tokenizers leave that to the chat template.
+        is_gemma4 = str(self.config().get("model_type")).startswith("gemma4")
+        bos = named.get("bos_token", "<bos>")
+        if is_gemma4 and backend.token_to_id(bos) is not None:
+            start_with_bos(backend, bos)
+            named = {"bos_token": bos} | named
+        return Vocabulary(backend, named, self._chat_template(config))
 
     def _tokenizer(self) -> tokenizers.Tokenizer:
-        path = self._source.get("tokenizer.json", "Save its tokenizer with a recent transformers.")
+        remedy = "Save its tokenizer, or its base model's, there with a recent transformers."
+        path = self._source.get("tokenizer.json", remedy)
         text = read_text(path, ModelError)
         refuse_placeholder(path, text[:64].encode())
         try:
@@ -66,9 +92,11 @@ class Pretrained:
         return backend
 
     def _chat_template(self, config: dict[str, Any]) -> str | None:
-        """Reads chat_template.jinja if there is one, or else the tokenizer config's entry."""
+        """Takes the first of chat_template.jinja, the tokenizer config and chat_template.json."""
         path = self._source.find("chat_template.jinja")
         text = read_text(path, ModelError) if path else config.get("chat_template")
+        if text is None:
+            text = self._source.optional_json("chat_template.json").get("chat_template")
         if isinstance(text, list):
             defaults = (t for t in text if isinstance(t, dict) and t.get("name") == "default")
             text = next(defaults, {}).get("template")

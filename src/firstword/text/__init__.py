@@ -6,5 +6,6 @@ and `parser` sorts that into reasoning, content and tool calls, which `dialects`
 `history` rewrites earlier turns for a template, `thinking` knows the markers around reasoning, and
 `channels` knows the messages of an answer in Harmony.
 
-This package may import `structured`, `request` and `errors`. It knows nothing of the engine.
+This package may import `structured`, `checkpoint`, `request` and `errors`. It knows nothing of the
+engine.
 """

@@ -19,6 +19,7 @@ from firstword.checkpoint.tensors import (
     StoredTensor,
     digest_all_rows,
     digest_first_rows,
+    in_files,
 )
 from firstword.config import EngineOptions
 from firstword.devices.cpu.calibration import MAX_TOKENS, Calibration
@@ -62,8 +63,10 @@ class WeightLoader:
 
     @property
     def smallest_layouts(self) -> dict[Matrix, str]:
-        smallest = "q4_0" if self._checkpoint.is_gguf else "bf16"
-        return packing.choose_layouts(self.graph, lambda _: smallest, self._format)
+        if listed := self._checkpoint.listed_tensors():
+            tensors = match_tensors(self.graph.weights, listed, self._model.naming, self.name)
+            return packing.choose_layouts(self.graph, lambda m: tensors[m].type, self._format)
+        return packing.choose_layouts(self.graph, lambda _: "bf16", self._format)
 
     @cached_property
     def _tensors(self) -> dict[Weight, StoredTensor]:
@@ -142,14 +145,14 @@ class WeightLoader:
     def _fetch(
         self, kind: str, calibrates: bool, size: int, fill: Callable[[Bytes], None]
     ) -> Bytes:
-        paths = sorted({os.path.realpath(tensor.path) for tensor in self._tensors.values()})
+        paths = sorted({os.path.realpath(each.path) for each in in_files(self._tensors.values())})
         own_text = self.calibration_text if calibrates and self._options.calibration else None
         stamp = (
             [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)],
             self._first_rows,
             self._model,
             list(self.layouts.items()),  # their order is that of the packed bytes
-            calibrates and self.calibration_text,
+            calibrates and (self.calibration_text, self._encode("")),  # with or without BOS
         )
         label = self._checkpoint.name, kind + (", own calibration" if own_text else "")
         return self.store.fetch(label, (paths, kind, own_text), stamp, size, fill)

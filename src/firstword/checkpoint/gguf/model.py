@@ -1,18 +1,26 @@
 """Reads a model that is stored in one GGUF file, or split over several."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from firstword.checkpoint.checkpoint import Vocabulary
 from firstword.checkpoint.gguf.arranging import arrange
-from firstword.checkpoint.gguf.families import FAMILIES, GGUFContents
+from firstword.checkpoint.gguf.families import FAMILIES
 from firstword.checkpoint.gguf.header import read_header
-from firstword.checkpoint.gguf.tokenizer import read_vocabulary
+from firstword.checkpoint.gguf.settings import GGUFContents
+from firstword.checkpoint.gguf.tokenizer import read_end_ids, read_vocabulary
 from firstword.checkpoint.source import Source
 from firstword.checkpoint.tensors import StoredTensor, by_name
 from firstword.errors import ModelError
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+_EVERY_PART = "Download every part."
+_NOT_MODELS = {
+    "adapter": "a LoRA adapter",
+    "imatrix": "an importance matrix",
+    "mmproj": "a projector for images or audio",
+}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -20,13 +28,11 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-# A GGUF file has one EOS id, where the original model may have listed several. Any of these tokens
-# that is in the vocabulary ends an answer too.
-_ENDS_OF_TURN = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>"}
-_ENDS_OF_TURN |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}
 
 
 class GGUFModel:
+    """Until `tensors` is called, only the headers of a hub model are downloaded."""
+
     is_gguf = True
 
     def __init__(self, name: str, source: Source, filename: str) -> None:
@@ -36,9 +42,10 @@ class GGUFModel:
         if split := SPLIT.search(filename):
             numbers = range(1, max(1, int(split[2])) + 1)
             parts = [SPLIT.sub(f"-{n:05}-of-{split[2]}", filename) for n in numbers]
-        headers = [read_header(source.get(part, "Download every part.")) for part in parts]
-        self._metadata = headers[0].metadata
-        self._stored = by_name(tensor for header in headers for tensor in header.tensors)
+        self._parts = parts
+        self._read_headers([source.get_header(part, _EVERY_PART) for part in parts])
+        if kind := _NOT_MODELS.get(str(self._metadata.get("general.type"))):
+            raise ModelError(f"{name} is {kind}, not a model. Give the model's own GGUF file.")
         if self._metadata.get("split.count", 1) not in (0, len(parts)):
             raise ModelError(
                 f"{name} is one of several parts. Keep their names as they were, ending in "
@@ -51,6 +58,11 @@ class GGUFModel:
                 f"These are: {', '.join(FAMILIES)}."
             )
         self._family = FAMILIES[self._architecture]
+
+    def _read_headers(self, paths: list[Path]) -> None:
+        headers = [read_header(path) for path in paths]
+        self._paths, self._metadata = paths, headers[0].metadata
+        self._stored = by_name(tensor for header in headers for tensor in header.tensors)
 
     @property
     def stored_as(self) -> str:
@@ -84,16 +96,28 @@ class GGUFModel:
 
     def generation_config(self) -> dict[str, Any]:
         get = self._metadata.get
-        ends = [get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
-        tokens = get("tokenizer.ggml.tokens", ())
-        ends += [index for index, token in enumerate(tokens) if token in _ENDS_OF_TURN]
         sampling = {ours: get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()}
-        return sampling | {"eos_token_id": ends}
+        return sampling | {
+            "eos_token_id": read_end_ids(self._metadata),
+            "suppress_tokens": get("tokenizer.ggml.suppress_tokens"),
+        }
 
     def vocabulary(self) -> Vocabulary:
         return read_vocabulary(self._metadata, self.name)
 
     def tensors(self) -> dict[str, StoredTensor]:
+        paths = [self._source.get(part, _EVERY_PART) for part in self._parts]
+        if paths != self._paths:
+            expected = self.config()
+            self._read_headers(paths)
+            if self.config() != expected:
+                raise ModelError(
+                    f"{self.name} has other settings than its header showed before the download. "
+                    "Start again, and they will be read from the whole file."
+                )
+        return self.listed_tensors()
+
+    def listed_tensors(self) -> dict[str, StoredTensor]:
         """Returns the tensors under transformers' names. The config must be validated first."""
         stored_layers = self._metadata[f"{self._architecture}.block_count"]
         return arrange(self._stored, self._family, self.config(), stored_layers)
