@@ -80,6 +80,11 @@ SPOKEN = {
         f'<|tool_call|>[{{"name": "trip", "arguments": {JSON}}}',
         ', {"name": "now", "arguments": {}}]',
     ),
+    "granite 3.1": (
+        "<|start_of_role|><|tool_call|>",
+        f'<tool_call>[{{"name": "trip", "arguments": {JSON}}}]',
+        "",
+    ),
     "nemotron": (
         "<TOOLCALL>",
         f'<TOOLCALL>[{{"name": "trip", "arguments": {JSON}}}',

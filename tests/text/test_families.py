@@ -223,6 +223,12 @@ def test_calls_that_a_template_leaves_out_are_written_for_it(open_with, name):
     assert opener in ids and (think in ids) == (think not in tokenizer.control)
 
 
+def test_granites_other_opener_also_starts_the_grammar(open_with):
+    with open_with(GRANITE) as llm:
+        result = act(llm, '<tool_call>[{"name": "nil', tools=TOOLS, parallel_tool_calls=False)
+    assert made(result) == CALLS[1:]
+
+
 def test_a_model_without_deepseeks_tokens_is_taught_as_any_other(tiny_llama, tmp_path):
     (tmp_path / "t").write_text(WRITERS["deepseek v3.1"])
     with LLM(tiny_llama, chat_template=tmp_path / "t") as llm:

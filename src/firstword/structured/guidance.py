@@ -134,7 +134,7 @@ class _PhaseBuilder:
             return Phase(banned=[last] if is_one_token else [])
         # The text is free until the model opens a call.
         calls = self._calls_phase(syntax, self._enforceable(syntax, tools.allowed))
-        return Phase(transitions=[self._transition(dialect.opener, calls)])
+        return Phase(transitions=[self._transition(opener, calls) for opener in dialect.openers])
 
     def _constrained_phase(
         self,

@@ -48,6 +48,9 @@ class CallSyntax(Protocol):
 
     opener: str
 
+    @property
+    def openers(self) -> Sequence[str]: ...
+
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str: ...
 
     def grammar_from_start(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str: ...

@@ -90,7 +90,7 @@ class Parser:
         tags: tuple[str, ...] = ()
         if answer_format.thinking:
             tags = yield from self._read_reasoning(answer_format.thinking)
-        if dialect and (yield from reader.accept(dialect.opener)):
+        if dialect and (yield from reader.accept(*dialect.openers)):
             yield from self._read_calls(dialect)
         elif dialect and dialect.bare:
             required = bool(answer_format.tools and answer_format.tools.required)
@@ -99,7 +99,7 @@ class Parser:
         markers = () if is_data else answer_format.markers + tags
         trim = SPACE if (dialect or tags) and markers else ""
         while not self.finished and (marker := (yield from self._read_content(markers, trim))):
-            if dialect and marker == dialect.opener:
+            if dialect and marker in dialect.openers:
                 yield from self._read_calls(dialect)
 
     def _read_messages(self, channels: Channels) -> Wait[None]:

@@ -37,6 +37,11 @@ class Dialect(ABC):
     def __init__(self, template: str) -> None:
         self._template = template
 
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """Every marker with which a model may start a call."""
+        return (self.opener,)
+
     @staticmethod
     @abstractmethod
     def is_spoken_by(template: str) -> bool:
@@ -55,7 +60,7 @@ class Dialect(ABC):
 
     def grammar_from_start(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
         """Returns the Lark expression for the calls, with the first opener."""
-        opener = f"({lark.markup(self.opener)}){'?' if self.bare else ''}"
+        opener = either(map(lark.markup, self.openers)) + ("?" if self.bare else "")
         return f"{opener} {self.grammar(lark, tools, many)}"
 
     def adapt(self, messages: Messages) -> Messages:

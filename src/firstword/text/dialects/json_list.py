@@ -41,7 +41,12 @@ class _JsonList(Dialect):
 
 class Granite3(_JsonList):
     opener = "<|tool_call|>"
-    markers = (opener,)
+    markers = (opener, "<tool_call>")
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """Granite 3.1 writes the second, although its template asks for the first."""
+        return self.markers
 
     @staticmethod
     def is_spoken_by(template: str) -> bool:
