@@ -62,6 +62,14 @@ def test_products_at_every_size_of_step(bench, layout, shape):
             "q8",
             "q8",
         ),
+        (
+            "granitemoehybrid",
+            {"num_attention_heads": 16, "mamba_n_heads": 32, "mamba_d_state": 128},
+            "q8",
+            "f16",
+        ),
+        ("gpt_oss", HEADS | {"head_dim": 64, "sliding_window": 128}, "q8", "f16"),
+        ("deepseek_v3", {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, "q8", "f16"),
     ],
 )
 def test_the_longest_steps(twin, family, settings, layout, kv_format):

@@ -11,7 +11,9 @@ from support.logits import assert_same_bits, mean_kl, random_tokens, run_chunks
 from support.programs import cpu, family_graph, random_weights, reference, sized_groups
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma4_text experts", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "gemma4_text experts", "qwen3_5_moe_text", "granitemoehybrid", "deepseek_v3"]
+)
 @pytest.mark.parametrize(("layout", "kv_format"), [("f32", "f16"), ("q8", "q8")])
 def test_a_program_equals_numpy_and_a_paused_one_equals_it(isa, family, layout, kv_format):
     graph = with_kv_format(family_graph(family), kv_format, {})

@@ -160,6 +160,8 @@ def test_a_sequence_continues_from_copied_blocks(bench, device, kv_format):
         ("qwen3_moe", "num_experts", "experts", "number of experts"),
         ("qwen3_5_text", "linear_key_head_dim", "state_dim", "recurrent head size"),
         ("qwen3_5_text", "linear_value_head_dim", "state_dim", "recurrent head size"),
+        ("granitemoehybrid", "mamba_d_state", "state_dim", "recurrent head size"),
+        ("lfm3", "conv_L_cache", "filter_taps", "convolution length"),
         ("qwen3_5_text", "linear_conv_kernel_dim", "filter_taps", "convolution length"),
     ],
 )

@@ -88,7 +88,7 @@ def run_together(model, cases, **options):
     return engine
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_5_text", "lfm3", "deepseek_v3"])
 @pytest.mark.parametrize("draft", ["lookup", "itself"])
 @pytest.mark.slow
 def test_odd_requests_together_end_as_each_does_alone(tiny_of, family, draft, monkeypatch, caplog):
@@ -102,7 +102,7 @@ def test_odd_requests_together_end_as_each_does_alone(tiny_of, family, draft, mo
     assert "failed" not in caplog.text
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_5_text", "lfm3", "deepseek_v3"])
 @pytest.mark.slow
 def test_so_do_they_while_the_disk_cache_reads(tiny_of, family, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(DiskCache, "is_quicker", lambda *_: True)
