@@ -37,13 +37,27 @@ SHAPES = {
             "norm_topk_prob": True,
         },
     ),
+    "LFM2-1.2B": (
+        "lfm2",
+        (65536, 2048, 12288, 16, 32, 8, 64),
+        {"full_attn_idxs": [2, 5, 8, 10, 12, 14]},
+    ),
+    # It has a sixth of gpt-oss-20b's layers, and a quarter of its vocabulary.
+    "gpt-oss-4-layers": (
+        "gpt_oss",
+        (49152, 2880, 2880, 4, 64, 8, 64),
+        {"num_local_experts": 32, "tie_word_embeddings": False},
+    ),
 }
+# Each shape's type, with the targets for prefill and decode.
+RACES = dict.fromkeys(SHAPES, ("Q4_0", 1.2, 1.2))
+RACES |= {"LFM2-1.2B": ("Q4_K_M", 1.5, 1.3), "gpt-oss-4-layers": ("MXFP4_MOE", 1.5, 1.3)}
 
 
 def save_random(name: str, folder: Path) -> None:
     family, sizes, more = SHAPES[name]
-    settings = dict(zip(_KEYS, sizes, strict=True)) | more
-    config = transformers.AutoConfig.for_model(family, tie_word_embeddings=True, **settings)
+    settings = dict(zip(_KEYS, sizes, strict=True), tie_word_embeddings=True) | more
+    config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     with torch.no_grad():
@@ -57,24 +71,31 @@ def make(setting: Setting, name: str) -> None:
     folder, full = setting.ggufs / name, Path(setting.gguf(name, "bf16"))
     save_random(name, folder)
     convert(Path(os.environ["LLAMA_CPP_SOURCE"]), folder, full, "bf16")
-    output_of([setting.llama_cpp / "llama-quantize", full, setting.gguf(name, "Q4_0"), "Q4_0"])
+    kind = RACES[name][0]
+    output_of([setting.llama_cpp / "llama-quantize", full, setting.gguf(name, kind), kind])
 
 
 def main() -> None:
     setting = read_arguments(__doc__)
-    for name in SHAPES:
-        if not Path(setting.gguf(name, "Q4_0")).exists():
+    rows = [
+        Row(name, kind, work, target)
+        for name, (kind, *targets) in RACES.items()
+        for work, target in zip((PREFILL, DECODE), targets, strict=True)
+    ]
+    rows = [row for row in rows if setting.wants(row.name)]
+    checked = [name for name in SHAPES if setting.wants(f"{name} KL")]
+    for name in {*checked, *(row.size for row in rows)}:
+        if not Path(setting.gguf(name, RACES[name][0])).exists():
             make(setting, name)
     print_header("bf16 GGUF against safetensors", "KL", "Target")
-    for name in (name for name in SHAPES if setting.wants(f"{name} KL")):
+    for name in checked:
         with tempfile.TemporaryDirectory() as cache:
             files = Path(setting.gguf(name, "bf16")), setting.ggufs / name
             print_row(name, f"{divergence(*files, 600, Path(cache)):.1e}", "1e-4")
     probe = Probe(choose_isa(), THREADS)
     print_speed_header()
-    for row in (Row(name, "Q4_0", work, 1.2) for name in SHAPES for work in (PREFILL, DECODE)):
-        if setting.wants(row.name):
-            measure(setting, row, probe)
+    for row in rows:
+        measure(setting, row, probe)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Kernels trust their arguments, so the bindings must refuse every bad one."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from firstword.devices.cpu import _native
 from firstword.devices.cpu.binding import native_matrix
 from firstword.devices.cpu.isa import runnable_isas
 from firstword.graph import layouts
-from firstword.graph.ops import rows
+from firstword.graph.ops import columns, routing, rows
 from firstword.graph.ops.base import RowOp
 from support.programs import normal, pack
 
@@ -263,8 +264,52 @@ def test_what_reads_tokens_or_positions_is_refused_among_the_logit_rows(program,
         add_call(program, name, GOOD_CALLS[name][1])
 
 
+GOOD_STAGES = {
+    "convolve": {
+        "cache_group": 2,
+        "x": (4, 20),
+        "filter": (3, 20),
+        "bias": (20,),
+        "silu": True,
+        "states": (4, 2, 32),
+        "out": (4, 20),
+    },
+    "scan": dict.fromkeys(("rates", "biases", "skips"), (2,))
+    | {
+        "cache_group": 2,
+        "xbc": (4, 16),
+        "steps": (4, 2),
+        "groups": 1,
+        "states": (4, 2, 48),
+        "out": (4, 10),
+    },
+    "move_heads": {"wide": (4, 15), "narrow": (12, 5), "routes": (4, 6), "joins": False},
+    "attend": {"queries": (4, 32), "scale": 1, "soft_cap": 0, "sinks": (2,), "out": (4, 32)},
+}
+
+
+@pytest.mark.parametrize("name", GOOD_STAGES)
+def test_a_stage_refuses_any_array_that_is_too_short(program, name):
+    """A smaller pool of states is no fault. It only limits the blocks that a step may name."""
+
+    def add(**changes):
+        values = GOOD_STAGES[name] | changes
+        arrays = {key: zeros(*x) if isinstance(x, tuple) else x for key, x in values.items()}
+        cache = {"cache": pages(2, window=0, cache_group=0)} if name == "attend" else {}
+        getattr(program, name)(**arrays, **cache)
+
+    for key, shape in GOOD_STAGES[name].items():
+        for axis in range(key == "states", len(shape)) if isinstance(shape, tuple) else ():
+            with pytest.raises(ValueError):
+                add(**{key: tuple(size - (i == axis) for i, size in enumerate(shape))})
+    add()
+    run(program)
+
+
 def test_row_operations_and_their_kernels_pair_up(program):
-    classes = {op.__name__ for op in RowOp.__subclasses__() if op.__module__ == rows.__name__}
+    members = (op for module in (columns, routing, rows) for op in vars(module).values())
+    operations = (op for op in members if isinstance(op, type) and issubclass(op, RowOp))
+    classes = {op.__name__ for op in operations if not inspect.isabstract(op)}
     assert set(re.findall(r"^\s*X\((\w+), \w+\)", ROW_OPS_HEADER.read_text(), re.M)) == classes
     for name in classes:  # the built module knows the name, and goes on to ask for arguments
         with pytest.raises((KeyError, ValueError)) as refusal:
