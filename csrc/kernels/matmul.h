@@ -36,17 +36,26 @@ struct Share {
   int index, count;
 };
 
+// Stores the sums of a matrix's last panel, if that has fewer than sixteen rows. Inlining this rare
+// case into every tile would take much of the time to compile them.
+__attribute__((noinline)) inline void store_short(const Matmul& op, int first, int row, F32 sums) {
+  const int count = op.matrix.rows - first;
+  store(row_of(op.out, row) + first, op.bias ? sums + load(op.bias + first, count) : sums, count);
+}
+
 template <int kPanels, int kRows>
 FW_INLINE void store_tile(const Matmul& op, int panel, int row, F32 (&sums)[kPanels][kRows]) {
   FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-    const int first = (panel + p) * kLanes, count = op.matrix.rows - first;
+    const int first = (panel + p) * kLanes;
+    if (p == kPanels - 1 && first + kLanes > op.matrix.rows) {
+      FW_UNROLL for (int r = 0; r < kRows; ++r) store_short(op, first, row + r, sums[p][r]);
+      return;
+    }
     if (op.bias) {
-      const F32 bias = load(op.bias + first, count);
+      const F32 bias = load(op.bias + first);
       FW_UNROLL for (int r = 0; r < kRows; ++r) sums[p][r] = sums[p][r] + bias;
     }
-    FW_UNROLL for (int r = 0; r < kRows; ++r) {
-      store(row_of(op.out, row + r) + first, sums[p][r], count);
-    }
+    FW_UNROLL for (int r = 0; r < kRows; ++r) store(row_of(op.out, row + r) + first, sums[p][r]);
   }
 }
 

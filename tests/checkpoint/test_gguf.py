@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 
 TOKENS = random_tokens(60)
 DECODABLE = [kind.name.lower() for kind in gguf.quants._type_traits if kind != Type.BF16]
-GROWTH = {"q3_k": 1.06, "iq4_xs": 1.03, "nvfp4": 1.06}
+GROWTH = {"q6_k": 1.01, "q3_k": 1.06, "iq4_xs": 1.03, "nvfp4": 1.06}
 WIDENED_BITS = {kind: 4.75 for kind in DECODABLE if kind.startswith(("iq1", "iq2", "iq3"))}
 WIDENED_BITS |= {"tq1_0": 2.625, "tq2_0": 2.625}
 
@@ -71,10 +71,11 @@ def test_every_type_gives_the_weights_of_ggufs_own_dequantizer(wide, tmp_path, k
         expected = gguf.dequantize(blocks[stored], raw_type)
         np.testing.assert_array_equal(exact[name].to_floats(), expected)
         np.testing.assert_array_equal(ours[name].to_floats(), expected)
+        row_bytes = ours[name].panels[0].nbytes / 16
         if kind in WIDENED_BITS:
-            assert ours[name].panels.nbytes * 8 == WIDENED_BITS[kind] * expected.size
+            assert 8 * row_bytes == WIDENED_BITS[kind] * expected.shape[1]
         else:
-            assert ours[name].panels.nbytes <= GROWTH.get(kind, 1.025) * blocks[stored].nbytes
+            assert row_bytes <= GROWTH.get(kind, 1) * blocks[stored][0].nbytes
     assert (f"its {kind.upper()} tensors are widened" in caplog.text) == (kind in WIDENED_BITS)
 
 

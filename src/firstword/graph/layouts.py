@@ -157,7 +157,7 @@ def _joined(key: str, scale: NDArray[Any], offset: NDArray[Any] | None) -> NDArr
     if offset is None:
         return scale
     if key == "nibble_pairs":
-        return scale | offset << 4
+        return np.asarray(scale | offset << 4)
     scale, offset = (x.reshape(len(x), -1, 8).astype(np.uint32) for x in (scale, offset))
     nibbles = np.stack([scale & 15, offset & 15, scale >> 4 | offset >> 4 << 2], axis=2)
     joined: Words = np.bitwise_or.reduce(nibbles << _NIBBLE_SHIFTS, 3)
@@ -197,13 +197,13 @@ def decode(name: str, panels: Bytes) -> Floats:
     def spread(values: NDArray[Any]) -> Floats:
         return np.repeat(values.astype(np.float32), codes.shape[1] // values.shape[1], axis=1)
 
-    scales, (scale_multiples, offset_multiples) = fields["scales"], _multiples(fields)
-    if scales.dtype == np.uint8:
-        scales = np.ldexp(1.0, scales.astype(np.int32) - 128)
-    scales = spread(scales) * spread(scale_multiples)
+    stored, (scale_multiples, offset_multiples) = fields["scales"], _multiples(fields)
+    if stored.dtype == np.uint8:
+        stored = np.ldexp(1.0, stored.astype(np.int32) - 128)
+    scales: Floats = spread(stored) * spread(scale_multiples)
     if "offsets" in fields:
-        offsets = spread(fields["offsets"]) * spread(offset_multiples)
-        return codes.astype(np.float32) * scales + offsets
+        offsets: Floats = spread(fields["offsets"]) * spread(offset_multiples)
+        return spread(codes) * scales + offsets
     if "levels" in fields:
         indices = codes.reshape(*fields["levels"].shape, -1)
         tables = np.repeat(bundles["levels"][:, :, 0], PANEL_ROWS, axis=0)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from firstword.arrays import Bytes, Floats
+from firstword.arrays import Bytes
 from firstword.checkpoint.floats import SCALED, dequantize, split_factors
 from firstword.graph.layouts import FLOAT4_LEVELS, Codes, Fields, Words
 
@@ -36,6 +36,11 @@ def _unpacked(words: Words, bits: int, run: int) -> Words:
     """
     runs, mask = words.reshape(len(words), -1, run), 0x01010101 * ((1 << bits) - 1)
     return _by_row(np.concatenate([runs >> shift & mask for shift in range(0, 8, bits)], axis=2))
+
+
+def _joined(low: Words, high: Words, low_bits: int) -> Words:
+    low |= high << low_bits
+    return low
 
 
 def _low_then_high(words: Words, run: int) -> Words:
@@ -65,7 +70,7 @@ def _q4_1(data: Bytes) -> Codes:
 
 def _five_bits(block: Fields) -> Words:
     high = np.unpackbits(_by_row(block["high"]), axis=1, bitorder="little").view(np.uint32)
-    return _low_then_high(block["codes"], 4) | high << 4
+    return _joined(_low_then_high(block["codes"], 4), high, low_bits=4)
 
 
 def _q5_0(data: Bytes) -> Codes:
@@ -91,7 +96,8 @@ def _q2_k(data: Bytes) -> Codes:
 
 def _q3_k(data: Bytes) -> Codes:
     block = _blocks(data, high="8<u4", low="16<u4", lows="2<u4", highs="<u4", scale="<f2")
-    quads = _unpacked(block["low"], bits=2, run=8) | _unpacked(block["high"], bits=1, run=8) << 2
+    low, high = _unpacked(block["low"], bits=2, run=8), _unpacked(block["high"], bits=1, run=8)
+    quads = _joined(low, high, low_bits=2)
     multiples = _low_then_high(block["lows"], 2) | _unpacked(block["highs"], bits=2, run=1) << 4
     return Codes(quads, block["scale"], scale_multiples=multiples.view(np.int8) - 32)
 
@@ -106,7 +112,7 @@ def _with_six_bit_multiples(block: Fields, quads: Words) -> Codes:
     bits from the top of those bytes, and their low four bits from `rest`.
     """
 
-    def multiples(first_four: Bytes, low_bits_of_others: Bytes) -> Bytes:
+    def multiples(first_four: Bytes, low_bits_of_others: NDArray[Any]) -> Bytes:
         others = low_bits_of_others | first_four >> 6 << 4
         return _by_row(np.concatenate([first_four & 63, others], axis=2))
 
@@ -128,13 +134,15 @@ def _q5_k(data: Bytes) -> Codes:
     block = _blocks(
         data, scale="<f2", minimum="<f2", **_SIX_BIT_MULTIPLES, high="8<u4", low="32<u4"
     )
-    quads = _low_then_high(block["low"], 8) | _unpacked(block["high"], bits=1, run=8) << 4
+    low, high = _low_then_high(block["low"], 8), _unpacked(block["high"], bits=1, run=8)
+    quads = _joined(low, high, low_bits=4)
     return _with_six_bit_multiples(block, quads)
 
 
 def _q6_k(data: Bytes) -> Codes:
     block = _blocks(data, low="32<u4", high="16<u4", multiples="16i1", scale="<f2")
-    quads = _low_then_high(block["low"], 16) | _unpacked(block["high"], bits=2, run=8) << 4
+    low, high = _low_then_high(block["low"], 16), _unpacked(block["high"], bits=2, run=8)
+    quads = _joined(low, high, low_bits=4)
     return Codes(quads, block["scale"], scale_multiples=_by_row(block["multiples"]))
 
 
@@ -165,7 +173,7 @@ def _scaled_nvfp4(data: Bytes) -> Codes:
 # package decodes them, and dividing by their scales then gives back small whole numbers.
 
 
-def _whole_numbers(data: Bytes, stored_type: str, steps: Floats) -> NDArray[np.int8]:
+def _whole_numbers(data: Bytes, stored_type: str, steps: NDArray[Any]) -> NDArray[np.int8]:
     """Returns each weight divided by its step. The steps of a row cover it evenly."""
     weights = dequantize(data, stored_type, "A tensor").reshape(*steps.shape, -1)
     with np.errstate(all="ignore"):  # Under a step of zero, any number gives the right weight.
