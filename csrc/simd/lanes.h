@@ -14,7 +14,8 @@
 // runs.
 #pragma once
 
-#ifdef __SANITIZE_ADDRESS__  // Instrumenting every inlined copy takes minutes to compile.
+// The tests' own builds do not force inlining, since compiling every inlined copy takes minutes.
+#if defined(__SANITIZE_ADDRESS__) || defined(FW_QUICK_BUILD)
 #define FW_LAMBDA
 #else
 #define FW_LAMBDA __attribute__((always_inline))

@@ -39,6 +39,7 @@ def digest(folder, architecture, header, flags):
     compile_it = [f"{architecture}-linux-gnu-g++", "-std=c++20", "-Og", "-ffp-contract=off"]
     compile_it += ["-static", "-Wall", "-Wextra", "-Werror", "-Wno-psabi", "-o", program, *flags]
     compile_it += [f"-I{ROOT}/csrc", f"-I{ROOT}/tests/native", "-idirafter", "/usr/include"]
+    compile_it += ["-DFW_QUICK_BUILD"]
     compile_it += ["-DFW_ISA=tested", '-DFW_ISA_NAME=""', f'-DFW_ISA_HEADER="{header}"']
     # The linker drops CPU detection, which names the instruction sets that are left out here.
     compile_it += ["-ffunction-sections", "-Wl,--gc-sections", *RUNTIME]

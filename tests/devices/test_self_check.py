@@ -27,7 +27,7 @@ def test_one_broken_kernel_changes_the_digest(tmp_path):
     require(shutil.which("g++"), "g++")
     flags = ["-std=c++20", "-Og", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-Wno-psabi"]
     flags += ["-Icsrc", "-DFW_SCALAR", "-DFW_ISA=tested", '-DFW_ISA_NAME=""']
-    flags += ['-DFW_ISA_HEADER="simd/scalar.h"']
+    flags += ['-DFW_ISA_HEADER="simd/scalar.h"', "-DFW_QUICK_BUILD"]
     # The linker drops CPU detection, which names the instruction sets that are left out here.
     flags += ["-ffunction-sections", "-Wl,--gc-sections"]
     subprocess.run(["g++", *flags, *SOURCES, "-o", tmp_path / "coverage"], cwd=ROOT, check=True)
