@@ -109,7 +109,7 @@ def _product_kernel(shared_bytes: int, layout: str, tile: ProductTile) -> Kernel
         copiers=tile.copiers or workers,
         warp_panels=tile.warp_panels,
         warp_rows=tile.warp_rows,
-        unrolled_groups=(4 if layout == "q4_offset" else 2) if is_tight else 16,
+        unrolled_groups=(4 if layout == "q4_offset" else 4 // group_terms) if is_tight else 16,
         resident_blocks=max(1, min(resident_blocks, shared_bytes // (2 * stage_bytes))),
     )
 

@@ -148,12 +148,22 @@ constexpr int kGroupTerms = Weights::kScalesPerGroup * (Weights::kHasOffsets ? 2
 struct Octet {
   Run<uint32_t, 2> codes;
   const uint8_t* factors[2];  // of the two rows whose results the thread gets
+  float half_sums[4];         // [half][result], if the halves of a group have their own offsets
 
   FW_INLINE Octet(const Stage& stage, unsigned group, int own_row, int first_result, int second) {
     const auto& slots = stage.slices[group / 4];
     codes = load<Run<uint32_t, 2>>(slots[own_row] + group % 4 * kGroup + thread() % 4 * 8);
     factors[0] = slots[first_result] + kSliceBytes + group % 4 * 4;
     factors[1] = slots[second] + kSliceBytes + group % 4 * 4;
+    // A row comes with the sums of whole groups. Those of halves are a product with ones.
+    if constexpr (kGroupTerms == 4) {
+      const uint32_t early = thread() % 4 < 2 ? 0x01010101u : 0, late = early ^ 0x01010101u;
+      int32_t sums[4];
+      mma(sums, {early, late, early, late}, codes.at, as<int>(kRounder));
+      FW_UNROLL for (int i = 0; i < 4; ++i) {
+        half_sums[i] = load<float>(factors[i % 2]) * (as<float>(sums[i]) - kRounder);
+      }
+    }
   }
 
   // Calls add(term, result, terms) for each of the group's terms, in the CPU's order.
@@ -176,20 +186,12 @@ struct Octet {
         add(half * kGroupTerms / Weights::kScalesPerGroup, result, Terms{term(0), term(1)});
       }
       FW_UNROLL for (int result = 0; result < kResults * Weights::kHasOffsets; ++result) {
-        const float sum = sum_of_part(half, result), (&offsets)[2] = weights.offsets[half];
+        const float(&offsets)[2] = weights.offsets[half];
+        const float sum =
+            kGroupTerms == 4 ? half_sums[2 * half + result] : load<float>(factors[result] + 16);
         add(2 * half + 1, result, Terms{{offsets[0], sum}, {offsets[1], sum}});
       }
     }
-  }
-
-  // Returns the sum of the activations that share an offset. A row comes with the sums of whole
-  // groups. Those of halves are a product with ones, which the compiler computes only once.
-  FW_INLINE float sum_of_part(int half, int result) const {
-    if constexpr (Weights::kScalesPerGroup == 1) return load<float>(factors[result] + 16);
-    const uint32_t first = thread() % 4 < 2 ? 0x01010101u : 0, second = first ^ 0x01010101u;
-    int32_t sums[4];
-    mma(sums, {first, second, first, second}, codes.at, as<int>(kRounder));
-    return load<float>(factors[result]) * (as<float>(sums[2 * half + result]) - kRounder);
   }
 };
 
