@@ -11,8 +11,10 @@ import pytest
 from firstword import LLM, FirstwordError, ModelError, SamplingParams
 from firstword.batch.runner import BatchRun
 from firstword.checkpoint.gguf.blocks import KEPT
+from firstword.config import EngineOptions
+from firstword.insight.shapes import read_shape
 from support.checkpoints import save_tiny
-from support.gguf_files import Type, convert, random_blocks
+from support.gguf_files import Type, convert, random_blocks, random_matrices
 from support.logits import assert_same_bits, mean_kl, our_logits, random_tokens
 from support.programs import pack_blocks
 
@@ -40,6 +42,18 @@ def mixture(tmp_path_factory):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
     sizes |= {"num_hidden_layers": 1, "num_local_experts": 3}
     return save_tiny("mixtral", tmp_path_factory.mktemp("mixture"), **sizes)
+
+
+def test_a_mixture_of_types_has_its_planned_size_and_the_same_answers_on_ranks(mixture, tmp_path):
+    kinds = ["q5_k", "q3_k", "q2_k", "q5_1", "iq4_nl", "iq4_xs", "mxfp4", "iq2_s"]
+    path = convert(mixture, tmp_path / "model.gguf", random_matrices(kinds))
+    params = SamplingParams(seed=1, max_tokens=4, logprobs=3, ignore_eos=True)
+    with LLM(path) as llm:
+        [expected], setup = llm.generate([TOKENS], params), llm._service.setup
+    assert setup.fingerprint.layouts.count("+") == len(kinds)
+    assert read_shape(str(path), EngineOptions(), "auto").weight_bytes == setup.weight_bytes
+    with LLM(path, tensor_parallel=2) as llm:
+        assert llm.generate([TOKENS], params)[0].logprobs == expected.logprobs
 
 
 def with_factors(folder, path, kind, edit=None):

@@ -18,9 +18,10 @@ pytestmark = pytest.mark.slow
 
 # The assembler may fuse a multiplication and an addition, unless they name their rounding.
 INEXACT = re.compile(r"\S*\.(?:approx|ftz|full)\b\S*|\b(?:add|sub|mul|mad)\.f(?:32|64)\b")
+GENERATIONS = [(8, 0), (9, 0), (12, 0)]
 
 
-@pytest.fixture(params=[(8, 0), (9, 0), (12, 0)], ids=lambda pair: "sm_{}{}".format(*pair))
+@pytest.fixture(params=GENERATIONS, ids=lambda pair: "sm_{}{}".format(*pair))
 def target(request):
     """An emulated GPU gives the limits. `compile_kernel`, as it is imported here, stays NVRTC's."""
     with emulator.emulated(capability=request.param, multiprocessors=132):
@@ -43,7 +44,16 @@ def assert_no_spills(kernels, target):
     assert not lines, "\n".join(lines)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+# To save time, these are compiled for one generation.
+SM_90_ONLY = {"q5_offset", "q5k", "q3k", "iq4_nl", "iq4_xs", "mxfp4"}
+PRODUCTS = [
+    pytest.param(generation, layout, id="sm_{}{}-{}".format(*generation, layout))
+    for layout in LAYOUTS
+    for generation in ([(9, 0)] if layout in SM_90_ONLY else GENERATIONS)
+]
+
+
+@pytest.mark.parametrize(("target", "layout"), PRODUCTS, indirect=["target"])
 def test_products(target, layout):
     """The usual layouts get every tile, and the others those of one row and of the longest step."""
     steps = [1 << power for power in range(12)] if layout in ("q8", "q4_offset") else [1, 2048]

@@ -137,7 +137,11 @@ def tile(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("layout", shared.LAYOUTS)
+# These cover every size of a bundle and every number of terms, which are what shape a tile.
+TILED_LAYOUTS = [*DTYPES, "q8", "q4_offset", "q6k", "q5", "q4", "q4k", "q2k", "mxfp4"]
+
+
+@pytest.mark.parametrize("layout", TILED_LAYOUTS)
 def test_every_tile_of_a_product(bench, gpu, tile, layout):
     """Two matrices share x. Rows and outputs spill into a second tile, and the ring wraps round."""
     kernel = tiles.product_kernel(gpu.gpu, layout, tile)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from twins import assert_same_floats
 
-from support.checkpoints import FAMILIES, SMOL
+from support.checkpoints import FAMILIES, SMOL, save_tiny
 from support.commands import require
+from support.gguf_files import convert, random_matrices
 from support.logits import our_logits, random_tokens
 
 pytestmark = pytest.mark.slow
@@ -35,6 +36,14 @@ def compare(some_gpu, cache_dir):
 def test_a_family(compare, tiny_of, family, weights, kv_cache):
     """The prompt is longer than any of the tiny models' windows."""
     compare(tiny_of(family), random_tokens(75), (73, 1, 1), weights=weights, kv_cache=kv_cache)
+
+
+def test_experts_in_mxfp4(compare, tmp_path):
+    """Rows end within a bundle, as gpt-oss's do."""
+    sizes = {"hidden_size": 192, "intermediate_size": 320, "num_attention_heads": 2, "head_dim": 32}
+    folder = save_tiny("mixtral", tmp_path, num_hidden_layers=1, num_key_value_heads=2, **sizes)
+    path = convert(folder, tmp_path / "model.gguf", random_matrices(["mxfp4"]))
+    compare(path, random_tokens(12), (11, 1))
 
 
 @pytest.mark.parametrize("weights", ["q8", "q4"])

@@ -1,6 +1,7 @@
 """GGUF files, written by the gguf package and named by its own tensor map."""
 
 import functools
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -36,6 +37,20 @@ def random_blocks(kind, rows, columns):
     kind = Type[kind.upper()]
     shape = rows, -(-columns // gguf.GGML_QUANT_SIZES[kind][0])
     return np.random.default_rng(0).choice(_usable_blocks(kind), shape).reshape(rows, -1)
+
+
+def random_matrices(kinds):
+    """An `encode` for `convert`, which gives matrices random blocks of these types in turn."""
+    turns = itertools.cycle(kinds)
+
+    def encode(name, values):
+        if "ffn_gate_inp" in name:  # A router keeps its floats.
+            return values, None
+        kind = next(turns)
+        blocks = random_blocks(kind, values[..., 0].size, values.shape[-1])
+        return blocks.reshape(*values.shape[:-1], -1), Type[kind.upper()]
+
+    return encode
 
 
 ARCHITECTURES = {
