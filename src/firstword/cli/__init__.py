@@ -26,7 +26,7 @@ from firstword.cli.terminal import printable
 from firstword.errors import FirstwordError
 
 app = typer.Typer(
-    help="Run open-weight language models on a CPU.",
+    help="Run open-weight language models on a CPU or an NVIDIA GPU.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
