@@ -134,6 +134,20 @@ def test_experts_stacked_or_one_by_one(tiny_of, family, tmp_path):
         ("qwen3_moe", ["num_local_experts"], {"num_experts": 7}),
         ("qwen3_5_text", ["layer_types", "partial_rotary_factor"], {"full_attention_interval": 2}),
         ("mixtral", ["rope_parameters"], {"rope_theta": 1e6, "sliding_window": None}),
+        (
+            "lfm3",
+            [],
+            {
+                "rope_parameters": {
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 10000},
+                    "full_attention": {
+                        "rope_type": "default",
+                        "rope_theta": 1000000,
+                        "partial_rotary_factor": 0.5,
+                    },
+                }
+            },
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -41,9 +41,8 @@ def build(config: Settings) -> Decoder:
     config = parts.config
     usual = [(SLIDING if i else CONV, CONV, FULL, CONV)[i % 4] for i in parts.layers]
     kinds = config.listed("layer_types", usual, (FULL, SLIDING, CONV))
-    by_kind = config.section("rope_parameters")
     ropes = {
-        kind: read_rope(config, parts.head_dim, parts.context, by_kind.section(kind))
+        kind: read_rope(config, parts.head_dim, parts.context, _rope_section(config, kind))
         for kind in (FULL, SLIDING)
     }
 
@@ -70,3 +69,14 @@ def build(config: Settings) -> Decoder:
     ]
     rules = *RENAMED, Rename(r"\.self_attn\.gate_proj\.", ".self_attn.g_proj.")
     return replace(parts.decoder(blocks), rules=rules)
+
+
+def _rope_section(config: Settings, kind: str) -> Settings:
+    """Published configs name the default RoPE type, but their partial RoPE is proportional.
+
+    The slowest pairs of the whole head do not turn, and the others keep their frequencies.
+    """
+    section = config.section("rope_parameters").section(kind)
+    if section.get("rope_type", "default") == "default" and section.get("partial_rotary_factor"):
+        return section.with_values(rope_type="proportional")
+    return section
