@@ -163,6 +163,23 @@ def test_the_published_spellings_of_later_families(tiny_of, tmp_path, family):
     assert_same_bits(our_logits(folder, TOKENS), our_logits(tiny_of(family), TOKENS))
 
 
+@pytest.mark.parametrize("key", ["time_step_limit", "mamba_dt_limit"])
+def test_only_a_real_limit_on_time_steps_is_refused(key):
+    config = tiny_config("nemotron_h").to_dict()
+    for most in (float("inf"), 1e308, None, "Infinity", {"__float__": "Infinity"}):
+        build_model(text_settings(config | {key: [0.0, most]}, "config.json"))
+    for limits in ([0.0, 100.0], [0.001, float("inf")], [0.0], "x"):
+        with pytest.raises(ModelError, match="time_step_limit"):
+            build_model(text_settings(config | {key: limits}, "config.json"))
+
+
+def test_nemotron_layers_may_be_listed_as_layer_types():
+    config = tiny_config("nemotron_h").to_dict()
+    expected = build_model(text_settings(config, "config.json"))
+    config["layer_types"] = config.pop("layers_block_type")
+    assert build_model(text_settings(config, "config.json")) == expected
+
+
 def test_experts_that_are_stored_transposed(tmp_path):
     """Qwen3-VL's are published so, and transformers saves them the other way."""
     config = transformers.AutoConfig.for_model(

@@ -1,6 +1,5 @@
 """The Mamba-2 mixer, which Granite 4 and Nemotron-H have in most of their layers."""
 
-import math
 from dataclasses import dataclass
 
 from firstword.graph.caches import Convolution, StateSpace
@@ -14,6 +13,7 @@ from firstword.models.parts import Parts
 
 MAMBA = "linear_attention"
 OLD_LAYER_TYPES = {"mamba": MAMBA, "attention": "full_attention"}
+_NEVER_REACHED = 1e30  # by a time step
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,8 @@ def mamba(parts: Parts, layer: int) -> Mamba:
     config, name = parts.config, f"model.layers.{layer}.mamba"
     heads, groups = config.size("mamba_n_heads", most=4096), config.size("mamba_n_groups")
     head_dim, state_dim = config.size("mamba_d_head"), config.size("mamba_d_state")
-    # JSON has no infinity, so recent configs spell it as an object.
-    unlimited = [0, math.inf], [0, {"__float__": "Infinity"}], [0, "Infinity"], None
-    if heads % groups or config.get("time_step_limit") not in unlimited:
+    limits = config.get("mamba_dt_limit", config.get("time_step_limit"))
+    if heads % groups or not _is_unlimited(limits):
         config.refuse("Mamba-2 needs heads that share groups evenly, and no time_step_limit.")
     inner, has_bias = heads * head_dim, config.flag("mamba_proj_bias", False)
     widths = [inner, inner + 2 * groups * state_dim, heads]
@@ -75,3 +74,13 @@ def mamba(parts: Parts, layer: int) -> Mamba:
         epsilon=parts.epsilon,
         out=Linear.named(f"{name}.out_proj", inner, parts.width, has_bias),
     )
+
+
+def _is_unlimited(limits: object) -> bool:
+    """JSON has no infinity, so configs spell it as a huge number, a string, an object or null."""
+    match limits:
+        case None | [0, None | "Infinity" | "inf" | {"__float__": "Infinity"}]:
+            return True
+        case [0, int(most) | float(most)]:
+            return most >= _NEVER_REACHED
+    return False

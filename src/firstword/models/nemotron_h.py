@@ -58,7 +58,8 @@ def build(config: Settings) -> Decoder:
 
 
 def _layer_kinds(config: Settings) -> list[str]:
-    listed = config.get("layers_block_type") or config.get("hybrid_override_pattern")
+    keys = "layers_block_type", "layer_types", "hybrid_override_pattern"
+    listed = next(filter(None, map(config.get, keys)), None)
     spellings = _LETTERS | OLD_LAYER_TYPES | {kind: kind for kind in _LETTERS.values()}
     if not isinstance(listed, str | list) or not all(str(kind) in spellings for kind in listed):
         config.refuse("hybrid_override_pattern must be made of M, *, - and E.")
