@@ -180,6 +180,15 @@ def test_nemotron_layers_may_be_listed_as_layer_types():
     assert build_model(text_settings(config, "config.json")) == expected
 
 
+def test_olmo_3_keeps_the_scaling_of_a_single_rope_section():
+    config = tiny_config("olmo3").to_dict()
+    for section in config["rope_parameters"].values():
+        section["rope_theta"] = 7000.0
+    flat = config | {"rope_parameters": config["rope_parameters"]["full_attention"]}
+    models = [build_model(text_settings(each, "config.json")) for each in (config, flat)]
+    assert models[0] == models[1]
+
+
 def test_experts_that_are_stored_transposed(tmp_path):
     """Qwen3-VL's are published so, and transformers saves them the other way."""
     config = transformers.AutoConfig.for_model(

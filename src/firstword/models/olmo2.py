@@ -22,7 +22,11 @@ def build(config: Settings) -> Decoder:
 
 def build_olmo3(config: Settings) -> Decoder:
     config = config.with_defaults(rms_norm_eps=1e-5, rope_theta=5e5, sliding_window=4096)
-    parts, by_kind = Parts(config), config.section("rope_parameters")
+    by_kind = config.section("rope_parameters")
+    if flat_theta := by_kind.get("rope_theta"):  # one section, with the full layers' scaling
+        scaling = config.get("rope_scaling", config.get("rope_parameters"))
+        config = config.with_values(rope_theta=flat_theta, rope_scaling=scaling)
+    parts = Parts(config)
     full = config.section("rope_scaling") if config.get("rope_scaling") else by_kind.section(FULL)
     near = read_rope(config, parts.head_dim, parts.context, by_kind.section(SLIDING))
     layers = {
