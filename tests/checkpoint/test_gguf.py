@@ -8,6 +8,8 @@ from huggingface_hub import try_to_load_from_cache
 
 from firstword import LLM, ModelError, SamplingParams
 from firstword.checkpoint.gguf.blocks import KEPT
+from firstword.checkpoint.gguf.families import FAMILIES
+from firstword.checkpoint.gguf.settings import GGUFContents
 from firstword.checkpoint.locate import locate
 from firstword.config import EngineOptions
 from firstword.devices.cpu.isa import runnable_isas
@@ -92,6 +94,43 @@ def test_fused_queries_keys_and_values(tiny_of, tmp_path, family):
     files = [convert(tiny_of(family), tmp_path / f"{x}.gguf", fuse_qkv=x) for x in (False, True)]
     assert any("attn_qkv" in tensor.name for tensor in gguf.GGUFReader(files[1]).tensors)
     assert_same_bits(*(our_logits(file, TOKENS) for file in files))
+
+
+def test_gpt_oss_files_need_not_say_that_yarn_is_unrounded(tiny_of, tmp_path):
+    def edit(writer):
+        del writer.kv_data[0]["gpt-oss.rope.scaling.yarn_truncate"]
+
+    whole = convert(tiny_of("gpt_oss"), tmp_path / "whole.gguf")
+    silent = convert(tiny_of("gpt_oss"), tmp_path / "silent.gguf", edit=edit)
+    assert_same_bits(our_logits(silent, TOKENS), our_logits(whole, TOKENS))
+
+
+def test_mistral_keeps_its_yarn_gain_without_growing_queries(tmp_path):
+    scaling = {
+        "rope_type": "yarn",
+        "rope_theta": 5000.0,
+        "factor": 8.0,
+        "llama_4_scaling_beta": 0.0,
+    }
+    scaling |= {"original_max_position_embeddings": 128, "mscale": 1.0, "mscale_all_dim": 1.0}
+    save_tiny("ministral3", tmp_path, rope_parameters=scaling)
+    ours = our_logits(convert(tmp_path, tmp_path / "model.gguf"), TOKENS)
+    assert mean_kl(their_logits(tmp_path, TOKENS), ours) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("stored", "groups"),
+    [
+        ({"expert_count": 256}, (8, 4)),
+        ({"expert_count": 256, "expert_group_count": 1}, (1, 1)),
+        ({"expert_count": 384}, (1, 1)),
+    ],
+)
+def test_older_deepseek_v3_files_get_their_groups_of_experts(stored, groups):
+    settings = {"block_count": 1, "embedding_length": 7168, "rope.dimension_count": 64}
+    settings |= {f"attention.{key}": 128 for key in ("key_length", "value_length", "kv_lora_rank")}
+    config = FAMILIES["deepseek2"].configure(GGUFContents(settings | stored, {}))
+    assert (config["n_group"], config["topk_group"]) == groups
 
 
 @pytest.mark.parametrize("positions", ["rope", "nope"])

@@ -18,6 +18,8 @@ from firstword.checkpoint.gguf.settings import (
     with_partial_rotary_factor,
 )
 
+_DEEPSEEK_V3_WIDTH_AND_EXPERTS = 7168, 256
+
 
 def _gpt2(file: GGUFContents) -> Config:
     return file.renamed(
@@ -37,10 +39,20 @@ def _llama(file: GGUFContents) -> Config:
 
 def _mistral3(file: GGUFContents) -> Config:
     config = standard(file)
-    if strength := file.settings.get("attention.temperature_scale"):
+    if config["rope_scaling"]:
         gains = file.renamed(mscale_all_dim="rope.scaling.yarn_log_multiplier") | {"mscale": 1}
-        scaling = config["rope_scaling"] | gains | {"llama_4_scaling_beta": strength}
-        config |= {"model_type": "ministral3", "rope_scaling": scaling}
+        config["rope_scaling"] |= gains
+    if strength := file.settings.get("attention.temperature_scale"):
+        config["rope_scaling"] |= {"llama_4_scaling_beta": strength}
+        config["model_type"] = "ministral3"
+    return config
+
+
+def _gpt_oss(file: GGUFContents) -> Config:
+    """Most files do not record that gpt-oss leaves the ends of YaRN's ramp unrounded."""
+    config = standard(file)
+    if config["rope_scaling"]:
+        config["rope_scaling"].setdefault("truncate", False)
     return config
 
 
@@ -67,6 +79,10 @@ def _deepseek2(file: GGUFContents) -> Config:
     config, settings = standard(file) | sigmoid_experts(file), file.settings
     if not file.rows_of("exp_probs_b.bias"):
         config["model_type"] = "deepseek_v2"
+    # Older files do not record that DeepSeek-V3 and R1 choose from 4 of 8 groups of experts.
+    sizes = config["hidden_size"], config.get("num_experts")
+    if "expert_group_count" not in settings and sizes == _DEEPSEEK_V3_WIDTH_AND_EXPERTS:
+        config |= {"n_group": 8, "topk_group": 4}
     if config["rope_scaling"] and (tenth := settings.get("rope.scaling.yarn_log_multiplier")):
         config["rope_scaling"] |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * tenth, 6))
     # Older files have the sizes of the uncompressed heads under the plain keys.
@@ -143,7 +159,7 @@ FAMILIES = {
     "gemma3": Family("gemma3", _gemma3, names.GEMMA3),
     "gemma4": Family("gemma4", _gemma4, names.GEMMA4),
     "glm4moe": Family("glm4_moe", _glm4_moe, names.DEEPSEEK),
-    "gpt-oss": Family("gpt_oss", names=names.GPT_OSS),
+    "gpt-oss": Family("gpt_oss", _gpt_oss, names.GPT_OSS),
     "gpt2": Family("gpt2", _gpt2, names.GPT2),
     "granite": Family("granite", hybrids.granite, interleaved=True),
     "granitehybrid": Family(
