@@ -77,12 +77,14 @@ def as_fp8(original, folder, settings, scale_name, block, unused=()):
 
 
 STATIC = FP8 | {"activation_scheme": "static", "weight_block_size": None}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
 KINDS = {
     "blocks": (FP8 | {"weight_block_size": [32, 16]}, "weight_scale_inv", (32, 16)),
     "tensors": (STATIC, "weight_scale_inv", (0, 0), ["activation_scale"]),
     "short blocks": (FP8 | {"weight_block_size": [48, 40]}, "weight_scale_inv", (48, 40)),
     "input scales": (STATIC, "weight_scale", (0, 0), ["input_scale", "k_scale"]),
     "fbgemm": ({"quant_method": "fbgemm_fp8"}, "weight_scale", (1, 0), ["input_scale_ub"]),
+    "modelopt": (MODELOPT, "weight_scale", (0, 0), ["input_scale", "k_scale"]),
     "compressed rows": (compressed("channel"), "weight_scale", (1, 0)),
     "compressed tensors": (compressed("tensor"), "weight_scale", (0, 0), ["input_scale"]),
     "compressed blocks": (compressed("block", block_structure=[16, 32]), "weight_scale", (16, 32)),
@@ -93,6 +95,17 @@ KINDS = {
 def test_fp8_runs_as_q8_of_its_weights(original, tmp_path, kind):
     quantized, floats = as_fp8(original, tmp_path, *KINDS[kind])
     assert_same_bits(our_logits(quantized, TOKENS), our_logits(floats, TOKENS, weights="q8"))
+
+
+def test_modelopt_settings_may_be_in_a_file_of_their_own(original, tmp_path):
+    quantized, floats = as_fp8(original, tmp_path, *KINDS["modelopt"])
+    edit_json(quantized / "config.json", ["quantization_config"])
+    path = quantized / "hf_quant_config.json"
+    path.write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    assert_same_bits(our_logits(quantized, TOKENS), our_logits(floats, TOKENS, weights="q8"))
+    edit_json(path, quantization={"quant_algo": "MIXED_PRECISION"})
+    with pytest.raises(ModelError, match=r"MIXED_PRECISION.*GGUF"):
+        LLM(quantized)
 
 
 @pytest.mark.parametrize("kind", ["blocks", "tensors"])
@@ -197,6 +210,7 @@ def test_a_scale_beside_weights_that_are_not_fp8_is_refused(original, tmp_path):
     [
         ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
         (FP8 | {"weight_block_size": [0, 128]}, r"blocks of \[0, 128\]"),
+        ({"quant_algo": "NVFP4"}, "'modelopt'.*'NVFP4'"),
         (compressed("channel", type="int"), "int8"),
         (compressed("group"), "'group'"),
         (compressed("tensor", symmetric=False), "zero points"),

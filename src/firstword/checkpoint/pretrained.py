@@ -20,6 +20,7 @@ from firstword.files import read_model_json, read_text, refuse_placeholder
 log = logging.getLogger("firstword")
 
 _ADAPTER = "adapter_config.json"
+_MODELOPT = "hf_quant_config.json"  # NVIDIA's checkpoints may describe their quantization only here
 _MERGE = "To run an adapter, merge it with peft's merge_and_unload() and save the result."
 _TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
 _PROVENANCE = ("_name_or_path", "transformers_version")  # they say only how a config was saved
@@ -36,7 +37,11 @@ class Pretrained:
         remedy = "Give a model in the transformers format, or a GGUF file."
         if _ADAPTER in self._source.filenames():
             remedy = f"It is only an adapter. {_MERGE}"
-        return read_model_json(self._source.get("config.json", remedy))
+        config = read_model_json(self._source.get("config.json", remedy))
+        if not config.get("quantization_config") and _MODELOPT in self._source.filenames():
+            settings = self._source.optional_json(_MODELOPT).get("quantization")
+            config["quantization_config"] = settings
+        return config
 
     def stored_settings(self) -> dict[str, Any]:
         return {key: value for key, value in self.config().items() if key not in _PROVENANCE}

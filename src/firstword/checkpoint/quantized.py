@@ -85,7 +85,9 @@ def _scheme_of(config: Mapping[str, Any], origin: str) -> _Scheme | None:
 
 
 def _read_scheme(settings: dict[str, Any], origin: str) -> _Scheme:
-    method = settings.get("quant_method") or "an unknown method"
+    # Older releases of NVIDIA's ModelOpt name only their algorithm.
+    algorithm = settings.get("quant_algo")
+    method = settings.get("quant_method") or ("modelopt" if algorithm else "an unknown method")
 
     def refuse(detail: str = "") -> NoReturn:
         raise ModelError(
@@ -95,6 +97,10 @@ def _read_scheme(settings: dict[str, Any], origin: str) -> _Scheme:
 
     if method == "mxfp4":
         return _Scheme("mxfp4")
+    if method == "modelopt":
+        if algorithm != "FP8":
+            refuse(f" and the algorithm {algorithm!r}")
+        return _Scheme("fp8")
     if method in ("fp8", "fbgemm_fp8"):
         blocks = [settings.get("weight_block_size")]
     elif method == "compressed-tensors":
