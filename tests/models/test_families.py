@@ -134,6 +134,20 @@ def test_experts_stacked_or_one_by_one(tiny_of, family, tmp_path):
         ("qwen3_moe", ["num_local_experts"], {"num_experts": 7}),
         ("qwen3_5_text", ["layer_types", "partial_rotary_factor"], {"full_attention_interval": 2}),
         ("mixtral", ["rope_parameters"], {"rope_theta": 1e6, "sliding_window": None}),
+        (
+            "lfm3",
+            [],
+            {
+                "rope_parameters": {
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 10000},
+                    "full_attention": {
+                        "rope_type": "default",
+                        "rope_theta": 1000000,
+                        "partial_rotary_factor": 0.5,
+                    },
+                }
+            },
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -147,6 +161,32 @@ def test_the_published_spellings(tiny_of, tmp_path, family, drop, published):
 def test_the_published_spellings_of_later_families(tiny_of, tmp_path, family):
     folder = respell_as_published(copy_of(tiny_of(family), tmp_path))
     assert_same_bits(our_logits(folder, TOKENS), our_logits(tiny_of(family), TOKENS))
+
+
+@pytest.mark.parametrize("key", ["time_step_limit", "mamba_dt_limit"])
+def test_only_a_real_limit_on_time_steps_is_refused(key):
+    config = tiny_config("nemotron_h").to_dict()
+    for most in (float("inf"), 1e308, None, "Infinity", {"__float__": "Infinity"}):
+        build_model(text_settings(config | {key: [0.0, most]}, "config.json"))
+    for limits in ([0.0, 100.0], [0.001, float("inf")], [0.0], "x"):
+        with pytest.raises(ModelError, match="time_step_limit"):
+            build_model(text_settings(config | {key: limits}, "config.json"))
+
+
+def test_nemotron_layers_may_be_listed_as_layer_types():
+    config = tiny_config("nemotron_h").to_dict()
+    expected = build_model(text_settings(config, "config.json"))
+    config["layer_types"] = config.pop("layers_block_type")
+    assert build_model(text_settings(config, "config.json")) == expected
+
+
+def test_olmo_3_keeps_the_scaling_of_a_single_rope_section():
+    config = tiny_config("olmo3").to_dict()
+    for section in config["rope_parameters"].values():
+        section["rope_theta"] = 7000.0
+    flat = config | {"rope_parameters": config["rope_parameters"]["full_attention"]}
+    models = [build_model(text_settings(each, "config.json")) for each in (config, flat)]
+    assert models[0] == models[1]
 
 
 def test_experts_that_are_stored_transposed(tmp_path):
