@@ -11,12 +11,14 @@ MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
+MAX_STOP_IDS = 1024
 MAX_BIASES = 300_000  # more than any vocabulary has
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 CONSTRAINTS = ("schema", "regex", "choice", "grammar")
 
+_FLAGS = ("ignore_eos", "parallel_tool_calls", "continue_final_message")
 # Each numeric field maps to (whether it must be a whole number, its minimum, its maximum).
 _RANGES: dict[str, tuple[bool, float, float]] = {
     "max_tokens": (True, 0, 2**63 - 1),
@@ -33,6 +35,7 @@ _RANGES: dict[str, tuple[bool, float, float]] = {
     "logprobs": (True, 0, MAX_TOP_LOGPROBS),
     "prompt_logprobs": (True, 0, MAX_TOP_LOGPROBS),
     "priority": (True, -(2**31), 2**31 - 1),
+    "reasoning_budget": (True, 0, 2**63 - 1),
 }
 
 
@@ -75,11 +78,13 @@ class SamplingParams:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
     priority: int = 0
+    suffix: str | None = None
 
     schema: Mapping[str, Any] | str | type | None = None
     regex: str | None = None
@@ -90,6 +95,8 @@ class SamplingParams:
     tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -102,18 +109,19 @@ class SamplingParams:
                 self._set(name, int(value) if whole else float(value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens must not exceed max_tokens.", "min_tokens")
-        for name in ("ignore_eos", "tools", "tool_choice", "parallel_tool_calls"):
+        for name in ("tools", "tool_choice", *_FLAGS):
             if getattr(self, name) is None:
                 self._set(name, getattr(SamplingParams, name))
-        for name in ("ignore_eos", "parallel_tool_calls"):
+        for name in _FLAGS:
             if getattr(self, name) not in (True, False):
                 raise RequestError(f"{name} must be true or false.", name)
-        for name in ("cache_salt", "regex", "grammar"):
+        for name in ("cache_salt", "regex", "grammar", "suffix"):
             if not isinstance(getattr(self, name), str | None):
                 raise RequestError(f"{name} must be a string.", name)
         check_text(self.cache_salt or "", "cache_salt")
         self._check_output_settings()
         self._set("stop", _checked_stops(self.stop))
+        self._set("stop_token_ids", _checked_stop_ids(self.stop_token_ids))
         self._set("logit_bias", _checked_bias(self.logit_bias))
 
     def _check_output_settings(self) -> None:
@@ -155,6 +163,17 @@ def _checked_stops(given: object) -> tuple[str, ...]:
         )
     check_text("".join(stops), "stop")
     return tuple(stop for stop in stops if stop)
+
+
+def _checked_stop_ids(given: object) -> tuple[int, ...]:
+    ids = () if given is None else given
+    if not isinstance(ids, list | tuple) or len(ids) > MAX_STOP_IDS:
+        raise RequestError(
+            f"stop_token_ids must be a list of at most {MAX_STOP_IDS:,} ids.", "stop_token_ids"
+        )
+    for token in ids:
+        check_number(token, "stop_token_ids", True, 0, 2**31 - 1)
+    return tuple(map(int, ids))
 
 
 def _checked_bias(given: object) -> dict[int, float]:
@@ -221,6 +240,7 @@ class Result:
     reasoning: str
     reasoning_tokens: int
     tool_calls: list[ToolCall]
+    stop_string: str | None = None  # the one of `stop` that ended the answer
 
 
 class Piece(str):

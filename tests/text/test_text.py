@@ -119,9 +119,9 @@ def test_stops_do_not_depend_on_the_cuts(pieces, stops):
     ends = [(text.find(s) + len(s), text.find(s)) for s in stops if s in text]
     matcher, out = StopMatcher(stops), ""
     for piece in pieces:
-        out += "" if matcher.stopped else matcher.feed(piece)
+        out += "" if matcher.matched else matcher.feed(piece)
     assert out + matcher.release() == (text[: min(ends)[1]] if ends else text)
-    assert matcher.stopped == bool(ends)
+    assert bool(matcher.matched) == bool(ends)
 
 
 def test_a_stop_that_nearly_matches_is_compared_a_few_times_for_each_character():

@@ -27,17 +27,19 @@ class Answer:
         read_only: bool,
     ) -> None:
         params, answer_format = request.params, request.answer_format
+        self._turn_ends, stops = request.turn_ends, (*params.stop, *request.turn_ends)
         self._choice, self._params, self._eos_ids = choice, params, request.eos_ids
         self._sink, self._account = submission.put, submission.account
         self._streamed, self._with_progress = streamed, with_progress
         self._read_only = read_only
         self._detokenizer = Detokenizer(tokenizer)
         self._control, self._markers = tokenizer.control, answer_format.markers
-        self._parser, self._stops = Parser(answer_format), StopMatcher(params.stop)
+        self._parser, self._stops = Parser(answer_format), StopMatcher(stops)
         self._tokens: list[int] = []
         self._texts: list[str] = []
         self._logprobs: list[Logprob] = []
         self._reasoning_tokens = 0
+        self._control_stop: str | None = None  # a stop string that a control token spelled
         self._sent = 0, 0, 0, 0  # how many tokens, texts, pieces of reasoning and calls
 
     def report_progress(self, job: Job) -> None:
@@ -62,24 +64,27 @@ class Answer:
         may_stop = len(self._tokens) >= self._params.min_tokens
         self._take_content(may_stop)
         # A control token never reaches the text, so a stop that spells it is matched here.
-        return self._stops.stopped or parser.finished or (may_stop and control in self._params.stop)
+        if may_stop and control in self._params.stop:
+            self._control_stop = control
+        return bool(self._stops.matched or self._control_stop or parser.finished)
 
     def _take_content(self, may_stop: bool) -> None:
         text = "".join(self._parser.content)
         self._parser.content.clear()
-        self._texts.append(self._stops.feed(text, may_stop) if self._params.stop else text)
+        has_stops = self._params.stop or self._turn_ends
+        self._texts.append(self._stops.feed(text, may_stop) if has_stops else text)
 
     def flush(self, job: Job) -> None:
         if self._streamed:
             self._sink(self._next_piece(job))
 
     def finish(self, job: Job, reason: FinishReason) -> None:
-        if not self._stops.stopped:
+        if not self._stops.matched:
             self._parser.end()
             self._take_content(may_stop=len(self._tokens) >= self._params.min_tokens)
         self._texts.append(self._stops.release())
         piece, sequence = self._next_piece(job), job.sequence
-        calls = whole_calls(self._parser.calls)
+        calls, stop = whole_calls(self._parser.calls), self._stops.matched or self._control_stop
         piece.result = Result(
             text="".join(self._texts),
             token_ids=self._tokens,
@@ -93,6 +98,7 @@ class Answer:
             reasoning="".join(self._parser.reasoning),
             reasoning_tokens=self._reasoning_tokens,
             tool_calls=calls,
+            stop_string=None if stop in self._turn_ends else stop,
         )
         self._sink(piece)
 

@@ -17,6 +17,7 @@ from firstword.sampling.sampler import Sampler
 from firstword.service.budget import Account, logprob_bytes
 from firstword.service.defaults import Defaults
 from firstword.structured.guide import Guide
+from firstword.text.infill import with_suffix
 from firstword.text.parser import AnswerFormat
 from firstword.text.prompts import Chat, PromptBuilder, as_chat, as_list
 
@@ -41,6 +42,7 @@ class Request:
     params: SamplingParams
     answer_format: AnswerFormat
     eos_ids: frozenset[int]
+    turn_ends: tuple[str, ...]  # these strings end the answer as EOS does
     running_bytes: int  # what each answer holds only while it runs
 
 
@@ -109,6 +111,9 @@ class Preparer:
         self._prompts.checked_ids(list(given.logit_bias), "logit_bias")
         params = self._defaults.fill(given, self._options.reasoning_effort)
         eos_ids = frozenset() if params.ignore_eos else self._defaults.eos_ids
+        if given.suffix is not None and not params.ignore_eos:
+            eos_ids |= self._prompts.infiller.end_ids
+        eos_ids |= set(self._prompts.checked_ids(given.stop_token_ids, "stop_token_ids"))
         sampler = Sampler(params, (), eos_ids, suppressed=self._defaults.suppressed)
         return _Shared(params, given.seed is not None, eos_ids, sampler)
 
@@ -120,12 +125,11 @@ class Preparer:
             params._set("seed", secrets.randbits(63))
         # Huge texts are tokenized one at a time, so that memory need only be there.
         require_room = partial(account.require_room, running=True)
+        prompt = with_suffix(prompt, params.suffix)
         tokens, answer_format = self._prompts.encode(prompt, params, require_room)
         context, wanted, is_chat = self._max_context, params.max_tokens, as_chat(prompt)
         is_free_chat = is_chat and not answer_format.constrained
-        if is_free_chat and self._defaults.chat_stops and not params.ignore_eos:
-            params = copy.copy(params)
-            params._set("stop", (*params.stop, *self._defaults.chat_stops))
+        turn_ends = self._defaults.chat_stops if is_free_chat and not params.ignore_eos else ()
         if wanted is None:
             unlimited = is_chat or answer_format.constrained
             wanted = context if unlimited else max(_COMPLETION_TOKENS, params.min_tokens)
@@ -149,6 +153,7 @@ class Preparer:
             params=params,
             answer_format=answer_format,
             eos_ids=eos_ids,
+            turn_ends=turn_ends,
             running_bytes=len(tokens) * _RUNNING_TOKEN_BYTES + (guide.nbytes if guide else 0),
         )
 

@@ -32,7 +32,7 @@ class StopMatcher:
         # Where in the held text each stop may still begin. No place is ruled out twice, so the
         # work is linear in the text, however nearly the stops match it.
         self._starts = [0] * len(stops)
-        self.stopped = False
+        self.matched: str | None = None
 
     def feed(self, new: str, may_stop: bool = True) -> str:
         text, candidates = self._held + new, list(zip(self._stops, self._starts, strict=True))
@@ -42,9 +42,10 @@ class StopMatcher:
             if may_stop and (start := text.find(stop, earliest)) >= 0
         ]
         if matches:
-            self.stopped = True
+            end, start = min(matches)
+            self.matched = text[start:end]
             self.release()
-            return text[: min(matches)[1]]
+            return text[:start]
         starts = [start_of_partial(text, stop, earliest) for stop, earliest in candidates]
         safe = min(starts, default=len(text))
         self._held, self._starts = text[safe:], [start - safe for start in starts]

@@ -9,6 +9,7 @@ from firstword.errors import RequestError
 from firstword.request import SamplingParams, check_text
 from firstword.structured.tools import ToolUse, read_tools
 from firstword.text.conversation import Conversation
+from firstword.text.infill import Infill, Infiller
 from firstword.text.messages import Message, map_strings, normalize
 from firstword.text.parser import AnswerFormat
 from firstword.text.template import ChatTemplate
@@ -24,6 +25,7 @@ class Chat:
     """Marks a value as chat messages, so that it is checked as such even if it is malformed."""
 
     messages: object
+    truncate: bool = False  # the oldest turns are dropped if the chat does not fit the context
 
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -68,6 +70,13 @@ class PromptBuilder:
             ids, answer_format = self._encode_chat(chat, params, tools, require_room)
         elif tools:
             raise RequestError("tools need chat messages, not a plain prompt.", "tools")
+        elif params.continue_final_message:
+            name = "continue_final_message"
+            raise RequestError(f"{name} needs chat messages, not a plain prompt.", name)
+        elif isinstance(prompt, Infill):
+            texts = prompt.prefix, prompt.suffix, *(text for file in prompt.files for text in file)
+            self._check("\n".join(texts), param, require_room)
+            ids = self.infiller.encode(prompt)
         elif isinstance(prompt, str):
             self._check(prompt, param, require_room)
             ids = self.tokenizer.encode(prompt)
@@ -84,8 +93,9 @@ class PromptBuilder:
     def too_long(self, size: str, param: str) -> RequestError:
         """Returns the error for a prompt of `size` tokens that does not fit the context."""
         return RequestError(
-            f"The prompt has {size} tokens, but the maximum context length is "
-            f"{self.max_context} tokens, answer included. Shorten the prompt.",
+            # Clients such as LiteLLM know this error by its first words, which are OpenAI's.
+            f"This model's maximum context length is {self.max_context} tokens, answer included, "
+            f"but the prompt has {size} tokens. Shorten the prompt.",
             param,
             code="context_length_exceeded",
         )
@@ -114,6 +124,10 @@ class PromptBuilder:
                 )
             checked.append(int(token))  # type: ignore[call-overload]
         return checked
+
+    @cached_property
+    def infiller(self) -> Infiller:
+        return Infiller(self.tokenizer)
 
     @cached_property
     def _conversation(self) -> Conversation | None:

@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import TypeVar
 
 import tokenizers
@@ -47,6 +48,26 @@ class Tokenizer:
 
     def id_of(self, role: str) -> int | None:
         return self._backend.token_to_id(self.named[role]) if role in self.named else None
+
+    def id_of_text(self, text: str) -> int | None:
+        """Returns the id of the token that the vocabulary spells like this, if it has one."""
+        token: int | None = self._backend.token_to_id(text)
+        return token
+
+    @property
+    def leading_ids(self) -> list[int]:
+        """The BOS token, if plain prompts start with one."""
+        bos = self.id_of("bos_token")
+        return [bos] if bos is not None and self._adds_bos else []
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """Encodes text that follows another token. It can spell no added token of any kind."""
+        cuts = {match.start() + 1 for match in self._added_pattern.finditer(text)}
+        bounds = pairwise([0, *sorted(cuts), len(text)])
+        parts = (
+            self._encode_literally(text[start:end], follows_token=True) for start, end in bounds
+        )
+        return [token for part in parts for token in part]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Encodes text, control tokens included. A text that starts with BOS gets no second."""
@@ -100,6 +121,12 @@ class Tokenizer:
     def _control_pattern(self) -> re.Pattern[str]:
         spellings = sorted(self.control.values(), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    @functools.cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        """Finds markers that are not control tokens, as Qwen's for filling in the middle are."""
+        markers = (text for token, text in self.added.items() if token not in self.control)
+        return re.compile("|".join(re.escape(m) for m in markers if m[:1] in "<[") or "(?!)")
 
     def _escape(self, text: str) -> str:
         def hide(match: re.Match[str]) -> str:
