@@ -1,7 +1,7 @@
 """Brings the chat messages that clients send into the one form that templates expect."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,10 @@ MAX_MESSAGES = 20_000
 Message = Mapping[str, Any]
 Messages = list[dict[str, Any]]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_PARTS = ("text", "refusal", "input_text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_REASONING_KEYS = ("thinking", "reasoning", "text", "content", "summary")
+_REPEATED_PARTS = ("tool_call", "tool_use", "function_call")  # copies of a turn's `tool_calls`
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,9 @@ def _message(given: object, where: str, parse: Callable[[str], object]) -> dict[
         message["role"] = "system"
     if "content" not in message and message["role"] != "assistant":
         raise RequestError(f"{where} has no content.", f"{where}.content")
-    message["content"] = _content(message.get("content", ""), f"{where}.content")
+    message["content"], reasoning = _content(message.get("content", ""), f"{where}.content")
+    if reasoning:
+        message.setdefault("reasoning_content", reasoning)
     if isinstance(message.get("reasoning"), str):  # vLLM's name for reasoning_content
         message.setdefault("reasoning_content", message["reasoning"])
     calls = message.pop("tool_calls", [])
@@ -68,22 +74,49 @@ def _message(given: object, where: str, parse: Callable[[str], object]) -> dict[
     return message
 
 
-def _content(content: object, where: str) -> str:
+def _content(content: object, where: str) -> tuple[str, str]:
+    """Returns the text of a message's content, and any reasoning among its parts."""
     if isinstance(content, str):
-        return content
+        return content, ""
     if not isinstance(content, list):
         raise RequestError(f"{where} must be a string or a list of text parts.", where)
-    texts = []
-    for part in content:
+    texts, thoughts = [], []
+    for given in content:
+        part = {"type": "text", "text": given} if isinstance(given, str) else given
         kind = part.get("type") if isinstance(part, Mapping) else None
-        text = part.get(kind) if kind in ("text", "refusal") else None
-        if not isinstance(text, str):
+        if kind in _REASONING_PARTS:
+            thoughts += _reasoning_texts(part)
+        elif kind in _TEXT_PARTS and isinstance(text := part.get("text", part.get(kind)), str):
+            texts.append(text)
+        elif kind not in _REPEATED_PARTS:
             raise RequestError(
                 f"{where} has a part of type {kind!r:.40} without text. Only text is supported.",
                 where,
             )
-        texts.append(text)
-    return "".join(texts)
+    return join_parts(texts), join_parts(thoughts)
+
+
+def _reasoning_texts(part: Mapping[str, Any]) -> list[str]:
+    """Clients give reasoning under several keys, as a string or as a list of text parts."""
+    found = next(filter(None, map(part.get, _REASONING_KEYS)), "")
+    inner = found if isinstance(found, list) else [{"text": found}]
+    texts = (each.get("text") for each in inner if isinstance(each, Mapping))
+    return [text for text in texts if isinstance(text, str)]
+
+
+def join_parts(texts: Iterable[str]) -> str:
+    """Joins text parts, with a line break wherever neither side has whitespace."""
+    joined: list[str] = []
+    for text in filter(None, texts):
+        if joined and not (joined[-1][-1].isspace() or text[0].isspace()):
+            joined.append("\n")
+        joined.append(text)
+    return "".join(joined)
+
+
+def well_formed(text: str) -> str:
+    """Replaces each lone surrogate, which JavaScript leaves when it cuts text, with U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _tool_call(call: object, where: str, parse: Callable[[str], object]) -> dict[str, Any]:
@@ -101,14 +134,14 @@ def _tool_call(call: object, where: str, parse: Callable[[str], object]) -> dict
 def map_strings(value: Any, function: Callable[[str], str]) -> Any:
     """Returns a copy of a JSON value with `function` applied to every string, keys included.
 
-    Markup is spared, and the parts of a Spliced string are joined.
+    Markup is spared, the parts of a Spliced string are joined, and lone surrogates are replaced.
     """
     if isinstance(value, Markup):
         return value.text
     if isinstance(value, Spliced):
         return "".join(map_strings(part, function) for part in value.parts)
     if isinstance(value, str):
-        return function(value)
+        return function(value if value.isascii() else well_formed(value))
     if isinstance(value, Mapping):
         return {map_strings(k, function): map_strings(v, function) for k, v in value.items()}
     if isinstance(value, list | tuple):

@@ -10,7 +10,7 @@ from firstword.request import SamplingParams, check_text
 from firstword.structured.tools import ToolUse, read_tools
 from firstword.text.conversation import Conversation
 from firstword.text.infill import Infill, Infiller
-from firstword.text.messages import Message, map_strings, normalize
+from firstword.text.messages import Message, map_strings, normalize, well_formed
 from firstword.text.parser import AnswerFormat
 from firstword.text.template import ChatTemplate
 from firstword.text.tokenizer import Tokenizer
@@ -161,7 +161,7 @@ class PromptBuilder:
             effort = params.reasoning_effort
             given = normalize(chat.messages, require_room)
             # A template may drop earlier messages, so only the last can be checked beforehand.
-            self._check(given[-1]["content"], "messages", require_room)
+            self._check(well_formed(given[-1]["content"]), "messages", require_room)
             messages, variables = conversation.compose(given, tools, effort)
             variables |= params.chat_template_kwargs or {}
             ids = self.tokenizer.encode_rendered(render)
