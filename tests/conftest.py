@@ -4,6 +4,8 @@ import os
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["DO_NOT_TRACK"] = os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = "1"
+os.environ["ANTHROPIC_OPEN_TELEMETRY"] = "false"
 for name in [name for name in os.environ if name.startswith("FIRSTWORD_")]:
     del os.environ[name]
 

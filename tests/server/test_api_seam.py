@@ -49,7 +49,7 @@ async def count(request: Request):
 
 COUNTING = Api(
     routers=[router],
-    credential=Credential(lambda headers: headers.get("x-key"), "X-Key: KEY", "Key"),
+    credential=Credential(lambda headers: headers.getlist("x-key"), "X-Key: KEY", "Key"),
     error_model=CountError,
     error_body=lambda failure: {"problem": failure.message},
 )

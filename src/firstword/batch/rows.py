@@ -8,7 +8,7 @@ from typing import Any
 
 from firstword.errors import RequestError
 from firstword.request import CONSTRAINTS, SamplingParams
-from firstword.service.fields import read_constraint, refuse_unsupported
+from firstword.service.fields import read_constraint, refuse_unsupported, respell
 from firstword.text.prompts import Chat, as_chat
 
 
@@ -50,6 +50,7 @@ class Row:
             values = dict.fromkeys(CONSTRAINTS) | values
         if "max_completion_tokens" in values:
             values["max_tokens"] = values["max_completion_tokens"]
+        values = respell(values, is_chat="messages" in values)
         if isinstance(values.get("logprobs"), bool):
             values["logprobs"] = values.get("top_logprobs", 0) if values["logprobs"] else None
         if shared.seed is not None:

@@ -18,9 +18,19 @@ from firstword.server.json_text import Json, to_json
 class Credential:
     """How the clients of an API send the API key."""
 
-    read: Callable[[Headers], str | None]  # returns the key, or None if none was sent
+    read: Callable[[Headers], list[str]]  # returns the keys that were sent; one must be right
     usage: str  # the header to send, as the message of a 401 shows it
     challenge: str  # the WWW-Authenticate header of a 401
+
+
+def usual_keys(headers: Headers) -> list[str]:
+    """Reads a bearer token and Anthropic's x-api-key. Clients of both APIs list the models."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    tokens = [token.strip()] if scheme.lower() == "bearer" else []
+    return tokens + headers.getlist("x-api-key")[:1]
+
+
+BEARER = Credential(usual_keys, usage="Authorization: Bearer KEY", challenge="Bearer")
 
 
 @dataclass(frozen=True)

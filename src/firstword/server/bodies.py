@@ -1,5 +1,6 @@
 """Reads a request's JSON body within the server's limits, and describes it in /openapi.json."""
 
+import re
 from typing import Any, Self, TypeVar
 
 from fastapi import Request
@@ -15,6 +16,11 @@ MAX_BODY_BYTES = 16 << 20
 MAX_BODY_VALUES = 1_000_000  # parsing holds the GIL, which stalls the engine
 _TEXT_COPIES = 8  # a parsed body is charged for these, and for its structure
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+# This matches the escape of a high surrogate that no low one follows, and the other way round.
+_LONE_SURROGATE = re.compile(
+    rb"\\ud(?:[89ab][\da-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab][\da-f]{2}\\ud)[c-f][\da-f]{2})",
+    re.IGNORECASE,
+)
 
 
 class Body(BaseModel):
@@ -28,8 +34,22 @@ class Body(BaseModel):
             return cls.model_validate_json(data.removeprefix(_BYTE_ORDER_MARK))
         except ValidationError as failure:
             error = failure.errors()[0]
+            if error["type"] == "json_invalid" and (mended := _without_lone_surrogates(data)):
+                return cls.parse(mended)
             param = str(error["loc"][0]) if error["loc"] else None
             raise RequestError(f"{param or 'The body'}: {error['msg']}.", param) from None
+
+
+def _without_lone_surrogates(data: bytes) -> bytes | None:
+    """Returns JSON with U+FFFD for each lone surrogate, or None if it has none.
+
+    JavaScript leaves one behind when it cuts a string in the middle of an emoji.
+    """
+    if b"\0" in data:
+        return None
+    # Valid JSON has no NUL, so that can hide the backslashes which do not start an escape.
+    mended, count = _LONE_SURROGATE.subn("\ufffd".encode(), data.replace(b"\\\\", b"\0"))
+    return mended.replace(b"\0", b"\\\\") if count else None
 
 
 B = TypeVar("B", bound=Body)

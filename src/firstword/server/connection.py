@@ -43,6 +43,10 @@ class Connection(H11Protocol):
         self._expect_request()
         super().on_response_complete()
 
+    def _should_upgrade(self) -> bool:
+        """Java offers HTTP/2 with every request, and uvicorn would log two warnings for each."""
+        return False
+
     @property
     def is_uploading(self) -> bool:
         return self.conn.their_state is h11.SEND_BODY

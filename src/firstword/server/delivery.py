@@ -1,7 +1,7 @@
 """Sends a reply, whole or as a stream, and stops its work when the client leaves."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Literal, TypeVar
 
@@ -73,9 +73,16 @@ class Delivery(Response):
             self._pieces.close()
             self._on_end(self._ending)
 
+    async def _wanted_pieces(self) -> AsyncIterator[Piece]:
+        async for piece in self._pieces:
+            is_last = self._reply.ends_with(piece)
+            yield piece
+            if is_last:
+                return
+
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            pieces = [piece async for piece in self._pieces]
+            pieces = [piece async for piece in self._wanted_pieces()]
             # Serializing many log-probabilities would stall the event loop.
             body = await asyncio.to_thread(self._reply.whole, pieces)
             parts = to_json_parts(body, _PART_CHARS)
@@ -121,7 +128,7 @@ class Delivery(Response):
         try:
             if chunks := reply.first_chunks():
                 await _write(send, framed(chunks))
-            async for piece in self._pieces:
+            async for piece in self._wanted_pieces():
                 is_slow = _is_large(piece)
                 if text := await asyncio.to_thread(text_of, piece) if is_slow else text_of(piece):
                     quiet = False

@@ -23,6 +23,7 @@ _API, _LOG_NOTE = "firstword.api", "firstword.note"  # keys in a request's ASGI 
 _PATHS_WITHOUT_KEY = ("/live", "/health", *web.FILES)
 _UNLOGGED_PATHS = (*_PATHS_WITHOUT_KEY, "/metrics", web.STATUS_PATH)
 _LOOPBACK_HOST = re.compile(r"(localhost|[\w.-]+\.localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
+_VERSIONS = re.compile(r"\A(/+v1)*/*(?=/)")  # also the slash at the end of a base URL
 _CLIENT_LEFT = 499  # nginx's status for a request that was never answered
 
 
@@ -45,8 +46,8 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        default, *others = self._apis
-        api = scope[_API] = next((api for api in others if api.owns(scope)), default)
+        api, scope["path"] = self._route(scope)
+        scope[_API] = api
         began, status = time.perf_counter(), _CLIENT_LEFT
 
         async def send_and_note_status(message: Message) -> None:
@@ -77,13 +78,25 @@ class Gate:
                 note = scope.get(_LOG_NOTE, "")
                 log.info("%s %s %d %.2f s%s", scope["method"], path, status, elapsed_s, note)
 
+    def _route(self, scope: Scope) -> tuple[Api, str]:
+        """Returns the request's API and path.
+
+        Some clients add /v1 to their base URL and others do not, so it may be missing or doubled.
+        """
+        bare = _VERSIONS.sub("", scope["path"])
+        for path in (f"/v1{bare}", bare):
+            for api in self._apis:
+                if api.owns({**scope, "path": path}):
+                    return api, path
+        return self._apis[0], scope["path"]
+
     def _check_key(self, scope: Scope, credential: Credential) -> None:
         key = self._state.options.api_key
         if key is None or scope["path"] in _PATHS_WITHOUT_KEY:
             return
         given = credential.read(Headers(scope=scope))
         # Starlette decodes headers as Latin-1, so encoding them so gives back the bytes sent.
-        if given is None or not hmac.compare_digest(given.encode("latin-1"), key.encode()):
+        if not any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in given):
             raise HTTPException(
                 401,
                 f"The API key is missing or wrong. Send it as `{credential.usage}`.",

@@ -32,7 +32,7 @@ async def generate(
     submitting = service.submit_async(
         prompts,
         params,
-        streamed=streamed,
+        streamed=streamed or reply.may_end_early,
         with_progress=streamed and reply.wants_progress,
         read_only=True,
         max_queue=state.options.max_queue,

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic_core import from_json
+
 Json = dict[str, Any]
 
 
@@ -35,3 +37,13 @@ def to_json_parts(body: Json, least_chars: int) -> Iterator[str]:
                 text = ""
         text += "]"
     yield text + "}"
+
+
+def read_arguments(text: str) -> Json:
+    """Returns a tool call's arguments as an object, or as much of them as was generated."""
+    try:
+        arguments = from_json(text, allow_partial="trailing-strings")
+        to_json(arguments)  # a number such as 1e999 can be read, but not written
+    except ValueError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}

@@ -37,14 +37,22 @@ class Reply(ABC):
 
     framing: ClassVar[Framing]
     wants_progress = False  # `chunks` is then also given `PrefillProgress` pieces
+    may_end_early = False  # an answer then comes in several pieces even if it is not streamed
 
     def __init__(self, choices_per_prompt: int) -> None:
         self.results: list[Result] = []
         self._choices_per_prompt = choices_per_prompt
 
+    def ends_with(self, piece: Piece) -> bool:
+        """Sees each piece first, and returns whether to stop generating after it."""
+        return False
+
     @abstractmethod
     def whole(self, pieces: list[Piece]) -> Json:
-        """Returns the body of a reply that is not streamed. Each piece is one whole answer."""
+        """Returns the body of a reply that is not streamed.
+
+        Each piece is one whole answer, unless the reply `may_end_early`.
+        """
 
     def first_chunks(self) -> list[Json]:
         """Returns the chunks that open a stream, before any token is generated."""

@@ -29,11 +29,13 @@ def monitored(request: Request) -> Monitored:
     return state
 
 
+@router.head("/live", include_in_schema=False)
 @router.get("/live")
 async def live() -> Json:
     return {"status": "live"}
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(request: Request) -> Json:
     # While a cluster restarts, requests are still accepted, and wait for it.

@@ -10,9 +10,9 @@ from typing import ClassVar
 
 from firstword.request import Logprob, Piece, PrefillProgress
 from firstword.server.apis.openai.bodies import GenerationBody
-from firstword.server.apis.openai.sse import DATA_EVENTS
 from firstword.server.json_text import Json
 from firstword.server.reply import Reply
+from firstword.server.sse import DATA_EVENTS
 from firstword.service.service import Service
 
 

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from firstword.request import Piece, ToolCall
 from firstword.server.apis.openai.replies import OpenAIReply
 from firstword.server.apis.openai.responses_request import ResponsesBody
-from firstword.server.apis.openai.sse import NAMED_EVENTS
-from firstword.server.json_text import Json
+from firstword.server.apis.openai.responses_tools import CUSTOM_ARGUMENT
+from firstword.server.json_text import Json, read_arguments
+from firstword.server.sse import NAMED_EVENTS
 from firstword.service.service import Service
 
 
@@ -19,6 +20,7 @@ class ResponsesReply(OpenAIReply):
 
     def __init__(self, service: Service, body: ResponsesBody) -> None:
         super().__init__(service, choices_per_prompt=1)
+        self._functions = body.functions()
         self._items: list[Json] = []
         self._texts: list[str] = []  # the text of the open item so far
         self._logprobs: list[Callable[[], Json]] = []  # the log-probabilities of that text
@@ -42,6 +44,7 @@ class ResponsesReply(OpenAIReply):
             "text": {"format": {"type": "text"}} | (body.text or {}),
             "tool_choice": body.tool_choice or "auto",
             "tools": body.tools or [],
+            "truncation": body.truncation or "disabled",
         }
 
     def whole(self, pieces: list[Piece]) -> Json:
@@ -88,11 +91,17 @@ class ResponsesReply(OpenAIReply):
         self._emit_for_item("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
 
     def _add_arguments(self, call: ToolCall) -> None:
+        name, namespace, is_custom = self._functions.origin(call.name)
         if not self._items or self._items[-1].get("call_id") != call.id:
-            item = {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""}
-            self._open(item, "fc")
-        if call.arguments:
-            self._texts.append(call.arguments)
+            item = {"call_id": call.id, "name": name}
+            if namespace:
+                item["namespace"] = namespace
+            if is_custom:
+                self._open({"type": "custom_tool_call", **item, "input": ""}, "ctc")
+            else:
+                self._open({"type": "function_call", **item, "arguments": ""}, "fc")
+        self._texts.append(call.arguments)
+        if call.arguments and not is_custom:
             self._emit_for_item("function_call_arguments.delta", delta=call.arguments)
 
     def _open(self, item: Json, prefix: str) -> None:
@@ -107,6 +116,11 @@ class ResponsesReply(OpenAIReply):
         if item["type"] == "function_call":
             item["arguments"] = text
             self._emit_for_item("function_call_arguments.done", name=item["name"], arguments=text)
+        elif item["type"] == "custom_tool_call":
+            # The model wrote the input as a JSON string, which is decoded only once it is whole.
+            item["input"] = str(read_arguments(text).get(CUSTOM_ARGUMENT, ""))
+            self._emit_for_item("custom_tool_call_input.delta", delta=item["input"])
+            self._emit_for_item("custom_tool_call_input.done", input=item["input"])
         else:
             item["content"] = [part := self._part(text)]
             extra = {"logprobs": self._logprobs} if item["type"] == "message" else {}

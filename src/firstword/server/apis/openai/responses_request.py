@@ -2,16 +2,33 @@
 
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 from firstword.errors import RequestError
 from firstword.request import SamplingParams, check_number
 from firstword.server.apis.openai.bodies import ConversationBody
-from firstword.service.fields import read_constraint, refuse
-from firstword.text.messages import MAX_MESSAGES
+from firstword.server.apis.openai.responses_tools import (
+    CUSTOM_ARGUMENT,
+    Functions,
+    function_choice,
+    function_name,
+)
+from firstword.service.fields import LLAMA_CPP_CONSTRAINTS, read_constraint, refuse
+from firstword.text.messages import MAX_MESSAGES, join_parts
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
+_ITEMS_WITH_TOOLS = ("additional_tools", "tool_search_output")
+# These record the work of hosted tools, which the model is not shown.
+_HOSTED_ITEMS = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "mcp_list_tools",
+    "mcp_call",
+    "tool_search_call",
+)
 
 
 class ResponsesBody(ConversationBody):
@@ -22,12 +39,21 @@ class ResponsesBody(ConversationBody):
     reasoning: dict[str, Any] | None = None
     include: list[str] | None = None
     metadata: dict[str, str] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+
+    def functions(self) -> Functions:
+        tools = list(self.tools or ())
+        for item in self._items():
+            if item.get("type") in _ITEMS_WITH_TOOLS and isinstance(item.get("tools"), list):
+                tools += item["tools"]
+        return Functions(tools)
 
     def constraint(self) -> tuple[dict[str, Any], str | None]:
         if not (given := (self.text or {}).get("format")):
             return super().constraint()
         try:
-            return read_constraint(dict(self) | {"response_format": given})[0], "text.format"
+            values = dict(self) | {"response_format": given}
+            return read_constraint(values, LLAMA_CPP_CONSTRAINTS)[0], "text.format"
         except RequestError as error:
             message = str(error).replace("response_format", "text.format")
             raise RequestError(message, "text.format") from None
@@ -35,24 +61,28 @@ class ResponsesBody(ConversationBody):
     def params(self) -> SamplingParams:
         for name in filter((self.model_extra or {}).get, _STATEFUL):
             refuse(name, "Nothing is stored: send the whole conversation as input.")
-        overrides: dict[str, Any] = {"n": 1}
+        overrides: dict[str, Any] = {"n": 1, "tools": self.functions().declarations}
+        overrides["tool_choice"] = function_choice(self.tool_choice)
         if self.max_output_tokens is not None:
-            check_number(self.max_output_tokens, "max_output_tokens", True, 0, 2**63 - 1)
+            check_number(self.max_output_tokens, "max_output_tokens", True, -1, 2**63 - 1)
             overrides["max_tokens"] = self.max_output_tokens
         if effort := (self.reasoning or {}).get("effort"):
             overrides["reasoning_effort"] = effort
         with_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         return self._conversation_params(bool(with_logprobs), **overrides)
 
-    def messages(self) -> list[dict[str, Any]]:
-        items = self.input
-        if isinstance(items, str):
-            items = [{"role": "user", "content": items}]
-        if len(items) > MAX_MESSAGES:
+    def _items(self) -> list[dict[str, Any]]:
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        if len(self.input) > MAX_MESSAGES:
             raise RequestError(f"input may hold {MAX_MESSAGES:,} items at most.", "input")
+        return self.input
+
+    def messages(self) -> list[dict[str, Any]]:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for index, item in enumerate(items):
-            messages.append(_as_message(item, f"input[{index}]"))
+        for index, item in enumerate(self._items()):
+            if item.get("type") not in (*_HOSTED_ITEMS, *_ITEMS_WITH_TOOLS):
+                messages.append(_as_message(item, f"input[{index}]"))
         if not messages:
             raise RequestError("input must hold at least one message.", "input")
         turns = groupby(messages, itemgetter("role"))
@@ -67,16 +97,19 @@ def _as_message(item: dict[str, Any], where: str) -> dict[str, Any]:
     if kind == "reasoning":
         parts = item.get("content") or item.get("summary") or ""
         return {"role": "assistant", "reasoning_content": _text(parts, f"{where}.content")}
-    if kind == "function_call":
-        function = {"name": item.get("name"), "arguments": item.get("arguments")}
+    if kind in ("function_call", "custom_tool_call"):
+        arguments = item.get("arguments")
+        if kind == "custom_tool_call":
+            arguments = {CUSTOM_ARGUMENT: _text(item.get("input"), f"{where}.input")}
+        function = {"name": function_name(item), "arguments": arguments}
         call = {"id": item.get("call_id"), "type": "function", "function": function}
         return {"role": "assistant", "tool_calls": [call]}
-    if kind == "function_call_output":
+    if kind in ("function_call_output", "custom_tool_call_output"):
         content = _text(item.get("output"), f"{where}.output")
         return {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
     raise RequestError(
         f"{where} has the type {kind!r:.40} and the role {role!r:.40}. Only messages, reasoning, "
-        "function calls and their outputs are supported.",
+        "tool calls and their outputs are supported.",
         where,
     )
 
@@ -91,7 +124,7 @@ def _text(content: object, where: str) -> str:
         if not isinstance(text, str):
             raise RequestError(f"{where} must be text, or parts that are text.", where)
         texts.append(text)
-    return "".join(texts)
+    return join_parts(texts)
 
 
 def _joined(role: str, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -55,7 +55,8 @@ async def chat_completions(request: Request) -> Response:
 async def responses(request: Request) -> Response:
     body = await read_body(request, ResponsesBody)
     reply = ResponsesReply(state_of(request).ready(), body)
-    return await _generate(request, body, [Chat(body.messages())], reply)
+    chat = Chat(body.messages(), truncate=body.truncation == "auto")
+    return await _generate(request, body, [chat], reply)
 
 
 @router.post(
@@ -73,7 +74,9 @@ async def completions(request: Request) -> Response:
 
 @router.get("/v1/models")
 async def models(request: Request) -> Json:
-    return {"object": "list", "data": [await model(request, "")]}
+    only = await model(request, "")
+    page = {"has_more": False, "first_id": only["id"], "last_id": only["id"]}  # as at Anthropic
+    return {"object": "list", "data": [only], **page}
 
 
 @router.get("/v1/models/{name:path}")
@@ -86,4 +89,10 @@ async def model(request: Request, name: str) -> Json:
         "created": _STARTED,
         "owned_by": "firstword",
         "max_model_len": service.setup.max_context,
+        # Anthropic's clients ask at the same path, and read these.
+        "type": "model",
+        "display_name": service.name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
+        "lifecycle": "active",
+        "max_input_tokens": service.setup.max_context,
     }

@@ -1,34 +1,40 @@
 """The routes that vLLM adds to OpenAI's API for its tokenizer."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from fastapi import APIRouter, Request
 
+from firstword.errors import RequestError
 from firstword.server.apis.openai.bodies import DetokenizeBody, TokenizeBody
 from firstword.server.bodies import describe_body, read_body
-from firstword.server.delivery import while_connected
 from firstword.server.json_text import Json
 from firstword.server.state import account_of, state_of
+from firstword.server.tokenizing import chat_tokens, in_thread
+from firstword.service.fields import refuse
+from firstword.text.prompts import Chat
 
 _TOKEN_BYTES = 48  # a token id in a list, and in the reply's text
 _TEXT_COPIES = 4  # made while a text is decoded and sent
-T = TypeVar("T")
 
 router = APIRouter()
-
-
-async def _in_thread(request: Request, work: Callable[[], T]) -> T:
-    running = state_of(request).ready().run_async(work, account_of(request))
-    return await while_connected(request.receive, running)
 
 
 @router.post("/tokenize", openapi_extra=describe_body(TokenizeBody, {"prompt": "Once"}))
 async def tokenize(request: Request) -> Json:
     body, service = await read_body(request, TokenizeBody), state_of(request).ready()
-    encode = partial(service.tokenizer.encode, body.prompt, body.add_special_tokens)
-    tokens = await _in_thread(request, encode)
+    if (body.model_extra or {}).get("with_pieces"):
+        refuse("with_pieces")
+    encode = service.tokenizer.encode
+    if body.prompt is not None:
+        tokens = await in_thread(request, partial(encode, body.prompt, body.add_special_tokens))
+    elif body.content is not None:
+        if not body.parse_special:
+            refuse("parse_special")
+        tokens = await in_thread(request, partial(encode, body.content, body.add_special))
+    elif body.messages is not None:
+        tokens = await chat_tokens(request, Chat(body.messages), body.params())
+    else:
+        raise RequestError("Give prompt, content or messages.", "prompt")
     account_of(request).charge(len(tokens) * _TOKEN_BYTES)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.setup.max_context}
 
@@ -43,7 +49,7 @@ async def detokenize(request: Request) -> Json:
         account_of(request).charge(text_bytes * _TEXT_COPIES)
         return service.tokenizer.decode(tokens)
 
-    return {"prompt": await _in_thread(request, decode)}
+    return {"prompt": await in_thread(request, decode)}
 
 
 @router.get("/tokenizer_info")

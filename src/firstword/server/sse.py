@@ -1,4 +1,4 @@
-"""The two ways in which OpenAI's API frames a stream as server-sent events."""
+"""The two ways in which APIs frame a stream as server-sent events."""
 
 from dataclasses import replace
 
@@ -21,5 +21,5 @@ DATA_EVENTS = Framing(
     keep_alive=": keep-alive\n\n",
     end="data: [DONE]\n\n",
 )
-# The Responses API names each event after its type, and has no sentinel.
+# The Responses and Messages APIs name each event after its type, and have no sentinel.
 NAMED_EVENTS = replace(DATA_EVENTS, frame=_named_event, end="")

@@ -1,0 +1,38 @@
+"""Tokenizes for the routes that generate nothing, away from the event loop."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from fastapi import Request
+
+from firstword.request import SamplingParams
+from firstword.server.delivery import while_connected
+from firstword.server.state import account_of, state_of
+from firstword.text.prompts import Chat
+
+_MOST_COUNTED_TOKENS = 1 << 20
+T = TypeVar("T")
+
+
+async def in_thread(request: Request, work: Callable[[], T]) -> T:
+    running = state_of(request).ready().run_async(work, account_of(request))
+    return await while_connected(request.receive, running)
+
+
+async def chat_tokens(request: Request, chat: Chat, params: SamplingParams) -> list[int]:
+    """Returns the prompt that generating would use.
+
+    It may be longer than the context, since clients count tokens to learn how much to cut.
+    """
+    service = state_of(request).ready()
+    limit = max(service.setup.max_context, _MOST_COUNTED_TOKENS)
+    prompts = replace(service.prompts, max_context=limit)
+    require_room = partial(account_of(request).require_room, running=True)
+
+    def encode() -> list[int]:
+        filled = service.defaults.fill(params, service.options.reasoning_effort)
+        return prompts.encode(chat, filled, require_room)[0]
+
+    return await in_thread(request, encode)
