@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from firstword.structured.guidance import Guidance
 
 _COMPLETION_TOKENS = 16  # the default length of an answer to a plain prompt, as with OpenAI
+# These efforts keep room for an answer, by giving reasoning only a share of the tokens.
+_REASONING_SHARES = {"low": 0.25, "medium": 0.5}
 # These sizes are charged to a request's account.
 _ANSWER_BYTES = 4000  # a job with its sampler, parser and result
 _PROMPT_TOKEN_BYTES = 56  # the number, and its places in the prompt and in the results
@@ -61,6 +63,14 @@ def one_chat(messages: object, params: SamplingParams | None) -> Chat:
     if isinstance(params, SamplingParams) and params.n > 1:
         raise RequestError("chat gives one answer. For more, pass the messages to generate.", "n")
     return Chat(messages)
+
+
+def _reasoning_budget(params: SamplingParams, room: int) -> int | None:
+    """Returns how many tokens reasoning may use, of the `room` that the answer has."""
+    share = _REASONING_SHARES.get(params.reasoning_effort or "")
+    if params.reasoning_budget is None and share:
+        return int(share * room)
+    return params.reasoning_budget
 
 
 class Preparer:
@@ -137,7 +147,8 @@ class Preparer:
             raise self._prompts.too_long(str(len(tokens)), "messages" if is_chat else "prompt")
         answer_bytes = _ANSWER_BYTES + len(tokens) * logprob_bytes(params.prompt_logprobs)
         account.charge(len(tokens) * _PROMPT_TOKEN_BYTES + params.n * answer_bytes)
-        guide = self._guide(shared, answer_format, account)
+        budget = _reasoning_budget(params, room=min(wanted, context - len(tokens)))
+        guide = self._guide(shared, answer_format, budget, account)
         task: Task = Score()
         if wanted:
             task = Generate(
@@ -158,14 +169,19 @@ class Preparer:
         )
 
     def _guide(
-        self, shared: _Shared, answer_format: AnswerFormat, account: Account
+        self, shared: _Shared, answer_format: AnswerFormat, budget: int | None, account: Account
     ) -> Guide | None:
-        if not (answer_format.constrained or answer_format.tools):
+        has_budget = budget is not None and answer_format.thinking
+        if not (answer_format.constrained or answer_format.tools or has_budget):
             return None
         if not shared.guide or shared.guide[0] != answer_format:
             guide = self.guidance().guide(shared.params, answer_format, account.require_open)
+            must_call = answer_format.tools and answer_format.tools.required
+            is_bound_text = answer_format.constrained and not (answer_format.thinking or must_call)
+            if answer_format.prefill and is_bound_text:
+                guide = guide.after_text(answer_format.prefill)
             shared.guide = answer_format, guide
-        return shared.guide[1]
+        return shared.guide[1] if budget is None else shared.guide[1].with_budget(budget)
 
     def _salt(self, params: SamplingParams) -> bytes | None:
         if self._options.prefix_cache:

@@ -33,6 +33,9 @@ class ThinkingMarkers(Protocol):
     @property
     def lead(self) -> str: ...
 
+    @property
+    def forced_closer(self) -> str: ...
+
 
 class ChannelSyntax(Protocol):
     """The headers of an answer's messages. `text.channels.Channels` documents each member."""
@@ -47,6 +50,7 @@ class CallSyntax(Protocol):
     """How a model writes tool calls. `text.dialects.dialect.Dialect` documents each member."""
 
     opener: str
+    bare: bool
 
     @property
     def openers(self) -> Sequence[str]: ...
@@ -76,6 +80,15 @@ class AnswerSyntax(Protocol):
 
     @property
     def constrained(self) -> bool: ...
+
+    @property
+    def is_bound(self) -> bool: ...
+
+    @property
+    def calls_in_thought(self) -> Mapping[str, str]: ...
+
+    @property
+    def bare_calls(self) -> Sequence[str]: ...
 
     @property
     def markers(self) -> Sequence[str]: ...

@@ -30,6 +30,10 @@ class GrammarVocabulary:
             usable = all(token < len(self.tokens) and token not in self.hidden for token in ids)
             if usable and b"".join(self.tokens[token] for token in ids) == data:
                 return ids
+        return self.bytewise(data)
+
+    def bytewise(self, data: bytes) -> list[int]:
+        """Returns a token for each byte that has one."""
         singles = (data[i : i + 1] for i in range(len(data)))
         return [self._of_byte[byte] for byte in singles if byte in self._of_byte]
 

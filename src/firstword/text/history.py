@@ -1,10 +1,11 @@
 """Rewrites the earlier turns of a chat for templates that cannot take them as they are."""
 
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from itertools import groupby
 from typing import Any
 
-from firstword.text.dialects.dialect import Dialect, to_json
-from firstword.text.messages import Messages, Spliced
+from firstword.text.messages import Messages, Spliced, to_json
 
 
 def with_arguments_as_text(messages: Messages) -> Messages:
@@ -15,12 +16,14 @@ def with_arguments_as_text(messages: Messages) -> Messages:
     return messages
 
 
-def with_calls_in_content(messages: Messages, dialect: Dialect) -> Messages:
+def with_calls_in_content(
+    messages: Messages, write: Callable[[list[tuple[str, object]]], Spliced | None]
+) -> Messages:
     """Spells each turn's calls at the end of its content, as the model itself wrote them."""
     for message in messages:
         functions = [call["function"] for call in message.pop("tool_calls", ())]
         calls = [(str(function.get("name")), function["arguments"]) for function in functions]
-        if calls and (written := dialect.write(calls)):
+        if calls and (written := write(calls)):
             message["content"] = Spliced([message["content"], written])
     return messages
 
@@ -69,13 +72,39 @@ def _with_reasoning(messages: Messages) -> Iterator[dict[str, Any]]:
             yield message
 
 
-def without_system_role(messages: Messages) -> Messages:
-    """Moves the system messages that open a chat to the start of the user's first message."""
-    count = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
-    if count < len(messages) and messages[count]["role"] == "user":
-        count += 1
-    parts = [part for message in messages[:count] for part in ("\n\n", message["content"])]
-    return [
-        messages[count - 1] | {"role": "user", "content": Spliced(parts[1:])},
-        *messages[count:],
-    ]
+def with_one_call_a_turn(messages: Messages) -> Messages:
+    """Gives each call a turn of its own, which its result follows."""
+    adapted: Messages = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results and adapted and "tool_calls" in adapted[-1]:
+            adapted += _interleaved(adapted.pop(), list(run))
+        else:
+            adapted += run
+    return [each for turn in adapted for each in _split(turn)]
+
+
+def _split(turn: dict[str, Any]) -> Messages:
+    """Returns a turn for each call. The first has the text and the reasoning."""
+    if "tool_calls" not in turn:
+        return [turn]
+    first, *others = turn["tool_calls"]
+    later = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in others)
+    return [turn | {"tool_calls": [first]}, *later]
+
+
+def _interleaved(turn: dict[str, Any], results: Messages) -> Iterator[dict[str, Any]]:
+    """Yields each call and then its result, which is found by its id, or else by its place."""
+    turns = _split(turn)
+    ids = [str(each["tool_calls"][0].get("id")) for each in turns]
+    given = [str(result.get("tool_call_id")) for result in results]
+    if not set(given) <= set(ids):
+        ids, given = list(map(str, range(len(turns)))), list(map(str, range(len(results))))
+    waiting: dict[str, deque[dict[str, Any]]] = defaultdict(deque)
+    for call_id, result in zip(given, results, strict=True):
+        waiting[call_id].append(result)
+    for call_id, each in zip(ids, turns, strict=True):
+        yield each
+        if waiting[call_id]:
+            yield waiting[call_id].popleft()
+    for left in waiting.values():
+        yield from left

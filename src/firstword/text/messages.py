@@ -114,6 +114,10 @@ def join_parts(texts: Iterable[str]) -> str:
     return "".join(joined)
 
 
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def well_formed(text: str) -> str:
     """Replaces each lone surrogate, which JavaScript leaves when it cuts text, with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

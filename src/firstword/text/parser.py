@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from firstword.request import ToolCall
 from firstword.structured.schema import Schema
@@ -13,6 +14,7 @@ from firstword.text.reader import SPACE, MalformedError, Reader, Wait
 from firstword.text.thinking import Thinking
 
 _BETWEEN_MESSAGES = "\n\n"
+_AROUND_CALLS = "\n"  # between the text before a call and the text after it
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,31 @@ class AnswerFormat:
     tools: ToolUse | None = None
     constrained: bool = False  # a grammar binds the content, so markers in it are plain data
     channels: Channels | None = None  # the answer is a series of messages, each with a header
+    ends_thought_by_call: bool = False  # the model may open a call without closing its reasoning
+    prefill: str = ""  # the start of the content or of the reasoning, which ends the prompt
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether the answer must meet a constraint or make a call."""
+        return self.constrained or bool(self.tools and self.tools.required)
+
+    @cached_property
+    def calls_in_thought(self) -> dict[str, str]:
+        """Maps each text that starts a call within reasoning to its part after the opener.
+
+        The text names a tool, so that reasoning may still mention the opener.
+        """
+        if not (self.ends_thought_by_call and self.dialect and self.tools):
+            return {}
+        signs = (sign for tool in self.tools.allowed for sign in self.dialect.signs(tool.name))
+        return {self.dialect.opener + sign: sign for sign in signs}
+
+    @cached_property
+    def bare_calls(self) -> tuple[str, ...]:
+        """The texts that start a call although its opener is missing."""
+        if not (self.dialect and self.tools):
+            return ()
+        return tuple(s for tool in self.tools.allowed for s in self.dialect.bare_signs(tool.name))
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -47,12 +74,12 @@ class Parser:
         self.content: list[str] = []
         self.calls: list[ToolCall] = []
         self.is_thinking = answer_format.starts_thinking
-        self.finished = False  # the answer has made the only call that it is allowed
+        self.finished = False  # the answer has made its calls, and nothing may follow them
         self._answer_format, self._reader = answer_format, Reader()
         tools = answer_format.tools
         self._schemas = {tool.name: tool.schema for tool in tools.allowed} if tools else {}
         self._parallel = bool(tools and tools.parallel)
-        self._lacks_arguments = False
+        self._lacks_arguments = self._follows_call = False
         self._content_tail = ""  # the last few characters of the content
         channels = answer_format.channels
         self._steps = self._read_messages(channels) if channels else self._read()
@@ -86,32 +113,49 @@ class Parser:
 
     def _read(self) -> Wait[None]:
         reader, answer_format = self._reader, self._answer_format
-        dialect = answer_format.dialect
-        tags: tuple[str, ...] = ()
-        if answer_format.thinking:
-            tags = yield from self._read_reasoning(answer_format.thinking)
-        if dialect and (yield from reader.accept(*dialect.openers)):
-            yield from self._read_calls(dialect)
-        elif dialect and dialect.bare:
-            required = bool(answer_format.tools and answer_format.tools.required)
-            yield from self._read_calls(dialect, is_surely_call=required)
-        is_data = answer_format.constrained and not self.calls
-        markers = () if is_data else answer_format.markers + tags
+        dialect, thinking = answer_format.dialect, answer_format.thinking
+        tags = (yield from self._read_reasoning(thinking)) if thinking else ()
+        if dialect and not self.calls:
+            has_opener = yield from self._read_next_call(dialect)
+            if dialect.bare and not has_opener:
+                required = bool(answer_format.tools and answer_format.tools.required)
+                yield from self._read_calls(dialect, is_surely_call=required)
+        if dialect and self.calls and answer_format.is_bound:
+            # Such an answer has no room for free text, so it ends where the calls do.
+            while not self.finished and (yield from self._read_next_call(dialect)):
+                pass
+            self.finished = True
+        markers = () if answer_format.constrained else answer_format.markers + tags
+        signs = answer_format.bare_calls if markers and dialect and not dialect.bare else ()
         trim = SPACE if (dialect or tags) and markers else ""
-        while not self.finished and (marker := (yield from self._read_content(markers, trim))):
-            if dialect and marker in dialect.openers:
+        while not self.finished:
+            marker = yield from self._read_content(markers, trim, signs)
+            if marker is None:
+                return
+            if dialect and marker in signs:
+                reader.at -= len(marker)
+                if not (yield from self._read_calls(dialect)):
+                    self._add_content(marker)
+                    reader.at += len(marker)
+            elif dialect and marker in dialect.openers:
                 yield from self._read_calls(dialect)
+            elif thinking and thinking.label and marker == thinking.opener:
+                yield from self._read_thought(thinking)  # Gemma 4 opens its channel at any place
+
+    def _read_next_call(self, dialect: Dialect) -> Wait[bool]:
+        """Reads the calls that start here after any whitespace, and returns whether any did."""
+        if (yield from self._reader.accept(*dialect.openers)):
+            return (yield from self._read_calls(dialect))
+        return False
 
     def _read_messages(self, channels: Channels) -> Wait[None]:
         """Reads an answer in which each message's header says what the message is."""
         reader, dialect = self._reader, self._answer_format.dialect
         markers = () if self._answer_format.constrained else channels.markers
         while not self.finished and (yield from reader.peek()):
-            kind, before = (yield from channels.read_header(reader)), len(self.calls)
-            if kind == "call" and dialect:
-                yield from self._read_calls(dialect)
-            if len(self.calls) > before:  # a call that failed is read again as content
-                continue
+            kind = "reasoning" if self.is_thinking else (yield from channels.read_header(reader))
+            if kind == "call" and dialect and (yield from self._read_calls(dialect)):
+                continue  # a call that failed is read again as content
             if not (yield from reader.peek()):
                 return
             if kind == "reasoning":
@@ -126,9 +170,11 @@ class Parser:
             while (yield from self._read_content(markers)) not in (channels.end, None):
                 pass
 
-    def _read_content(self, markers: tuple[str, ...], trim: str = "") -> Wait[str | None]:
-        """Reads content up to the next marker and returns that marker, or None at the end."""
-        marker = yield from self._reader.until(markers, self._add_content, trim)
+    def _read_content(
+        self, markers: tuple[str, ...], trim: str = "", signs: tuple[str, ...] = ()
+    ) -> Wait[str | None]:
+        """Reads content up to the next marker or sign and returns that, or None at the end."""
+        marker = yield from self._reader.until(markers + signs, self._add_content, trim)
         tail = self._content_tail
         if marker and any(start_of_partial(tail, each) < len(tail) for each in markers):
             # Without a space, the text around a dropped marker could join into a new one.
@@ -136,21 +182,20 @@ class Parser:
         return marker
 
     def _add_content(self, text: str) -> None:
+        if self._follows_call and self._content_tail:
+            text = _AROUND_CALLS + text
+        self._follows_call = False
         self.content.append(text)
         self._content_tail = (self._content_tail + text)[-32:]
 
     def _read_reasoning(self, thinking: Thinking) -> Wait[tuple[str, ...]]:
         """Reads any reasoning, and returns the markers that close the content after it."""
         reader, is_free = self._reader, not self._answer_format.constrained
-        if is_free:
+        if is_free and not self.is_thinking:
             yield from reader.skip(thinking.lead)
         if not (self.is_thinking or (yield from reader.accept(thinking.opener))):
             return ()
-        self.is_thinking = True
-        yield from reader.accept(thinking.label, after="")
-        yield from reader.skip()
-        yield from reader.until([thinking.closer], self.reasoning.append, trim=SPACE)
-        self.is_thinking = False
+        yield from self._read_thought(thinking, is_continued=bool(self._answer_format.prefill))
         yield from reader.skip(SPACE if thinking.is_prose and is_free else "\n")
         if (
             is_free
@@ -161,8 +206,24 @@ class Parser:
             return thinking.content_tags[1:]
         return ()
 
-    def _read_calls(self, dialect: Dialect, is_surely_call: bool = True) -> Wait[None]:
-        """Reads the tool calls that start at the reader's position.
+    def _read_thought(self, thinking: Thinking, is_continued: bool = False) -> Wait[None]:
+        """Reads what follows the opener of reasoning, up to its closer or to a call's end."""
+        reader, dialect = self._reader, self._answer_format.dialect
+        signs = self._answer_format.calls_in_thought
+        self.is_thinking = True
+        if not is_continued:
+            yield from reader.accept(thinking.label, after="")
+            yield from reader.skip()
+        end = yield from reader.until([thinking.closer, *signs], self.reasoning.append, trim=SPACE)
+        self.is_thinking = False
+        if dialect and end in signs:
+            reader.at -= len(signs[end])
+            yield from self._read_calls(dialect)
+            if not self.finished and (yield from reader.accept(thinking.closer)):
+                yield from reader.skip()
+
+    def _read_calls(self, dialect: Dialect, is_surely_call: bool = True) -> Wait[bool]:
+        """Reads the tool calls that start at the reader's position, and returns whether any did.
 
         Text that turns out to be no call is read again as content. If it was surely meant as a call
         and the answer's end cut it short, the rest is dropped instead.
@@ -176,9 +237,10 @@ class Parser:
                 self._reader.at = len(self._reader.text)
             elif len(self.calls) == before:
                 self._reader.at = start
-                return
-        self.finished = not self._parallel
+                return False
+        self.finished, self._follows_call = not self._parallel, True
         yield from self._reader.skip()
+        return True
 
 
 def whole_calls(parts: list[ToolCall]) -> list[ToolCall]:

@@ -1,20 +1,25 @@
 """Turns any kind of prompt (text, token ids or chat messages) into checked token ids."""
 
+import copy
 import numbers
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from firstword.errors import RequestError
 from firstword.request import SamplingParams, check_text
 from firstword.structured.tools import ToolUse, read_tools
+from firstword.text.chat_prompt import ChatPrompt, from_place, places_to_cut
 from firstword.text.conversation import Conversation
 from firstword.text.infill import Infill, Infiller
-from firstword.text.messages import Message, map_strings, normalize, well_formed
+from firstword.text.messages import Message, Messages, normalize, well_formed
 from firstword.text.parser import AnswerFormat
 from firstword.text.template import ChatTemplate
 from firstword.text.tokenizer import Tokenizer
 
+_TOO_LONG = "context_length_exceeded"
+_USUAL_ANSWER_TOKENS = 1024
 _HUGE_BYTES = 100_000
 _USUAL_TOKEN_BYTES = 4
 _TOKENIZING_BYTES_PER_BYTE = 120  # the working memory of a text with long tokens
@@ -97,7 +102,7 @@ class PromptBuilder:
             f"This model's maximum context length is {self.max_context} tokens, answer included, "
             f"but the prompt has {size} tokens. Shorten the prompt.",
             param,
-            code="context_length_exceeded",
+            code=_TOO_LONG,
         )
 
     def _check(self, text: str, param: str, require_room: Callable[[int], None]) -> None:
@@ -146,25 +151,31 @@ class PromptBuilder:
                 "This model has no chat template. Send a plain prompt, or give --chat-template.",
                 "messages",
             )
-        text = ""
-
-        def render(escape: Callable[[str], str]) -> str:
-            nonlocal text
-            named = {**self.tokenizer.named, **map_strings(variables, escape)}
-            text = template.render(map_strings(messages, escape), named)
-            if variables.get("enable_thinking") is False:
-                text = conversation.without_reasoning(text)
-            self._check(text, "messages", require_room)
-            return text
-
+        check = partial(self._check, param="messages", require_room=require_room)
+        prompt = ChatPrompt(self.tokenizer, template, conversation, params, tools, check)
         try:
-            effort = params.reasoning_effort
-            given = normalize(chat.messages, require_room)
+            messages = normalize(chat.messages, require_room)
             # A template may drop earlier messages, so only the last can be checked beforehand.
-            self._check(well_formed(given[-1]["content"]), "messages", require_room)
-            messages, variables = conversation.compose(given, tools, effort)
-            variables |= params.chat_template_kwargs or {}
-            ids = self.tokenizer.encode_rendered(render)
+            check(well_formed(messages[-1]["content"]))
+            if chat.truncate:
+                messages = self._newest_that_fit(prompt, messages)
+            return prompt.encode(messages)
         except RecursionError:
             raise RequestError("The messages are nested too deeply.", "messages") from None
-        return ids, conversation.answer_format(text, tools, params._constraint is not None)
+
+    def _newest_that_fit(self, prompt: ChatPrompt, messages: Messages) -> Messages:
+        """Drops the fewest turns that leave room for an answer, or else all that may go."""
+        answer = min(prompt.params.max_tokens or _USUAL_ANSWER_TOKENS, self.max_context // 4)
+
+        def fits(place: int) -> bool:
+            try:
+                ids, _ = prompt.encode(copy.deepcopy(from_place(messages, place)))
+            except RequestError as error:
+                if error.code != _TOO_LONG:
+                    raise
+                return False
+            return len(ids) + answer <= self.max_context
+
+        places = places_to_cut(messages)
+        first = 0 if fits(0) else bisect_left(places, True, lo=1, key=fits)
+        return from_place(messages, places[min(first, len(places) - 1)])

@@ -17,7 +17,12 @@ from firstword.errors import EngineError, ModelError, RequestError
 MAX_CPU_S = 3.0
 _DEADLINE_S = 20.0  # by the clock, for a process that is frozen and so uses no CPU time
 _MAX_RENDERERS = 4
+_TOO_SLOW = f"it ran for more than {MAX_CPU_S:g} s."
 _SCRIPT = Path(__file__).with_name("renderer.py")
+
+
+class TemplateTimeoutError(RequestError):
+    """The template was stopped, so it has not said what it thinks of the messages."""
 
 
 class _RendererPool:
@@ -38,7 +43,7 @@ class _RendererPool:
             if not line and not was_too_slow:  # the fault lay with the process, not the template
                 line, was_too_slow = self._exchange(self._start(), job)
         if was_too_slow:
-            return {"error": f"it ran for more than {MAX_CPU_S:g} s."}
+            return {"error": _TOO_SLOW}
         if not line:
             raise EngineError("The process that renders chat templates was killed or froze.")
         return dict(json.loads(line))
@@ -117,9 +122,8 @@ class ChatTemplate:
         except (TypeError, ValueError) as cause:
             raise RequestError(f"The messages must be JSON values: {cause}.", "messages") from None
         if "error" in answer:
-            raise RequestError(
-                f"The chat template refused these messages: {answer['error']}", "messages"
-            )
+            kind = TemplateTimeoutError if answer["error"] == _TOO_SLOW else RequestError
+            raise kind(f"The chat template refused these messages: {answer['error']}", "messages")
         return answer["text"]
 
     def _run(self, variables: dict[str, Any] | None) -> dict[str, str]:

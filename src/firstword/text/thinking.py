@@ -14,6 +14,16 @@ class Thinking:
     content_tags: tuple[str, ...] = ()  # the two tags around content that follows reasoning
     is_prose: bool = False  # the markers are plain words, which count only if the prompt has them
 
+    @property
+    def forced_opener(self) -> str:
+        """The text that opens reasoning which a client has begun."""
+        return self.opener if self is ANALYSIS else f"{self.lead}{self.opener}{self.label}\n"
+
+    @property
+    def forced_closer(self) -> str:
+        """The text that ends reasoning which is cut short, as the model itself would end it."""
+        return f"\n{self.closer}" if self.closer in ("</think>", "<channel|>") else self.closer
+
 
 ANALYSIS = Thinking("<|channel|>analysis<|message|>", "<|end|>")
 _KINDS = (

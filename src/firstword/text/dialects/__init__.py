@@ -1,8 +1,8 @@
 """The syntaxes in which model families write tool calls, with one file for each kind of syntax.
 
 A dialect both reads calls and writes the grammar that enforces them. It may import `structured`,
-and `reader`, `messages` and `channels` from `text`. To add one, subclass `dialect.Dialect` and list
-it in `_DIALECTS`.
+and `reader`, `messages`, `history` and `channels` from `text`. To add one, subclass
+`dialect.Dialect` and list it in `_DIALECTS`.
 """
 
 from firstword.text.dialects.dialect import Dialect

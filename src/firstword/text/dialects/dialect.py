@@ -1,18 +1,21 @@
 """The interface of a dialect, and the pieces that several dialects share."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from firstword.structured.lark import Lark, either
-from firstword.structured.schema import Schema
+from firstword.structured.lark import COLON, COMMA, GAP, Lark, bracketed, either
+from firstword.structured.schema import Schema, members
 from firstword.structured.tools import Tool
-from firstword.text.messages import Markup, Messages, Spliced
+from firstword.structured.values import JsonRules
+from firstword.text.messages import Markup, Messages, Spliced, to_json
 from firstword.text.reader import MalformedError, Reader, Wait
 
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
+# With one of these keywords, a call without arguments may break the schema.
+_DEMANDS = {"required", "minProperties", "$ref", "allOf", "anyOf", "oneOf", "enum", "const"}
+_MOST_UNNAMED = 250  # tools and their arguments
 
 
 class Calls(Protocol):
@@ -32,6 +35,7 @@ class Dialect(ABC):
     markers: tuple[str, ...]  # all of the dialect's markers, which are kept out of the content
     bare = False  # an answer may be a call without the opener
     parallel = True  # an answer may hold several calls
+    ends_thought_by_call = False  # its models are known to open a call within their reasoning
     needs_own_tokens = False  # only a model with a token for the opener was trained to write it
 
     def __init__(self, template: str) -> None:
@@ -53,10 +57,18 @@ class Dialect(ABC):
 
     @abstractmethod
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
-        """Returns the Lark expression for all that follows the first opener.
+        """Returns the Lark expression for what follows one opener: a call to any of the tools.
 
-        It allows one call to any of the tools, or several calls if `many` is true.
+        Where calls share an opener, as in a list, there may be several if `many` is true.
         """
+
+    def signs(self, name: str) -> tuple[str, ...]:
+        """Returns the texts after the opener that leave no doubt that this tool is being called."""
+        return ()
+
+    def bare_signs(self, name: str) -> tuple[str, ...]:
+        """Returns those of them that models are known to write without the opener."""
+        return ()
 
     def grammar_from_start(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
         """Returns the Lark expression for the calls, with the first opener."""
@@ -66,6 +78,10 @@ class Dialect(ABC):
     def adapt(self, messages: Messages) -> Messages:
         """Returns the messages with earlier calls and results in the form the template needs."""
         return messages
+
+    def lacks_turn(self, prompt: str) -> bool:
+        """Returns whether the template has failed to open the model's turn in this prompt."""
+        return False
 
     def declare(self, tool: Tool) -> dict[str, Any]:
         """Returns a tool's entry in the template's `tools`."""
@@ -86,10 +102,6 @@ class Dialect(ABC):
         return None
 
 
-def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def enclosed(opener: str, text: str, closer: str) -> Spliced:
     """Puts a client's text between two markers."""
     return Spliced([Markup(opener), text, Markup(closer)])
@@ -100,14 +112,30 @@ def repeated(call: str, between: str, many: bool) -> str:
 
 
 def json_arguments(lark: Lark, tool: Tool) -> str:
-    return lark.json(tool.schema, compact=True, lenient=not tool.strict)
+    if tool.strict:
+        return lark.json(tool.schema, compact=True)
+    return JsonRules(lark, tool).of(tool.schema)
 
 
-def json_call(lark: Lark, tools: Sequence[Tool], key: str = "arguments") -> str:
-    """Returns the Lark expression for a call as a JSON object, without its closing brace."""
-    heads = (lark.text(f'{{"name": "{tool.name}", "{key}": ') for tool in tools)
-    pairs = zip(heads, tools, strict=True)
-    return lark.rule(either(f"{head} {json_arguments(lark, tool)}" for head, tool in pairs))
+def json_call(lark: Lark, tools: Sequence[Tool], key: str = "arguments", last: str = "") -> str:
+    """Returns the Lark expression for a call as a JSON object, which may end with `last`."""
+    name_key, arguments_key = (f"{lark.text(to_json(each))} {COLON}" for each in ("name", key))
+    named_first, named_last = [], []
+    for tool in tools:
+        name, arguments = lark.text(to_json(tool.name)), json_arguments(lark, tool)
+        may_omit = not (tool.strict or tool.schema.keys() & _DEMANDS)
+        named_first.append(f"{name} ({COMMA} {arguments_key} {arguments}){'?' if may_omit else ''}")
+        if not tool.strict:
+            named_last.append(f"{arguments} {COMMA} {name_key} {name}")
+    orders = [f"{name_key} {either(named_first)}"]
+    # Until the name comes, the parser follows every tool at once, and its work is limited.
+    if named_last and sum(len(members(tool.schema)) + 1 for tool in tools) <= _MOST_UNNAMED:
+        orders.append(f"{arguments_key} {either(named_last)}")
+    return lark.rule(bracketed("{}", f"{either(orders)} {last}"))
+
+
+def json_list(call: str, many: bool) -> str:
+    return f"{GAP} {bracketed('[]', repeated(call, COMMA, many))}"
 
 
 def read_json_call(reader: Reader, calls: Calls) -> Wait[None]:

@@ -6,11 +6,12 @@
 import json
 from collections.abc import Iterable, Sequence
 
-from firstword.structured.lark import Lark, either
+from firstword.structured.lark import GAP, Lark, either
 from firstword.structured.schema import MAX_DEPTH, Schema, members, nodes
 from firstword.structured.tools import Tool
-from firstword.text.dialects.dialect import Calls, Dialect, read_raw_string, repeated
-from firstword.text.dialects.literals import ValueReader, ValueRules
+from firstword.structured.values import ValueRules
+from firstword.text.dialects.dialect import Calls, Dialect, read_raw_string
+from firstword.text.dialects.literals import ValueReader
 from firstword.text.reader import Reader, Wait
 
 _QUOTE, _CLOSER = '<|"|>', "<tool_call|>"
@@ -19,6 +20,7 @@ _QUOTE, _CLOSER = '<|"|>', "<tool_call|>"
 class Gemma(Dialect):
     opener = "<|tool_call>"
     markers = (opener, _CLOSER, _QUOTE)
+    ends_thought_by_call = True
 
     @staticmethod
     def is_spoken_by(template: str) -> bool:
@@ -31,12 +33,15 @@ class Gemma(Dialect):
         yield from reader.accept_closer(_CLOSER)
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
-        string = f"{lark.markup(_QUOTE)} {lark.until(_QUOTE)}"
-        call = either(
-            f"{lark.text(f'call:{tool.name}')} {_Rules(lark, tool.schema, string).of(tool.schema)}"
-            for tool in tools
-        )
-        return repeated(lark.rule(f"{call} {lark.markup(_CLOSER)}"), lark.markup(self.opener), many)
+        calls = (f"{lark.text(f'call:{t.name}')} {_Rules(lark, t).of(t.schema)}" for t in tools)
+        return f"{either(calls)} {GAP} {lark.markup(_CLOSER)}"
+
+    def signs(self, name: str) -> tuple[str, ...]:
+        return (f"call:{name}{{",)
+
+    def lacks_turn(self, prompt: str) -> bool:
+        """After a turn with text, calls and results, the template closes it and opens no other."""
+        return prompt.endswith("<turn|>\n")
 
 
 class _Values(ValueReader):
@@ -54,15 +59,13 @@ class _Values(ValueReader):
 
 
 class _Rules(ValueRules):
-    comma = '","'
-    any_key = r"/[^:,{}<\s][^:,{}<]*:/"
+    any_key, after_key = r"/[^:,{}<\s][^:,{}<]*:/", GAP
 
-    def __init__(self, lark: Lark, root: Schema, any_string: str) -> None:
-        super().__init__(lark, root)
-        self.any_string = any_string
+    def key_spellings(self, name: str) -> Sequence[str]:
+        return [f"{name}:"]
 
-    def key(self, name: str) -> str:
-        return self._lark.text(f"{name}:")
+    def string(self, form: Schema) -> str:
+        return f"{self._lark.markup(_QUOTE)} {self.raw_text(form, _QUOTE)}"
 
     def scalar(self, value: object) -> str:
         if isinstance(value, str):

@@ -6,17 +6,16 @@
 `text/channels.py` describes the other messages of an answer.
 """
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 from typing import Any
 
 from firstword.structured.lark import Lark, either
 from firstword.structured.schema import members
 from firstword.structured.tools import Tool
 from firstword.text.channels import CHANNEL, CHANNELS, CONSTRAIN, MESSAGE
-from firstword.text.dialects.dialect import Calls, Dialect, to_json
-from firstword.text.messages import Markup, Messages, Spliced
+from firstword.text.dialects.dialect import Calls, Dialect, json_arguments
+from firstword.text.history import with_one_call_a_turn
+from firstword.text.messages import Markup, Messages, Spliced, to_json
 from firstword.text.reader import MalformedError, Reader, Wait
 from firstword.text.thinking import ANALYSIS
 
@@ -66,15 +65,7 @@ class Harmony(Dialect):
 
         The template shows only the first call of a turn, and credits a result to the latest call.
         """
-        adapted: Messages = []
-        for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-            if not are_results:
-                adapted += run
-            elif adapted and "tool_calls" in adapted[-1]:
-                adapted += _interleaved(adapted.pop(), list(run))
-            else:
-                adapted += run
-        return [each for turn in adapted for each in _split(_with_preamble(turn))]
+        return list(map(_with_preamble, with_one_call_a_turn(messages)))
 
 
 def _channel(lark: Lark) -> str:
@@ -83,7 +74,7 @@ def _channel(lark: Lark) -> str:
 
 def _arguments(lark: Lark, tools: Sequence[Tool]) -> dict[str, str]:
     """Allows any spacing, since Harmony's own examples have none and the template has some."""
-    return {tool.name: lark.json(tool.schema, lenient=not tool.strict) for tool in tools}
+    return {t.name: lark.json(t.schema) if t.strict else json_arguments(lark, t) for t in tools}
 
 
 def _after_opener(lark: Lark, arguments: dict[str, str], channel: str) -> str:
@@ -91,33 +82,6 @@ def _after_opener(lark: Lark, arguments: dict[str, str], channel: str) -> str:
     content_type = f'" json" | " "? {lark.markup(CONSTRAIN)} "json"'
     rest = lark.rule(f"{channel} ({content_type})? {lark.markup(MESSAGE)}")
     return either(f"{lark.text(name)} {rest} {rule}" for name, rule in arguments.items())
-
-
-def _split(turn: dict[str, Any]) -> Messages:
-    """Returns a turn for each call. The first has the text and the reasoning."""
-    if "tool_calls" not in turn:
-        return [turn]
-    first, *others = turn["tool_calls"]
-    later = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in others)
-    return [turn | {"tool_calls": [first]}, *later]
-
-
-def _interleaved(turn: dict[str, Any], results: Messages) -> Iterator[dict[str, Any]]:
-    """Yields each call and then its result, which is found by its id, or else by its place."""
-    turns = _split(turn)
-    ids = [str(each["tool_calls"][0].get("id")) for each in turns]
-    given = [str(result.get("tool_call_id")) for result in results]
-    if not set(given) <= set(ids):
-        ids, given = list(map(str, range(len(turns)))), list(map(str, range(len(results))))
-    waiting: dict[str, deque[dict[str, Any]]] = defaultdict(deque)
-    for call_id, result in zip(given, results, strict=True):
-        waiting[call_id].append(result)
-    for call_id, each in zip(ids, turns, strict=True):
-        yield each
-        if waiting[call_id]:
-            yield waiting[call_id].popleft()
-    for left in waiting.values():
-        yield from left
 
 
 def _with_preamble(turn: dict[str, Any]) -> dict[str, Any]:

@@ -7,16 +7,15 @@
 
 from collections.abc import Sequence
 
-from firstword.structured.lark import Lark
+from firstword.structured.lark import GAP, Lark
 from firstword.structured.tools import Tool
 from firstword.text.dialects.dialect import (
     Calls,
     Dialect,
     json_call,
     read_json_call,
-    repeated,
-    to_json,
 )
+from firstword.text.messages import to_json
 from firstword.text.reader import Reader, Wait
 
 _INSTRUCTIONS = """You can call these functions:
@@ -44,8 +43,10 @@ class Hermes(Dialect):
         yield from reader.accept_closer("</tool_call>")
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
-        parts = lark.text("\n"), json_call(lark, tools), lark.markup("}\n</tool_call>")
-        return repeated(lark.rule(" ".join(parts)), lark.markup("\n<tool_call>"), many)
+        return f"{GAP} {json_call(lark, tools)} {GAP} {lark.markup('</tool_call>')}"
+
+    def signs(self, name: str) -> tuple[str, ...]:
+        return tuple(f'{gap}{{"name": "{name}"' for gap in ("\n", ""))
 
 
 def teaching(tools: Sequence[Tool]) -> str:

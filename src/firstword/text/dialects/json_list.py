@@ -6,18 +6,17 @@
 
 from collections.abc import Sequence
 
-from firstword.structured.lark import Lark
+from firstword.structured.lark import GAP, Lark
 from firstword.structured.tools import Tool
 from firstword.text.dialects.dialect import (
     Calls,
     Dialect,
     enclosed,
     json_call,
+    json_list,
     read_json_list,
-    repeated,
-    to_json,
 )
-from firstword.text.messages import Spliced
+from firstword.text.messages import Spliced, to_json
 from firstword.text.reader import Reader, Wait
 
 
@@ -31,8 +30,8 @@ class _JsonList(Dialect):
             yield from reader.accept_closer(self.closer)
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
-        call = lark.rule(f"{json_call(lark, tools)} {lark.text('}')}")
-        return f"/ ?\\[/ {repeated(call, lark.text(', '), many)} {lark.markup(']' + self.closer)}"
+        closer = f"{GAP} {lark.markup(self.closer)}" if self.closer else ""
+        return f"{json_list(json_call(lark, tools), many)} {closer}"
 
     def write(self, calls: Sequence[tuple[str, object]]) -> Spliced:
         listed = [{"name": name, "arguments": arguments} for name, arguments in calls]

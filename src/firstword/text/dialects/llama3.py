@@ -5,7 +5,7 @@
 
 from collections.abc import Sequence
 
-from firstword.structured.lark import Lark
+from firstword.structured.lark import GAP, Lark
 from firstword.structured.tools import Tool
 from firstword.text.dialects.dialect import Calls, Dialect, json_call, read_json_call
 from firstword.text.reader import Reader, Wait
@@ -25,4 +25,7 @@ class Llama3(Dialect):
         yield from read_json_call(reader, calls)
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
-        return f"{json_call(lark, tools, 'parameters')} {lark.text('}')}"
+        return f"{GAP} {json_call(lark, tools, 'parameters')}"
+
+    def bare_signs(self, name: str) -> tuple[str, ...]:
+        return (f'{{"name": "{name}", "parameters":',)

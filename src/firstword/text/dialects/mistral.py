@@ -9,15 +9,15 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from firstword.structured.lark import Lark, either
+from firstword.structured.lark import COLON, COMMA, GAP, Lark, either
 from firstword.structured.tools import Tool
 from firstword.text.dialects.dialect import (
     Calls,
     Dialect,
     json_arguments,
     json_call,
+    json_list,
     read_json_list,
-    repeated,
 )
 from firstword.text.messages import Messages
 from firstword.text.reader import Reader, Wait
@@ -45,13 +45,13 @@ class Mistral(Dialect):
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
         if "[ARGS]" not in self._template:
-            call = lark.rule(f'{json_call(lark, tools)} /(, "id": "{_ID}")?\\}}/')
-            return f"/ ?\\[/ {repeated(call, lark.text(', '), many)} {lark.text(']')}"
+            call_id = f'({COMMA} /"id"/ {COLON} /"{_ID}"/)?'
+            return json_list(json_call(lark, tools, last=call_id), many)
         middle = lark.markup("[ARGS]")
         if "[CALL_ID]" in self._template:
             middle = f"({lark.markup('[CALL_ID]')} /{_ID}/)? {middle}"
-        call = either(f"{lark.text(t.name)} {middle} {json_arguments(lark, t)}" for t in tools)
-        return repeated(lark.rule(call), lark.markup(self.opener), many)
+        calls = (f"{lark.text(t.name)} {middle} {GAP} {json_arguments(lark, t)}" for t in tools)
+        return either(calls)
 
     def adapt(self, messages: Messages) -> Messages:
         """Rewrites call ids as nine letters and digits, which Mistral's templates insist on."""

@@ -12,19 +12,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from firstword.structured.lark import Lark, either
-from firstword.structured.schema import MAX_DEPTH, alternatives, members, nodes, standalone
+from firstword.structured.lark import COLON, COMMA, Lark, bracketed, either
+from firstword.structured.schema import MAX_DEPTH, Schema, alternatives, members, nodes, standalone
 from firstword.structured.tools import Tool
+from firstword.structured.values import ValueRules
 from firstword.text.dialects.dialect import (
     Calls,
     Dialect,
     enclosed,
     repeated,
-    to_json,
     write_characters,
 )
-from firstword.text.dialects.literals import ValueReader, ValueRules
-from firstword.text.messages import Messages, Spliced
+from firstword.text.dialects.literals import ValueReader
+from firstword.text.messages import Messages, Spliced, to_json
 from firstword.text.reader import MalformedError, Reader, Wait
 
 _ESCAPES = dict(zip("\\'\"abfnrtv\n", [*"\\'\"\a\b\f\n\r\t\v", ""], strict=True))
@@ -57,10 +57,11 @@ class _Pythonic(Dialect):
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
         call = lark.rule(either(_Rules(lark, tool).call() for tool in tools))
-        calls = repeated(call, lark.text(self.between_calls), many)
-        return (
-            f"{lark.markup(self.brackets[0])} {calls} {lark.markup(self.brackets[1] + self.closer)}"
-        )
+        between = COMMA if "," in self.between_calls else lark.text(self.between_calls)
+        calls = repeated(call, between, many)
+        if all(self.brackets):
+            calls = bracketed("".join(self.brackets), calls)
+        return f"{calls} {lark.markup(self.closer)}"
 
     def write(self, calls: Sequence[tuple[str, object]]) -> Spliced:
         written = []
@@ -143,31 +144,27 @@ class _Values(ValueReader):
 
 
 class _Rules(ValueRules):
-    comma = "/, ?/"
-    any_string = f"/{_STRING}/"
-    any_key = f"{any_string} /: ?/"
-
-    def __init__(self, lark: Lark, tool: Tool) -> None:
-        super().__init__(lark, tool.schema)
-        self._tool = tool
+    any_key, after_key = f"/{_STRING}/", COLON
 
     def call(self) -> str:
         """Matches a call to the tool."""
-        lark = self._lark
         arguments = (
-            self.fields(form, lambda name: lark.text(f"{name}="), any_key=_ANY_ARGUMENT)
-            for form in alternatives(self._root, self._root)
+            self.fields(form, lambda name: [f"{name}="], _ANY_ARGUMENT, after_key="") or '""'
+            for form in alternatives(self._tool.schema, self._tool.schema)
         )
-        return f'{lark.text(self._tool.name + "(")} {either(arguments)} ")"'
+        return f"{self._lark.text(self._tool.name)} {bracketed('()', either(arguments))}"
 
     def of(self, schema: object) -> str:
         """Holds a strict tool's values to JSON's spelling, in which every keyword is enforced."""
         if self._tool.strict and isinstance(schema, dict):
-            return self._lark.json(standalone(schema, self._root), compact=True)
+            return self._lark.json(standalone(schema, self._tool.schema), compact=True)
         return super().of(schema)
 
-    def key(self, name: str) -> str:
-        return f"{self.scalar(name)} /: ?/"
+    def key_spellings(self, name: object) -> Sequence[str]:
+        return list(dict.fromkeys([to_json(name), repr(name)]))
 
     def scalar(self, value: object) -> str:
-        return either(map(self._lark.text, dict.fromkeys([to_json(value), repr(value)])))
+        return either(map(self._lark.text, self.key_spellings(value)))
+
+    def string(self, form: Schema) -> str:
+        return f"/{_STRING}/"

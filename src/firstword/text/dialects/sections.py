@@ -16,8 +16,8 @@ from typing import Any
 
 from firstword.structured.lark import Lark, either
 from firstword.structured.tools import Tool
-from firstword.text.dialects.dialect import Calls, Dialect, json_arguments, repeated, to_json
-from firstword.text.messages import Markup, Messages, Spliced
+from firstword.text.dialects.dialect import Calls, Dialect, json_arguments, repeated
+from firstword.text.messages import Markup, Messages, Spliced, to_json
 from firstword.text.reader import Reader, Wait
 
 _FENCE, _END_OF_FENCE = "\n```json\n", "\n```"

@@ -15,20 +15,21 @@ import json
 import re
 from collections.abc import Sequence
 
-from firstword.structured.lark import Lark, either
+from firstword.structured.lark import GAP, Lark, either
 from firstword.structured.schema import Schema, alternatives, listed, members, standalone
 from firstword.structured.tools import Tool
+from firstword.structured.values import JsonRules
 from firstword.text.dialects.dialect import (
     PYTHON_CONSTANTS,
     Calls,
     Dialect,
     read_raw_string,
-    repeated,
-    to_json,
 )
+from firstword.text.messages import to_json
 from firstword.text.reader import Reader, Wait
 
 _CLOSER = "</tool_call>"
+_ANY_KEY = r"/[^<>\n]+/"
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
@@ -66,35 +67,37 @@ class _Tagged(Dialect):
             yield from reader.accept_closer(_CLOSER)
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
-        text = lark.until(self._after_value)
-        functions = either(self._function(lark, tool, text) for tool in tools)
-        call = lark.rule(f"{functions} {lark.markup(self._after_arguments)}")
-        # Nemotron 3 ends its last call with a line break, which must not commit it to another.
-        gap = r"/\n{1,2}/?"
-        calls = repeated(call, f"{gap} {lark.markup(self.opener)}", many)
-        return f"{calls} {gap}" if many else calls
+        last_tag, *closer = self._after_arguments.split()
+        functions = either(self._function(lark, tool) for tool in tools)
+        # A call that lacked its opener may lack its closer too.
+        ending = f"({GAP} {lark.markup(_CLOSER)})?" if closer else ""
+        return f"{GAP} {functions} {GAP} {lark.markup(last_tag)} {ending}"
 
-    def _function(self, lark: Lark, tool: Tool, text: str) -> str:
-        """Returns the Lark expression for a call to one tool. `text` matches a free-form value."""
-        after_key = "".join(self._after_key)
+    def _function(self, lark: Lark, tool: Tool) -> str:
+        """Returns the Lark expression for a call to one tool."""
+        rules = JsonRules(lark, tool)
+        before_key = f"{GAP} {lark.markup(self._before_key.strip())}"
 
-        def parameters(form: Schema) -> str:
-            if not members(form) and form.get("additionalProperties") is not False:
-                key = f"{lark.markup(self._before_key)} /[^<>\\n]+/ {lark.markup(after_key)}"
-                return f"({key} {text})*"
-            fields = []
-            for name, schema in members(form).items():
-                head = lark.markup(self._before_key + name + after_key)
-                forms = alternatives(schema, tool.schema)
-                if values := [v for each in forms for v in self._values(lark, each, tool, text)]:
-                    chosen = text if text in values else either(values)
-                    fields.append((f"{head} {chosen}", name in listed(form, "required")))
-            return lark.fields(fields)
+        def argument(key: str, schema: object) -> str:
+            forms = alternatives(schema, tool.schema) or [{"type": "null"}]
+            values = [value for form in forms for value in self._values(lark, rules, form, tool)]
+            if (any_text := lark.until(self._after_value)) in values:
+                values = [any_text]  # the others would only compete with it for the same text
+            return f"{before_key} {key} {lark.markup(''.join(self._after_key))} {either(values)}"
 
-        head = lark.text(tool.name.join(self._around_name))
-        return f"{head} {either(map(parameters, alternatives(tool.schema, tool.schema)))}"
+        forms = (
+            rules.pairs(
+                form,
+                lambda name, schema: argument(lark.text(name), schema),
+                lambda names, schema: argument(lark.other_than(_ANY_KEY, names), schema),
+                separator="",
+            )
+            for form in alternatives(tool.schema, tool.schema)
+        )
+        head = lark.text(tool.name.join(self._around_name).strip())
+        return f"{head} {either(form or lark.text('') for form in forms)}"
 
-    def _values(self, lark: Lark, form: Schema, tool: Tool, text: str) -> list[str]:
+    def _values(self, lark: Lark, rules: JsonRules, form: Schema, tool: Tool) -> list[str]:
         """Returns Lark expressions for the values of a plain schema, each with its closing tag."""
         constants: dict[str, list[object]] = {"boolean": [True, False], "null": [None]}
         if values := listed(form, "enum") or constants.get(str(form["type"])):
@@ -102,8 +105,11 @@ class _Tagged(Dialect):
             spellings += [str(v) for v in values if v is None or isinstance(v, bool)]
             return [lark.markup(spelling + self._after_value) for spelling in spellings]
         if form["type"] in ("string", None):
-            return [text]
-        value = lark.json(standalone(form, tool.schema), compact=True, lenient=not tool.strict)
+            return [rules.raw_text(form, self._after_value)]
+        if tool.strict:
+            value = lark.json(standalone(form, tool.schema), compact=True)
+        else:
+            value = rules.plain(form)
         return [f"{value} {lark.markup(self._after_value)}"]
 
 
@@ -112,10 +118,17 @@ class QwenXML(_Tagged):
     _around_name = "\n<function=", ">"
     _before_key, _after_key = "\n<parameter=", (">", "\n")
     _after_value, _after_arguments = "\n</parameter>", f"\n</function>\n{_CLOSER}"
+    ends_thought_by_call = True
 
     @staticmethod
     def is_spoken_by(template: str) -> bool:
         return "<tool_call>" in template and "<parameter=" in template
+
+    def signs(self, name: str) -> tuple[str, ...]:
+        return (f"\n<function={name}>",)
+
+    def bare_signs(self, name: str) -> tuple[str, ...]:
+        return (f"<function={name}>",)
 
 
 class GLM(_Tagged):
