@@ -12,6 +12,7 @@ EDITOR = PLAIN | {
     "input_extra": [{"filename": "x.py", "text": "x = 1\n", "time": [1, 2]}],
     "id_slot": 0,
     "n_predict": 128,
+    "n_cmpl": 3,
     "n_indent": 2,
     "stop": [],
     "top_k": 40,

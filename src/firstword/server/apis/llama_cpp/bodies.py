@@ -29,6 +29,7 @@ class InfillBody(Body):
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
+    repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
@@ -49,7 +50,9 @@ class InfillBody(Body):
 
     def params(self) -> SamplingParams:
         same = InfillBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
-        given = {name: getattr(self, name) for name in same} | read_llama_cpp(dict(self))
+        given = {name: getattr(self, name) for name in same}
+        # Editors may ask for several suggestions, but one serves them too.
+        given |= read_llama_cpp(dict(self) | {"n_cmpl": None})
         given |= read_constraint(dict(self), LLAMA_CPP_CONSTRAINTS)[0]
         if given["max_tokens"] is None:
             given["max_tokens"] = -1
