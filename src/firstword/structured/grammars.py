@@ -124,7 +124,7 @@ def _compile(tokenizer: llguidance.LLTokenizer, lark: str, client_grammar: str |
     source = json.dumps({"grammars": grammars})
     matcher = llguidance.LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
     # Some faults show only at the first mask, which also fills the lexer's tables for every copy.
-    if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+    if len(matcher.deep_copy().compute_ff_bytes()) > MAX_FORCED_BYTES:
         return f"it forces more than {MAX_FORCED_BYTES} bytes in a row."
     matcher.compute_bitmask()
     return matcher.get_error().partition("\n")[0][:300] if matcher.is_error() else matcher

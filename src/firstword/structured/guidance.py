@@ -234,7 +234,8 @@ class _PhaseBuilder:
         # The token that ends a call may run on into the text after it.
         start = f"{calls} {ANYTHING}" if parallel else calls
         any_tokens = not all(tool.strict for tool in tools)
-        return self._compiled(lark.document(start, any_tokens), None, "tools")
+        phase = self._compiled(lark.document(start, any_tokens), None, "tools")
+        return replace(phase, any_tokens=any_tokens)
 
     def _enforceable(self, syntax: AnswerSyntax, tools: Sequence[Tool]) -> Sequence[Tool]:
         """Returns the tools with schemas that compile.

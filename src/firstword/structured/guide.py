@@ -43,6 +43,7 @@ class Phase:
     grammar: "LLMatcher | None" = None  # shared between requests, so only copies may advance
     transitions: Sequence[Transition] = ()
     banned: list[int] = field(default_factory=list)  # tokens that free text may not contain
+    any_tokens: bool = False  # as in `Lark.document`; to ask for forced text would undo it
     after: "Phase | None" = None  # it follows as soon as the grammar could end
     out_of_budget: "Phase | None" = None  # it follows once reasoning has used its tokens
 
@@ -104,7 +105,7 @@ class Guide:
         """Gives a bit for each token that the grammar allows next. It is empty in free text."""
         if not self._matcher:
             return b""
-        if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+        if not self._phase.any_tokens and len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
             raise RequestError(f"A grammar may force {MAX_FORCED_BYTES} bytes in a row at most.")
         mask = self._matcher.compute_bitmask()
         self._check(self._matcher)
@@ -173,7 +174,8 @@ class Guide:
 
     def forced(self) -> list[int]:
         """Returns the next tokens, for as long as the grammar leaves no choice."""
-        return self._matcher.compute_ff_tokens() if self._matcher else []
+        matcher = None if self._phase.any_tokens else self._matcher
+        return matcher.compute_ff_tokens() if matcher else []
 
     @staticmethod
     def _check(matcher: "LLMatcher") -> None:
