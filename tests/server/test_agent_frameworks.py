@@ -55,7 +55,7 @@ def test_pydantic_ai_finishes_two_rounds(stage, say, prepared, api, streamed):
 
 @pytest.fixture(scope="module")
 def granite():
-    with serving(GRANITES[0], max_context=1024) as server:
+    with serving(GRANITES[0], max_context=1024, threads=1) as server:
         # The clients name no temperature, and the test must not depend on luck.
         server.service.defaults.sampling["temperature"] = 0.0
         yield server

@@ -64,6 +64,14 @@ def test_two_rounds_with_thinking_and_tools(send, say, prepared):
     assert prepared[1].text.endswith(ending)
 
 
+def test_a_thread_is_sent_again_in_full(stage, say, prepared):
+    say("Yes.")
+    thread = stage.anthropic.beta.messages.thread(model="any", max_tokens=9)
+    for words in ("One", "Two"):
+        thread.send(HI | {"content": words})
+    assert prepared[-1].text == "user: One</s>assistant: Yes.</s>user: Two</s>assistant: "
+
+
 def test_a_changing_attribution_line_keeps_the_cache(stage, send, say, prepared, request):
     say("Yes.")
     rules = f"{request.node.name} " * 3
@@ -93,7 +101,7 @@ def test_a_prefilled_turn_is_continued(send, say, prepared):
     say(" there")
     answer = send(messages=[HI, {"role": "assistant", "content": "Hello"}])
     assert answer.content[0].text == " there"
-    assert prepared[0].params.continue_final_message
+    assert prepared[0].text == "user: Hi</s>assistant: Hello"
     send(messages=[HI, {"role": "assistant", "content": ""}])
     assert prepared[1].text == "user: Hi</s>assistant: "
 
@@ -212,6 +220,7 @@ def test_a_prompt_past_the_context_is_refused_but_counted(stage):
         ({"messages": [HI | {"content": [{"type": "tool_result"}]}]}, "tool_use_id"),
         ({"messages": [{"role": "assistant", "content": [{"type": "tool_use"}]}]}, "input"),
         ({"system": [{"type": "text", "text": 1}]}, "system[0].text"),
+        ({"compaction": {"type": "summarize"}}, "compaction"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences"),
         ({"thinking": {"type": "enabled", "budget_tokens": -5}}, "thinking.budget_tokens"),
         ({"output_config": {"format": {"type": "yaml"}}}, "output_config.format"),

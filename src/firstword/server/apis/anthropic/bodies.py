@@ -51,6 +51,7 @@ class MessagesBody(Body):
     chat_template_kwargs: dict[str, Any] | None = None
 
     def translate(self) -> tuple[Chat, SamplingParams]:
+        self._refuse_stored_state()
         messages = as_messages(self.system, self.messages)
         same = MessagesBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         given = {name: getattr(self, name) for name in same}
@@ -61,6 +62,16 @@ class MessagesBody(Body):
             continue_final_message=is_prefilled(messages),
         )
         return Chat(messages), params
+
+    def _refuse_stored_state(self) -> None:
+        """A request that continues a thread holds only its new messages, so it cannot be answered.
+
+        Anthropic's clients know this code, and then send the whole conversation.
+        """
+        thread = (self.model_extra or {}).get("thread")
+        if isinstance(thread, dict) and thread.get("type") != "create":
+            problem = "No thread is stored. Send the whole conversation as messages."
+            raise RequestError(problem, "thread", "thread_not_found")
 
     def _tool_settings(self) -> dict[str, Any]:
         # A tool of any other type runs on Anthropic's servers, or has a schema only they know.

@@ -31,6 +31,7 @@ _SIZES = re.compile(r"length is (?P<limit>\d+) .* has (?:more than )?(?P<size>\d
 class MessagesProblem(BaseModel):
     type: str
     message: str
+    details: dict[str, str] | None = None
 
 
 class MessagesFailure(BaseModel):
@@ -45,7 +46,9 @@ def error_body(failure: HttpFailure) -> Json:
     elif failure.param in _CLIENT_NAMES:
         message = f"{_CLIENT_NAMES[failure.param]}: {message}"
     kind = _TYPES.get(failure.status, "invalid_request_error")
-    return MessagesFailure(error=MessagesProblem(type=kind, message=message)).model_dump()
+    details = {"error_code": failure.code} if failure.code else None
+    problem = MessagesProblem(type=kind, message=message, details=details)
+    return MessagesFailure(error=problem).model_dump(exclude_none=True)
 
 
 def _too_long(message: str) -> str:

@@ -9,6 +9,7 @@ from firstword.server.generation import generate
 from firstword.server.json_text import Json
 from firstword.server.state import state_of
 from firstword.server.tokenizing import chat_tokens
+from firstword.service.fields import refuse
 
 _EXAMPLE: Json = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
 
@@ -20,6 +21,8 @@ router = APIRouter()
 )
 async def messages(request: Request) -> Response:
     body = await read_body(request, MessagesBody)
+    if (body.model_extra or {}).get("compaction"):
+        refuse("compaction", "Ask for a summary in an ordinary message.")
     chat, params = body.translate()
     reply = MessageReply(state_of(request).ready().name, params.max_tokens)
     return await generate(request, [chat], params, reply=reply, streamed=bool(body.stream))

@@ -83,16 +83,19 @@ async def models(request: Request) -> Json:
 async def model(request: Request, name: str) -> Json:
     """The one model answers to any name."""
     service = state_of(request).ready()
-    return {
+    described = {
         "id": service.name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "firstword",
         "max_model_len": service.setup.max_context,
-        # Anthropic's clients ask at the same path, and read these.
-        "type": "model",
-        "display_name": service.name,
-        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
-        "lifecycle": "active",
-        "max_input_tokens": service.setup.max_context,
     }
+    if "anthropic-version" in request.headers:  # Anthropic's clients ask at the same path
+        described |= {
+            "type": "model",
+            "display_name": service.name,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
+            "lifecycle": "active",
+            "max_input_tokens": service.setup.max_context,
+        }
+    return described
