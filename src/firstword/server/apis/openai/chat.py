@@ -1,5 +1,6 @@
 """Shapes the replies of /v1/chat/completions."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from firstword.request import Piece, ToolCall
@@ -37,20 +38,25 @@ class ChatReply(ChoicesReply):
         delta: Json = {"content": piece.text} if piece else {}
         if piece.reasoning:
             delta["reasoning_content"] = piece.reasoning
-        if piece.tool_calls:
-            delta["tool_calls"] = list(map(self._call_delta, piece.tool_calls))
+        parts = [part for call in piece.tool_calls for part in self._call_parts(call)]
+        if parts:
+            delta["tool_calls"] = parts[:1]
         if delta or piece.logprobs or self._wants_ids:
             deltas.append(blank | self._token_fields(piece) | {"delta": delta or {"content": ""}})
+        deltas += [blank | {"delta": {"tool_calls": [part]}} for part in parts[1:]]
         if piece.result:
             deltas.append(blank | {"finish_reason": piece.result.finish_reason})
         return deltas
 
-    def _call_delta(self, call: ToolCall) -> Json:
-        """Returns the next part of a tool call. Only its first part has the id and the name."""
-        if call.id in self._announced_call_ids:
-            return {"index": call.index, "function": {"arguments": call.arguments}}
-        self._announced_call_ids.add(call.id)
-        return {"index": call.index, **_whole_call(call)}
+    def _call_parts(self, call: ToolCall) -> list[Json]:
+        """As at OpenAI, a call opens with its id and name, and later chunks have its arguments."""
+        parts = []
+        if call.id not in self._announced_call_ids:
+            self._announced_call_ids.add(call.id)
+            parts.append({"index": call.index, **_whole_call(replace(call, arguments=""))})
+        if call.arguments:
+            parts.append({"index": call.index, "function": {"arguments": call.arguments}})
+        return parts
 
     def _prompt_fields(self, piece: Piece) -> Json:
         return {"prompt_token_ids": piece.prompt_token_ids} if self._wants_ids else {}
