@@ -159,10 +159,11 @@ def loosened(schema: Schema) -> Schema:
     return copy
 
 
-def prepared(schema: Schema, param: str) -> Schema:
+def prepared(schema: Schema, param: str, *, closed: bool = True) -> Schema:
     """Returns a copy for the compiler, and refuses a schema that no finite value can match.
 
-    An object that lists its properties is closed to others, which a small model would invent.
+    If `closed`, an object that lists its properties is closed to others, which a small model would
+    invent.
     """
     schema = dict(json.loads(json.dumps(schema)))
     parts = list(nodes(schema))
@@ -175,14 +176,16 @@ def prepared(schema: Schema, param: str) -> Schema:
     )
     for part in parts:
         part.pop("x-guidance", None)  # the compiler's options are not the client's to set
-        _rewrite_unknown_keywords(part, schema)
+        _rewrite_unknown_keywords(part)
+        if closed:
+            _list_named_properties(part, schema)
         known = all(isinstance(n, str) and n in members(part) for n in listed(part, "required"))
-        if members(part) and known and not merges and not part.keys() & _OPEN:
+        if closed and members(part) and known and not merges and not part.keys() & _OPEN:
             part["additionalProperties"] = False
     return schema
 
 
-def _rewrite_unknown_keywords(part: Schema, root: Schema) -> None:
+def _rewrite_unknown_keywords(part: Schema) -> None:
     """Rewrites what pydantic emits and the compiler lacks, without admitting any new value."""
     form = part.get("format")
     if form in _ANY_STRING:
@@ -193,6 +196,10 @@ def _rewrite_unknown_keywords(part: Schema, root: Schema) -> None:
         for key in keys:
             if type(part.get(key)) in (int, float) and sign * part[key] > _LARGEST_BOUND:
                 part[key] = sign * _LARGEST_BOUND
+
+
+def _list_named_properties(part: Schema, root: Schema) -> None:
+    """Rewrites a `propertyNames` that lists the names as a closed object with those properties."""
     names = part.get("propertyNames")
     if isinstance(names, dict) and not part.keys() & {"properties", "patternProperties"}:
         keys_allowed = listed(referent(names, root) or names, "enum")
