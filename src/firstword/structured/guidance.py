@@ -6,11 +6,11 @@ from functools import partial
 
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
-from firstword.structured.grammars import Compiler, regex_rule
+from firstword.structured.constraints import content, enforceable
+from firstword.structured.grammars import Compiler
 from firstword.structured.guide import Guide, Phase, Transition
 from firstword.structured.lark import Lark, either
 from firstword.structured.protocols import AnswerSyntax, ByteTokenizer, ChannelSyntax
-from firstword.structured.schema import check_size, loosened, prepared, read_schema
 from firstword.structured.tools import Tool
 from firstword.structured.vocabulary import GrammarVocabulary
 
@@ -150,7 +150,7 @@ class _PhaseBuilder:
         if syntax.constrained and not (tools and tools.required):
             param, client_grammar = str(params._constraint), params.grammar
             header = either(map(lark.markup, syntax.channels.finals)) if syntax.channels else ""
-            options.append(f"{header} {_content(lark, params)}")
+            options.append(f"{header} {content(lark, params)}")
         if tools and dialect and tools.allowed:
             enforceable = self._enforceable(syntax, tools.allowed)
             options.append(dialect.grammar_from_start(lark, enforceable, tools.parallel))
@@ -172,40 +172,9 @@ class _PhaseBuilder:
         return self._compiled(lark.document(calls), None, "tools")
 
     def _enforceable(self, syntax: AnswerSyntax, tools: Sequence[Tool]) -> Sequence[Tool]:
-        """Returns the tools with schemas that compile.
-
-        Bisection finds each tool that does not. Its schema is loosened, and replaced by "any
-        object" if that is not enough. A strict tool is refused instead.
-        """
-        try:
-            self._calls_phase(syntax, tools)
-        except RequestError as error:
-            if len(tools) > 1:
-                halves = tools[: len(tools) // 2], tools[len(tools) // 2 :]
-                return [tool for half in halves for tool in self._enforceable(syntax, half)]
-            if tools[0].strict:
-                raise RequestError(f"{tools[0].name}: {error}", "tools") from None
-            looser = replace(tools[0], schema=loosened(tools[0].schema))
-            if looser == tools[0]:
-                return [replace(looser, schema={"type": "object"})]
-            return self._enforceable(syntax, [looser])
-        return tools
+        return enforceable(tools, partial(self._calls_phase, syntax))
 
 
 def _is_bound(syntax: AnswerSyntax) -> bool:
     """Returns whether the answer must meet a constraint or make a call."""
     return syntax.constrained or bool(syntax.tools and syntax.tools.required)
-
-
-def _content(lark: Lark, params: SamplingParams) -> str:
-    """Returns the Lark expression for the request's schema, choice, regex or grammar."""
-    if params.schema is not None:
-        return lark.json(prepared(read_schema(params.schema, "schema"), "schema"))
-    if params.choice is not None:
-        check_size("|".join(params.choice), "choice")
-        return lark.one_of(params.choice)
-    if params.regex is not None:
-        check_size(params.regex, "regex")
-        return regex_rule(params.regex) if params.regex else '""'
-    check_size(params.grammar or "", "grammar")
-    return "@own"
