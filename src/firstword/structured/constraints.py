@@ -7,7 +7,8 @@ from firstword.errors import RequestError
 from firstword.request import SamplingParams
 from firstword.structured.grammars import regex_rule
 from firstword.structured.lark import Lark
-from firstword.structured.schema import check_size, loosened, prepared, read_schema
+from firstword.structured.loosening import loosened
+from firstword.structured.schema import check_size, prepared, read_schema
 from firstword.structured.tools import Tool
 
 

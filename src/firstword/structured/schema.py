@@ -8,6 +8,8 @@ from urllib.parse import unquote
 
 from firstword.errors import RequestError
 from firstword.request import check_text
+from firstword.structured.narrowing import narrowed
+from firstword.structured.rules import UnenforceableError
 
 MAX_GRAMMAR_CHARS = 256 << 10
 MAX_DEPTH = 100
@@ -16,10 +18,6 @@ Schema = dict[str, Any]
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _CHILDREN = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _COMBINING = {"$ref", "anyOf", "oneOf", "allOf"}
-_OPEN = {"additionalProperties", "patternProperties", "minProperties"}
-_LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
-_LARGEST_BOUND = 10**15
-_ANY_STRING = ("binary", "password", "path", "file-path", "directory-path")
 _MAX_FORMS = 256
 
 
@@ -148,65 +146,24 @@ def standalone(part: Schema, root: Schema) -> Schema:
     return copy
 
 
-def loosened(schema: Schema) -> Schema:
-    """Returns a copy without the keywords that most often fail to compile."""
-    copy: Schema = json.loads(json.dumps(schema))
-    for part in list(nodes(copy)):
-        for key in ("pattern", "patternProperties", "format", "multipleOf", *_LOWER, *_UPPER):
-            part.pop(key, None)
-        if referent(part, copy) is None:
-            part.pop("$ref", None)
-    return copy
-
-
 def prepared(schema: Schema, param: str, *, closed: bool = True) -> Schema:
     """Returns a copy for the compiler, and refuses a schema that no finite value can match.
 
-    If `closed`, an object that lists its properties is closed to others, which a small model would
-    invent.
+    If `closed`, the copy is narrowed to what can be enforced exactly, and an object that lists its
+    properties gets no others. Otherwise the copy admits just the same values.
     """
     schema = dict(json.loads(json.dumps(schema)))
     parts = list(nodes(schema))
     if not _has_finite_value(schema, parts):
         raise RequestError(f"{param} refers to itself without end, so nothing can match it.", param)
-    # Where several schemas describe one object, closing any of them could exclude the others.
-    merges = any(
-        len(listed(part, "allOf")) > 1 or len(part.keys() & {"properties", *_COMBINING}) > 1
-        for part in parts
-    )
-    for part in parts:
-        part.pop("x-guidance", None)  # the compiler's options are not the client's to set
-        _rewrite_unknown_keywords(part)
-        if closed:
-            _list_named_properties(part, schema)
-        known = all(isinstance(n, str) and n in members(part) for n in listed(part, "required"))
-        if closed and members(part) and known and not merges and not part.keys() & _OPEN:
-            part["additionalProperties"] = False
-    return schema
-
-
-def _rewrite_unknown_keywords(part: Schema) -> None:
-    """Rewrites what pydantic emits and the compiler lacks, without admitting any new value."""
-    form = part.get("format")
-    if form in _ANY_STRING:
-        del part["format"]
-    elif form in [f"uuid{version}" for version in range(1, 9)] and "pattern" not in part:
-        part |= {"format": "uuid", "pattern": f"^.{{14}}{form[-1]}.{{4}}[89ab]"}
-    for keys, sign in ((_LOWER, -1), (_UPPER, 1)):
-        for key in keys:
-            if type(part.get(key)) in (int, float) and sign * part[key] > _LARGEST_BOUND:
-                part[key] = sign * _LARGEST_BOUND
-
-
-def _list_named_properties(part: Schema, root: Schema) -> None:
-    """Rewrites a `propertyNames` that lists the names as a closed object with those properties."""
-    names = part.get("propertyNames")
-    if isinstance(names, dict) and not part.keys() & {"properties", "patternProperties"}:
-        keys_allowed = listed(referent(names, root) or names, "enum")
-        if keys_allowed and all(isinstance(key, str) for key in keys_allowed):
-            part["properties"] = dict.fromkeys(keys_allowed, part.get("additionalProperties", {}))
-            part["additionalProperties"] = False
-            del part["propertyNames"]
+    if not closed:
+        for part in parts:
+            part.pop("x-guidance", None)  # the compiler's options are not the client's to set
+        return schema
+    try:
+        return narrowed(schema)
+    except UnenforceableError as error:
+        raise RequestError(f"{param} cannot be enforced: {error}", param) from None
 
 
 def _has_finite_value(root: Schema, parts: list[Schema]) -> bool:
