@@ -12,6 +12,7 @@ import pytest
 
 from firstword import LLM, RequestError, SamplingParams
 from firstword.structured import grammars
+from firstword.structured.narrowing import MAX_NEXT_PROPERTIES
 from support.acting import TOOLS
 from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
@@ -97,6 +98,12 @@ def test_other_constraints(smol, constraint, pattern):
         assert re.fullmatch(pattern, result.text) and result.finish_reason == "stop"
 
 
+def test_an_object_may_have_as_many_optional_properties_as_the_limit(smol):
+    schema = {"properties": {f"p{i}": {"const": 1} for i in range(MAX_NEXT_PROPERTIES)}}
+    [result] = smol.generate('{"p0": 1}\n', SamplingParams(schema=schema, top_k=1, max_tokens=14))
+    assert result.text.lstrip("{ \n").startswith('"p')
+
+
 def test_whitespace_is_bounded(smol):
     blank = {
         token: 100 for text in (" ", "\n", "\t") for token in smol._service.tokenizer.encode(text)
@@ -143,7 +150,8 @@ def nested(depth):
         ({"schema": int}, "not valid JSON"),
         ({"schema": nested(200)}, "nested"),
         ({"schema": {"description": "a" * 300_000}}, "at most"),
-        ({"regex": "(a"}, "cannot be enforced"),
+        ({"schema": record(a={"pattern": "^(?!-)"})}, "`pattern` at #/properties/a .*look-ahead"),
+        ({"regex": "(a"}, "cannot be enforced: unclosed group"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": "no grammar"}, "GBNF"),
         ({"choice": []}, "at least one"),

@@ -28,10 +28,12 @@ def _compiler():
     return Compiler(GrammarVocabulary(tokens, [], [EOS], lambda text: list(text.encode())))
 
 
-def compiled(schema):
+def compiled(schema, lenient=False):
     """Compiles a schema as it is."""
     lark = Lark({})
-    return _compiler().compile(lark.document(lark.json(schema)), None, "schema", lambda: None)
+    return _compiler().compile(
+        lark.document(lark.json(schema, lenient=lenient)), None, "schema", lambda: None
+    )
 
 
 def enforced(schema):

@@ -21,7 +21,7 @@ from firstword.structured.scalars import (
 )
 
 _MAX_CPU_S = 3
-_MAX_CASES = 4096
+_MAX_CASES = 20_000
 _MAX_WAYS = 16  # how many ways to break its negated rules a case keeps
 _MAX_EXCLUDED_CHARS = 2000
 _OPPOSITE_BOUNDS = {
@@ -90,7 +90,7 @@ class Splitter:
         """Returns the cases of the values that meet all the rules."""
         key = rules, wide
         if not (known := self._known.get(key)):
-            self._known[key] = None
+            self._known[key] = None  # a rule that needs itself can see that it is under way
             found = [Case(kind) for kind in KINDS]
             for rule in rules:
                 found = self._meeting(found, rule, wide, ())
@@ -122,8 +122,14 @@ class Splitter:
         path = (*path, rule)
         if rule.form == "plain":
             return [each for case in cases if (each := self._with(case, rule, wide))]
+        if rule.form == "not" and wide:
+            return cases
+        if rule.form == "not" and rule.keyword == "if" and not any(r.unevaluated for r in path):
+            # This is not put off, since a list of n conditions would then give 2**n cases.
+            ways = (islice(self._breaking(case, rule.parts[0], ()), _MAX_WAYS) for case in cases)
+            return [way for each in ways for way in each]
         if rule.form == "not":
-            return cases if wide else [_breaking_later(case, rule.parts, rule) for case in cases]
+            return [_breaking_later(case, rule.parts, rule) for case in cases]
         if rule.form == "all":
             if rule.unevaluated and not wide and len(cases) > 1:
                 return [
@@ -135,18 +141,40 @@ class Splitter:
             if rule.unevaluated and not wide:
                 return [_limit_unevaluated(case, start, rule.unevaluated) for case in cases]
             return cases
+        return self._meeting_union(cases, rule, wide, path)
+
+    def _meeting_union(self, cases: list[Case], rule: Rule, wide: bool, path: Rules) -> list[Case]:
+        is_exclusive = rule.form == "one" and not wide
+        tags = [self._tags(branch) for branch in rule.parts] if is_exclusive else []
         found: list[Case] = []
         self.blamed = rule
         for index, branch in enumerate(rule.parts):
-            matches = self._meeting(cases, branch, wide, path)
-            if rule.form == "one" and not wide:
-                others = rule.parts[:index] + rule.parts[index + 1 :]
-                matches = [_breaking_later(case, others, rule) for case in matches]
-            found += matches
+            for case in self._meeting(cases, branch, wide, path):
+                # A tag settles most pairs of objects, at a fraction of the cost of a full test.
+                own = tags[index] if is_exclusive and case.kind == "object" else {}
+                others = [
+                    rule.parts[other]
+                    for other, theirs in enumerate(tags)
+                    if other != index
+                    and not any(own[k].isdisjoint(theirs[k]) for k in own if k in theirs)
+                ]
+                found.append(_breaking_later(case, others, rule))
+                self.check_time(rule)
             if len(found) > _MAX_CASES:
                 raise UnenforceableError(rule.keyword, rule.place, "gives too many combinations")
         # Keywords for objects say nothing of other kinds, whose cases would multiply in vain.
         return list(dict.fromkeys(found))
+
+    def _tags(self, rule: Rule) -> dict[str, set[object]]:
+        """Returns the values of each required property that a rule limits to constants."""
+        objects = self._meeting([Case("object")], rule, True, ())
+        tags = {}
+        for name in objects[0].required() if len(objects) == 1 else ():
+            cases = self.cases(self.property_rules(objects[0].rules, name), True)
+            enums = [merged(case.kind, case.rules, wide=True).get("enum") for case in cases]
+            if None not in enums:
+                tags[name] = {value for each in enums for value in each or ()}
+        return tags
 
     def _with(self, case: Case, rule: Rule, wide: bool) -> Case | None:
         """Adds a plain rule to a case, or returns None if that clearly leaves no value."""
@@ -224,15 +252,25 @@ class Splitter:
             for child in self.property_rules((rule,), name):
                 yield rule.demand(required=[name], properties={name: child.opposite})
 
-        # Leaving out a property that the case never mentions costs nothing, so that way is enough.
-        foreign = [name for name in required if name not in names]
-        ways = [rule.demand(properties={name: NOTHING}) for name in foreign[:1] or required]
-        if not foreign:
+        # Two ways cost so little that they are enough: leaving out a property that the case never
+        # mentions, and writing one whose value tells the two apart.
+        if foreign := [name for name in required if name not in names]:
+            ways = [rule.demand(properties={foreign[0]: NOTHING})]
+        elif tag := next((name for name in names if self._tells_apart(case, rule, name)), None):
+            ways = [rule.demand(required=[tag])]
+        else:
+            ways = [rule.demand(properties={name: NOTHING}) for name in required]
             ways += [*(way for name in names for way in wrong(name)), *_miscounts(case, rule)]
         found = list(islice(self._taking(case, iter(ways)), _MAX_WAYS))
         # The last resort is to add a property only in order to give it a wrong value.
         others = (name for name in rule.plain.get("properties", ()) if name not in names)
         yield from found or islice(self._taking(case, (w for n in others for w in wrong(n))), 1)
+
+    def _tells_apart(self, case: Case, rule: Rule, name: str) -> bool:
+        """Returns whether the case and the rule each allow a property, but with no common value."""
+        ours, theirs = self.property_rules(case.rules, name), self.property_rules((rule,), name)
+        is_possible = theirs and self.cases(ours, True) and self.cases(theirs, True)
+        return bool(is_possible) and not self.cases(ours + theirs, True)
 
     def _ways(self, case: Case, rule: Rule) -> Iterator[Rule]:
         """Yields plain rules, each of which makes an array or a scalar break the given one."""
@@ -282,7 +320,7 @@ def _miscounts(case: Case, rule: Rule) -> Iterator[Rule]:
 
 def _limit_unevaluated(case: Case, start: int, others: Rule) -> Case:
     """Applies `others` to the properties that no rule of the case from `start` on describes."""
-    rules = case.rules[start:]
+    rules = [rule for rule in case.rules[start:] if rule.keyword not in ("enum", "const")]
     if case.kind != "object" or values_of(rules, "additionalProperties"):
         return case
     described = {

@@ -18,10 +18,16 @@ import llguidance
 from firstword.errors import RequestError, UnavailableError
 from firstword.lanes import stepping_aside
 from firstword.structured.guide import MAX_FORCED_BYTES
+from firstword.structured.scalars import cause_of
 from firstword.structured.vocabulary import GrammarVocabulary
 
 _CACHED_GRAMMARS = 64
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote the whole grammar
+# An object takes about four items for each property that may come next, and `narrowing.py` bounds
+# those. Nothing bounds a client's own grammar, so it keeps the lower limits.
+_SCHEMA_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=30_000, step_max_items=750_000, verbose_errors=False
+)
 _NICENESS = 10
 _THREADS = 6  # a compilation cannot be interrupted, so a quick one needs a thread beside slow ones
 
@@ -122,9 +128,10 @@ def _compile(tokenizer: llguidance.LLTokenizer, lark: str, client_grammar: str |
         except Exception as cause:  # its parser raises nothing more specific
             return f"it is neither Lark with a `start` rule nor GBNF ({cause!s:.200})."
     source = json.dumps({"grammars": grammars})
-    matcher = llguidance.LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
+    limits = _SCHEMA_LIMITS if client_grammar is None else _LIMITS
+    matcher = llguidance.LLMatcher(tokenizer, source, log_level=0, limits=limits)
     # Some faults show only at the first mask, which also fills the lexer's tables for every copy.
     if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
         return f"it forces more than {MAX_FORCED_BYTES} bytes in a row."
     matcher.compute_bitmask()
-    return matcher.get_error().partition("\n")[0][:300] if matcher.is_error() else matcher
+    return cause_of(matcher.get_error()) if matcher.is_error() else matcher

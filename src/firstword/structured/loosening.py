@@ -1,6 +1,7 @@
 """Passes over what cannot be enforced in the schema of a tool that is not strict."""
 
 import json
+import math
 import time
 from typing import Any
 
@@ -68,6 +69,7 @@ def loosened(schema: Schema) -> Schema:
                 if id(part) not in parts:
                     parts[id(part)] = part
                     _drop_keywords(part)
+                    _widen_range(part)
                     _drop_failing(part, may_test=time.thread_time() < deadline_s)
                     starts += filter(None, [referent(part, root)])
     for part in parts.values():
@@ -100,6 +102,16 @@ def _drop_keywords(part: Schema) -> None:
         # llguidance counts properties only where none of the listed ones is optional.
         part.pop("minProperties", None)
         part.pop("maxProperties", None)
+
+
+def _widen_range(part: Schema) -> None:
+    """Rounds a fraction's bounds outwards, since llguidance loses valid numbers near other ones."""
+    if "integer" in listed(part, "type") and "number" not in listed(part, "type"):
+        return
+    part.pop("multipleOf", None)  # it would forbid 2.0 as a multiple of 1
+    for keys, rounded, tightest in ((BOUNDS[:2], math.floor, max), (BOUNDS[2:], math.ceil, min)):
+        if bounds := [rounded(part.pop(key)) for key in keys if key in part]:
+            part[keys[0]] = tightest(bounds)
 
 
 def _drop_failing(part: Schema, *, may_test: bool) -> None:

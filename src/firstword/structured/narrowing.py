@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from firstword.structured.cases import Case, Rules, Splitter, item_rules
 from firstword.structured.rules import KINDS, NOTHING, Reader, Rule, UnenforceableError, is_number
-from firstword.structured.scalars import fault, is_empty, merged, values_of
+from firstword.structured.scalars import fault, is_empty, merged, shortened_bounds, values_of
 
 LONGEST_ARRAY = 10_000  # llguidance writes a rule for each item up to `maxItems`
 # The parser holds a few items for each property that may come next, and has a limit on those.
@@ -19,21 +19,22 @@ _MAX_INLINE_DEPTH = 20  # llguidance reads JSON of limited depth, so deeper part
 
 _Schema = dict[str, Any]
 _Result = _Schema | Literal[False]  # False fits no value
+_CLOSED: _Schema = {"additionalProperties": False}
 
 
 def narrowed(schema: _Schema) -> _Schema:
     """Returns the schema for the compiler, or raises UnenforceableError."""
     try:
-        writer = _Writer()
-        root = writer.value((Reader(schema).root,))
+        rules, splitter = (Reader(schema).root,), Splitter()
+        writer = _Writer(splitter, may_overlap=True)
+        result = writer.document(rules)
+        # llguidance merges a property's schema with that of a pattern which matches its name, and
+        # that fails if they are recursive.
+        if writer.has_overlap and fault(result):
+            return _Writer(splitter, may_overlap=False).document(rules)
     except RecursionError:
-        raise UnenforceableError("$ref", "#", "or a like keyword is nested too deeply") from None
-    if root is False:
-        blamed = writer.splitter.blamed
-        raise UnenforceableError(blamed.keyword, blamed.place, "leaves no value to generate")
-    if "$ref" in root:
-        root = writer.definitions[root["$ref"].rpartition("/")[2]] or {}
-    return root | {"$defs": writer.definitions} if writer.definitions else root
+        raise UnenforceableError("$ref", "#", "leads through too many levels") from None
+    return result
 
 
 def _refusal(case: Case, keyword: str, reason: str) -> UnenforceableError:
@@ -50,11 +51,23 @@ def _union(options: list[_Schema]) -> _Result:
 class _Writer:
     """Writes the cases of one schema. An object or array that recurs becomes a definition."""
 
-    def __init__(self) -> None:
-        self.splitter = Splitter()
+    def __init__(self, splitter: Splitter, *, may_overlap: bool) -> None:
+        self.splitter = splitter
+        self._may_overlap = may_overlap  # a pattern may match the name of a listed property
+        self.has_overlap = False
         self.definitions: dict[str, _Result] = {}
         self._written: dict[Case, _Result] = {}
         self._depth = 0
+
+    def document(self, rules: Rules) -> _Schema:
+        """Returns the whole schema, with its definitions."""
+        root = self.value(rules)
+        if root is False:
+            blamed = self.splitter.blamed
+            raise UnenforceableError(blamed.keyword, blamed.place, "leaves no value to generate")
+        if "$ref" in root:
+            root = self.definitions[root["$ref"].rpartition("/")[2]] or {}
+        return root | {"$defs": self.definitions} if self.definitions else root
 
     def value(self, rules: Rules) -> _Result:
         """Returns the schema of the values that meet all the rules."""
@@ -82,10 +95,9 @@ class _Writer:
     def _check_negation(self, negation: Rule) -> None:
         """Refuses a `not` that leaves nothing only because its opposite cannot be written."""
         for case in self.splitter.cases((negation.parts[0],), wide=True):
-            if negation is not negation.parts[0].opposite and any(
-                values_of(case.rules, key) for key in ("pattern", "format", "multipleOf")
-            ):
-                raise UnenforceableError("not", negation.place, "negates too much to be enforced")
+            if any(values_of(case.rules, key) for key in ("pattern", "format", "multipleOf")):
+                reason = "negates a pattern, a format or a multiple, which is not supported"
+                raise UnenforceableError("not", negation.place, reason)
 
     def _scalar(self, case: Case) -> _Result:
         schema = merged(case.kind, case.rules, wide=False)
@@ -106,6 +118,12 @@ class _Writer:
             raise UnenforceableError(
                 case.rules[-1].keyword, case.rules[-1].place, f"fails: {error}"
             )
+        if (
+            schema["type"] == "number"
+            and "enum" not in schema
+            and (cut := shortened_bounds(schema))
+        ):
+            return {"anyOf": [schema, schema | {"enum": cut}]}
         return schema
 
     def _container(self, case: Case) -> _Result:
@@ -113,7 +131,8 @@ class _Writer:
             if (earlier := self._written[case]) is False:
                 return False
             return self._shared(earlier)
-        self._written[case] = result = {}
+        result: _Schema = {}
+        self._written[case] = result
         self._depth += 1
         body = _union(self._objects(case) if case.kind == "object" else self._arrays(case))
         self._depth -= 1
@@ -205,13 +224,11 @@ class _Writer:
         names |= dict.fromkeys(name for key in keys for name in key.get("enum", ()))
         properties: dict[str, _Result] = {}
         for name in names:
-            if naming and not any(_admits(key, name) for key in keys):
+            if naming and not any(self._admits(case, key, name) for key in keys):
                 properties[name] = False
                 self.splitter.blamed = Rule("all", naming[0].place, "propertyNames")
             else:
                 properties[name] = self.value(self.splitter.property_rules(case.rules, name))
-            if naming:
-                self.splitter.check_time(naming[0])
             if name in required and properties[name] is False:
                 if self.splitter.blamed is NOTHING:
                     self.splitter.blamed = next(r for r in case.rules if "required" in r.plain)
@@ -230,32 +247,47 @@ class _Writer:
         opens = patterns or others or case.counts()[0] or case.required().keys() - listed
         if values_of(rules, "closes") and not opens:  # a small model would invent properties
             return _CLOSED
-        if {"type": "string"} not in keys:
-            keys = [key for key in keys if "enum" not in key]
-            if not keys or (self.value(others) is False and not patterns):
-                return _CLOSED
-            if patterns or len(keys) > 1 or not (pattern := _as_pattern(keys[0])):
-                raise _refusal(case, "propertyNames", "needs an `enum`, one `pattern` or a length")
-            if error := fault({"type": "string", "pattern": pattern}):
-                raise _refusal(case, "propertyNames", f"fails: {error}")
-            return _CLOSED | {"patternProperties": {pattern: self.value(others)}}
-        kept: dict[str, _Result] = {}
         for pattern in patterns:
+            self.splitter.check_time(rules[-1])
             if error := fault({"type": "string", "pattern": pattern}):
                 raise _refusal(case, "patternProperties", f"fails: {error}")
-            self.splitter.check_time(rules[-1])
+        is_any_name = {"type": "string"} in keys
+        wanted = (
+            patterns if is_any_name else [_as_pattern(case, k) for k in keys if "enum" not in k]
+        )
+        kept: dict[str, _Result] = {}
+        for pattern in wanted:
             # llguidance needs patterns that share no name, so of those that do, the first is kept.
-            rivals = [other for other in patterns if other == pattern or _overlap(pattern, other)]
-            if not kept.keys() & rivals:
-                children: list[Rule] = []
-                for rule in rules:
-                    own = rule.plain.get("patternProperties", {})
-                    children += [own[rival] for rival in rivals if rival in own]
-                    if pattern not in own:
-                        children += values_of([rule], "additionalProperties")
-                kept[pattern] = self.value(tuple(children))
-        rest = self.value(others) if len(kept) == len(patterns) else False
+            if not any(self._overlap(case, pattern, other) for other in kept):
+                child = self.value(self._pattern_rules(case, pattern))
+                if child is False and not is_any_name and patterns:
+                    raise _refusal(case, "propertyNames", "does not go with `patternProperties`")
+                key = {"type": "string", "pattern": pattern}
+                overlaps = child != {} and any(self._admits(case, key, n) for n in case.names())
+                self.has_overlap |= overlaps
+                if self._may_overlap or not overlaps:
+                    kept[pattern] = child
+        rest = self.value(others) if is_any_name and len(kept) == len(patterns) else False
         return {"additionalProperties": rest} | ({"patternProperties": kept} if kept else {})
+
+    def _pattern_rules(self, case: Case, pattern: str) -> Rules:
+        """Returns every rule that may apply to a property whose name matches the pattern."""
+        found: list[Rule] = []
+        for rule in case.rules:
+            own = rule.plain.get("patternProperties", {})
+            found += [own[other] for other in own if self._overlap(case, pattern, other)]
+            if pattern not in own:
+                found += values_of([rule], "additionalProperties")
+        return tuple(found)
+
+    def _overlap(self, case: Case, pattern: str, other: str) -> bool:
+        self.splitter.check_time(case.rules[-1])
+        both = {"type": "string", "pattern": pattern, "allOf": [{"pattern": other}]}
+        return pattern == other or not is_empty(both)
+
+    def _admits(self, case: Case, key: _Schema, name: str) -> bool:
+        self.splitter.check_time(case.rules[-1])
+        return name in key.get("enum", [name]) and not fault(key | {"enum": [name]})
 
     def _counted(self, case: Case, properties: dict[str, _Result], free: _Schema) -> list[_Schema]:
         """Returns the variants of an object that have an allowed number of properties."""
@@ -277,8 +309,12 @@ class _Writer:
             }
             if more == _CLOSED:
                 fields = {name: child for name, child in fields.items() if child is not False}
-            schema = {"type": "object", "properties": fields, "required": required + present} | more
-            return {key: value for key, value in schema.items() if value not in ([], {})}
+            schema: _Schema = {"type": "object"}
+            if fields or values_of(case.rules, "properties"):
+                schema["properties"] = fields
+            if required or present:
+                schema["required"] = required + present
+            return schema | {key: value for key, value in more.items() if value != {}}
 
         if not missing and most is None:
             return [variant([], set(), free)]
@@ -293,7 +329,7 @@ class _Writer:
         if is_open and missing <= 1:
             counts = {"minProperties": least} | ({} if most is None else {"maxProperties": most})
             variants.append(variant([], set(optional), free | counts))
-        elif missing > len(optional):
+        elif missing > len(optional) and is_open:
             raise _refusal(case, "minProperties", "needs more properties than the schema names")
         if optional or not variants:
             choices = (
@@ -312,9 +348,6 @@ class _Writer:
         return variants
 
 
-_CLOSED: _Schema = {"additionalProperties": False}
-
-
 def _is_untyped(case: Case) -> bool:
     has_type = values_of(case.rules, "type") or values_of(case.rules, "enum")
     return bool(values_of(case.rules, "closes")) and not has_type
@@ -323,21 +356,17 @@ def _is_untyped(case: Case) -> bool:
 def _next_properties(case: Case) -> int:
     """Returns the most optional properties that follow each other in an object."""
     runs = groupby(case.names(), case.required().__contains__)
-    return max((len(list(run)) for is_required, run in runs if not is_required), default=0)
+    return max((len(list(run)) for is_required, run in runs if not is_required), default=1)
 
 
-def _admits(key: _Schema, name: str) -> bool:
-    return name in key.get("enum", [name]) and not fault(key | {"enum": [name]})
-
-
-def _overlap(pattern: str, other: str) -> bool:
-    return not is_empty({"type": "string", "pattern": pattern, "allOf": [{"pattern": other}]})
-
-
-def _as_pattern(key: _Schema) -> str | None:
-    """Returns the pattern that says the same as a string's schema, if there is a simple one."""
+def _as_pattern(case: Case, key: _Schema) -> str:
+    """Returns the pattern that says the same as the schema of an object's property names."""
     if key.keys() == {"type", "pattern"}:
-        return str(key["pattern"])
-    if key.keys() <= {"type", "minLength", "maxLength"}:
-        return f"^(?s:.{{{key.get('minLength', 0)},{key.get('maxLength', '')}}})$"
-    return None
+        pattern = str(key["pattern"])
+    elif key.keys() <= {"type", "minLength", "maxLength"}:
+        pattern = f"^(?s:.{{{key.get('minLength', 0)},{key.get('maxLength', '')}}})$"
+    else:
+        raise _refusal(case, "propertyNames", "needs an `enum`, one `pattern` or a length")
+    if error := fault({"type": "string", "pattern": pattern}):
+        raise _refusal(case, "propertyNames", f"fails: {error}")
+    return pattern

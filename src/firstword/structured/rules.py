@@ -36,7 +36,8 @@ class Rule:
     place: str
     keyword: str = ""  # the one that an error names
     parts: list["Rule"] = field(default_factory=list)
-    plain: dict[str, Any] = field(default_factory=dict)  # its subschemas are rules too
+    # Its subschemas are rules too. The extra key "closes" says that the client listed properties.
+    plain: dict[str, Any] = field(default_factory=dict)
     unevaluated: "Rule | None" = None  # for the properties that none of the parts describes
     # Before 2019, a `$ref` hid the keywords beside it. They are enforced, but a validator may not
     # see them, so a value is only sure to break this rule if it breaks the reference's target.
@@ -44,7 +45,8 @@ class Rule:
 
     @cached_property
     def opposite(self) -> "Rule":
-        return Rule("not", self.place, "not", [self])
+        """The rule that a value meets by breaking this one. It is made once, so searches end."""
+        return Rule("not", self.place, "oneOf, not or if", [self])
 
     def demand(self, **plain: Any) -> "Rule":
         """Returns a new plain rule, for which an error names this rule's keyword and place."""
@@ -164,7 +166,9 @@ class Reader:
                 return target
         except (LookupError, TypeError, ValueError):
             pass
-        raise UnenforceableError("$ref", place, f"leads to {reference:.200}, outside the schema")
+        raise UnenforceableError(
+            "$ref", place, f"leads to {reference:.200}, which is not in the schema"
+        )
 
     def _rule(self, node: Any, parent: Rule) -> Rule:
         """Returns a subschema's rule, which is filled in later, since it may refer to itself."""
@@ -232,7 +236,7 @@ class Reader:
                 plain[key] = value if isinstance(value, list) else [value]
             elif key in (*BOUNDS, "multipleOf", "format", "required", "uniqueItems"):
                 plain[key] = value
-        keywords = "`, `".join(plain)
+        keywords = ", ".join(plain)
         return Rule(
             "plain",
             place,

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import math
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 from firstword.structured.rules import BOUNDS, Rule, is_number
@@ -103,12 +105,41 @@ def merged(kind: str, rules: Sequence[Rule], *, wide: bool) -> dict[str, Any]:
         schema["enum"] = [value for value in first if all(value in each for each in others)]
         if schema["type"] == "integer":
             schema["enum"] = [int(value) for value in schema["enum"] if value % 1 == 0]
+    elif schema["type"] == "number" and not wide:
+        _make_inclusive(schema)
     for each in more:
         if not each.keys() & schema.keys():
             schema |= each
         elif not each.items() <= schema.items():
             schema.setdefault("allOf", []).append(each)
     return schema
+
+
+def _make_inclusive(schema: dict[str, Any]) -> None:
+    """Replaces exclusive bounds by inclusive ones just inside them.
+
+    llguidance admits an exclusive bound itself in some short ranges, and a parser would round
+    0.99999999999999999 up to an exclusive maximum of 1.
+    """
+    for key, exclusive, sign in (
+        ("minimum", "exclusiveMinimum", 1),
+        ("maximum", "exclusiveMaximum", -1),
+    ):
+        if abs(bound := schema.get(exclusive, math.inf)) <= LARGEST_BOUND:
+            del schema[exclusive]
+            inside = float(f"{bound + sign * abs(bound or 1) * 1e-13:.15g}")
+            schema[key] = (max if sign > 0 else min)(inside, schema.get(key, inside))
+
+
+def shortened_bounds(schema: dict[str, Any]) -> list[float]:
+    """Returns the numbers in a range that are a bound cut short, which llguidance leaves out.
+
+    For example, it does not allow 1.2 under a maximum of 1.25.
+    """
+    least, most = schema.get("minimum", -math.inf), schema.get("maximum", math.inf)
+    texts = [f"{Decimal(repr(bound)):f}" for bound in (least, most) if 0 < abs(bound) % 1]
+    cuts = (float(text[:end]) for text in texts for end in range(text.index(".") + 2, len(text)))
+    return [cut for cut in dict.fromkeys(cuts) if least < cut < most]
 
 
 def fault(schema: dict[str, Any]) -> str:
@@ -124,18 +155,20 @@ def is_empty(schema: dict[str, Any]) -> bool:
     return schema.get("enum") == [] or "Unsatisfiable schema" in fault(schema)[:100]
 
 
+def cause_of(error: str) -> str:
+    """Returns the line of llguidance's error that gives the cause, which is late for a pattern."""
+    lines = error.split("\n")
+    cause = next((line for line in lines if line.startswith("error: ")), lines[0])
+    return cause.removeprefix("error: ")[:300]
+
+
 def _fault(schema_text: str) -> str:
     from llguidance import LLMatcher  # a request without a schema never needs it
 
     failed, messages = LLMatcher.validate_grammar_with_warnings(
         f'{{"grammars": [{{"json_schema": {schema_text}}}]}}'
     )
-    if not failed:
-        return ""
-    # A pattern's error first quotes the pattern, and gives the cause on a later line.
-    lines = messages[0].splitlines()
-    cause = next((line for line in lines if line.startswith("error: ")), lines[0])
-    return cause.removeprefix("error: ")[:200]
+    return cause_of(messages[0]) if failed else ""
 
 
 _cached_fault = functools.lru_cache(4096)(_fault)
