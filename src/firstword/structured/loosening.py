@@ -75,6 +75,11 @@ def loosened(schema: Schema) -> Schema:
     for part in parts.values():
         if referent(part, root) is None:
             part.pop("$ref", None)
+    # llguidance merges a property's schema with a matching pattern's, which fails on recursion.
+    mixed = [part for part in parts.values() if members(part) and "patternProperties" in part]
+    if mixed and fault(root | {"x-guidance": {"lenient": True}}):
+        for part in mixed:
+            _drop_patterns(part)
     return root
 
 
@@ -126,6 +131,10 @@ def _drop_failing(part: Schema, *, may_test: bool) -> None:
     if patterns := members(part, "patternProperties"):
         alone = {"type": "object", "patternProperties": dict.fromkeys(patterns, True)}
         if not may_test or fault(alone):
-            # The names that the patterns matched would otherwise count as additional ones.
-            del part["patternProperties"]
-            part.pop("additionalProperties", None)
+            _drop_patterns(part)
+
+
+def _drop_patterns(part: Schema) -> None:
+    del part["patternProperties"]
+    # The names that the patterns matched would otherwise count as additional ones.
+    part.pop("additionalProperties", None)

@@ -137,7 +137,7 @@ def shortened_bounds(schema: dict[str, Any]) -> list[float]:
     For example, it does not allow 1.2 under a maximum of 1.25.
     """
     least, most = schema.get("minimum", -math.inf), schema.get("maximum", math.inf)
-    texts = [f"{Decimal(repr(bound)):f}" for bound in (least, most) if 0 < abs(bound) % 1]
+    texts = [f"{Decimal(repr(bound)):f}" for bound in (least, most) if abs(bound) % 1 > 0]
     cuts = (float(text[:end]) for text in texts for end in range(text.index(".") + 2, len(text)))
     return [cut for cut in dict.fromkeys(cuts) if least < cut < most]
 
