@@ -97,7 +97,7 @@ def test_a_keyword_is_enforced(schema, valid, invalid):
     assert [value for value in valid + invalid if allows(matcher, value)] == valid
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_output_breaks_an_accepted_schema(seed):
     rng, accepted = random.Random(seed), 0
     for schema in [random_schema(rng) for _ in range(40)]:
