@@ -7,6 +7,7 @@ from typing import Any
 
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
+from firstword.structured.loosening import loosened
 from firstword.structured.schema import Schema, prepared, read_schema
 
 MAX_TOOLS = 256
@@ -93,17 +94,18 @@ def _tool(given: object, index: int) -> Tool:
             f"{where} needs a name of letters, digits, _ and -, and text as its description.",
             "tools",
         )
+    strict = function.get("strict") is True
     try:
         label = f"{where}.parameters"
         parameters = function.get("parameters") or {"type": "object", "properties": {}}
         parameters = read_schema(parameters, label)
         if parameters.get("type", "object") != "object":
             raise RequestError(f"{label} must describe an object.")
-        schema = prepared(parameters | {"type": "object"}, label)
+        schema = prepared(parameters | {"type": "object"}, label, closed=strict)
+        schema = schema if strict else loosened(schema)
     except RequestError as error:
         raise RequestError(str(error), "tools") from None
     if schema.get("properties") == {} and not schema.get("required"):
         schema.setdefault("additionalProperties", False)  # it takes no arguments
     declaration = {"name": name, "description": about, "parameters": parameters}
-    strict = function.get("strict") is True
     return Tool(name, {"type": "function", "function": declaration}, schema, strict)

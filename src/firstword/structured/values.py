@@ -10,18 +10,38 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 from firstword.errors import RequestError
-from firstword.structured.lark import COLON, COMMA, Lark, bracketed, either
+from firstword.structured.lark import COLON, COMMA, Lark, bracketed, either, regex_rule
+from firstword.structured.rules import BOUNDS
+from firstword.structured.scalars import fault, shortened_bounds
 from firstword.structured.schema import Schema, alternatives, listed, members, standalone
 from firstword.structured.tools import Tool
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_OF_STRINGS = ("pattern", "format", "minLength", "maxLength")
+_OF_NUMBERS = ("type", *BOUNDS, "multipleOf", "allOf")
+_OF_STRINGS = ("pattern", "format", "minLength", "maxLength", "allOf")
 _OF_KEYS = ("patternProperties", "minProperties", "maxProperties")
 _HEX = "[0-9a-fA-F]"
 # An escape spells a whole character, so a high surrogate needs a low one.
 _UNICODE = rf"([0-9a-ceA-CEfF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}"
 _JSON_STRING = rf'/"([^"\\\x00-\x1F]|\\(["\\\/bfnrt]|u{_UNICODE}))*"/'
+_OCTET = "(25[0-5]|2[0-4][0-9]|1?[1-9]?[0-9]|10[0-9])"
+# llguidance knows these formats only within JSON. Each pattern matches their usual strings.
+_RAW_FORMATS = {
+    "duration": "P([0-9]+D|([0-9]+D)?T([0-9]+H([0-9]+M)?|[0-9]+M([0-9]+S)?|[0-9]+S))",
+    "email": r"[a-zA-Z0-9_+-]+(\.[a-zA-Z0-9_+-]+)*@[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "uri": r"[a-z]+://[a-zA-Z0-9.-]+(:[0-9]+)?(/([a-zA-Z0-9._~/?=&+,:@-]|%[0-9A-F]{2})*)?",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+}
+
+
+def constants(form: Schema) -> list[object]:
+    """Returns the values of a plain schema's `enum`, less those that its other keywords forbid."""
+    values, limits = listed(form, "enum"), form.keys() & {*_OF_NUMBERS, *_OF_STRINGS}
+    if limits <= {"type"} or not form["type"]:
+        return values
+    scalar = {key: form[key] for key in limits}
+    return [value for value in values if not fault(scalar | {"enum": [value]})] or values
 
 
 class ValueRules(ABC):
@@ -64,13 +84,12 @@ class ValueRules(ABC):
     def plain(self, form: Schema) -> str:
         """Matches a value of a schema that has no references or unions."""
         kind = form["type"]
-        if values := listed(form, "enum"):
+        if values := constants(form):
             return either(map(self._constant, values))
         if kind == "string":
             return self.string(form)
         if kind in ("number", "integer"):
-            bounded = {key: form[key] for key in ("type", *_BOUNDS) if key in form}
-            return self._lark.json(bounded, compact=True)
+            return self._number({key: form[key] for key in _OF_NUMBERS if key in form})
         if kind in ("boolean", "null"):
             return either(map(self.scalar, [None] if kind == "null" else [True, False]))
         if kind == "array":
@@ -130,18 +149,28 @@ class ValueRules(ABC):
 
     def raw_text(self, form: Schema, end: str) -> str:
         """Matches a string without escapes and its end. Only a strict tool's is held to `form`."""
-        from firstword.structured.grammars import regex_rule
-
         if not (self._tool.strict and form.keys() & set(_OF_STRINGS)):
             return self._lark.until(end)
-        if "format" in form:
-            self.refuse("format")
         patterns = [f"/(?s:.){{{form.get('minLength', 0)},{form.get('maxLength', '')}}}/"]
-        if pattern := str(form.get("pattern", "")):
-            before = "" if pattern.startswith("^") else "(?s:.*)"
-            after = "" if pattern.endswith("$") else "(?s:.*)"
-            patterns.append(regex_rule(f"{before}(?:{pattern}){after}"))
+        for part in (form, *listed(form, "allOf")):
+            if "format" in part:
+                patterns.append(
+                    regex_rule(_RAW_FORMATS.get(part["format"]) or self.refuse("format"))
+                )
+            if pattern := str(part.get("pattern", "")):
+                before = "" if pattern.startswith("^") else "(?s:.*)"
+                after = "" if pattern.endswith("$") else "(?s:.*)"
+                patterns.append(regex_rule(f"{before}(?:{pattern}){after}"))
         return self._lark.until(end, patterns)
+
+    def _number(self, form: Schema) -> str:
+        """Adds the spellings that llguidance leaves out of a range, such as 1e-4."""
+        options = [self._lark.json(form, compact=True)]
+        if form["type"] == "number" and len(form) > 1 and not self._tool.strict:
+            options += map(self.scalar, shortened_bounds(form))
+            if form.get("minimum", 0) <= 1e-9 and form.get("maximum", 1) >= 1:
+                options.append(r"/[1-9](\.[0-9]+)?[eE]-0?[1-9]/")
+        return either(options)
 
     def _items(self, form: Schema) -> str:
         least, most = form.get("minItems"), form.get("maxItems")

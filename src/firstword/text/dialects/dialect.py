@@ -123,7 +123,7 @@ def json_call(lark: Lark, tools: Sequence[Tool], key: str = "arguments", last: s
     named_first, named_last = [], []
     for tool in tools:
         name, arguments = lark.text(to_json(tool.name)), json_arguments(lark, tool)
-        may_omit = not (tool.strict or tool.schema.keys() & _DEMANDS)
+        may_omit = not (tool.strict or any(map(tool.schema.get, _DEMANDS)))
         named_first.append(f"{name} ({COMMA} {arguments_key} {arguments}){'?' if may_omit else ''}")
         if not tool.strict:
             named_last.append(f"{arguments} {COMMA} {name_key} {name}")

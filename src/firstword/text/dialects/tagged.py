@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from firstword.structured.lark import GAP, Lark, either
 from firstword.structured.schema import Schema, alternatives, listed, members, standalone
 from firstword.structured.tools import Tool
-from firstword.structured.values import JsonRules
+from firstword.structured.values import JsonRules, constants
 from firstword.text.dialects.dialect import (
     PYTHON_CONSTANTS,
     Calls,
@@ -99,8 +99,8 @@ class _Tagged(Dialect):
 
     def _values(self, lark: Lark, rules: JsonRules, form: Schema, tool: Tool) -> list[str]:
         """Returns Lark expressions for the values of a plain schema, each with its closing tag."""
-        constants: dict[str, list[object]] = {"boolean": [True, False], "null": [None]}
-        if values := listed(form, "enum") or constants.get(str(form["type"])):
+        words: dict[str, list[object]] = {"boolean": [True, False], "null": [None]}
+        if values := constants(form) or words.get(str(form["type"])):
             spellings = [value if isinstance(value, str) else to_json(value) for value in values]
             spellings += [str(v) for v in values if v is None or isinstance(v, bool)]
             return [lark.markup(spelling + self._after_value) for spelling in spellings]
