@@ -29,7 +29,7 @@ def enforceable(
 ) -> Sequence[Tool]:
     """Returns the tools with schemas for which `compile_calls` raises no error.
 
-    Bisection finds each tool that fails. It may then take any object, or is refused if it is strict.
+    Bisection finds each tool that fails. A strict one is refused, and another takes any object.
     """
     try:
         compile_calls(tools)
