@@ -6,11 +6,11 @@ from functools import partial
 
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
-from firstword.structured.grammars import Compiler, regex_rule
+from firstword.structured.constraints import content, enforceable
+from firstword.structured.grammars import Compiler
 from firstword.structured.guide import Guide, Phase, Transition
 from firstword.structured.lark import ANYTHING, Lark, either
 from firstword.structured.protocols import AnswerSyntax, ByteTokenizer, ChannelSyntax
-from firstword.structured.schema import check_size, loosened, prepared, read_schema
 from firstword.structured.tools import Tool
 from firstword.structured.vocabulary import GrammarVocabulary
 
@@ -177,7 +177,7 @@ class _PhaseBuilder:
         if syntax.constrained and not (tools and tools.required):
             param, client_grammar = str(params._constraint), params.grammar
             header = either(map(lark.markup, syntax.channels.finals)) if syntax.channels else ""
-            options.append(f"{header} {_content(lark, params)}")
+            options.append(f"{header} {content(lark, params)}")
         transitions = []
         if tools and dialect and tools.allowed:
             if dialect.bare or syntax.channels:  # no marker shows where such a call begins
@@ -221,7 +221,9 @@ class _PhaseBuilder:
     def _tools(self, syntax: AnswerSyntax) -> Sequence[Tool]:
         assert syntax.tools
         if self._enforced is None:
-            self._enforced = self._enforceable(syntax, syntax.tools.allowed)
+            self._enforced = enforceable(
+                syntax.tools.allowed, partial(self._compiled_calls, syntax)
+            )
         return self._enforced
 
     def _compiled_calls(self, syntax: AnswerSyntax, tools: Sequence[Tool]) -> Phase:
@@ -236,37 +238,3 @@ class _PhaseBuilder:
         any_tokens = not all(tool.strict for tool in tools)
         phase = self._compiled(lark.document(start, any_tokens), None, "tools")
         return replace(phase, any_tokens=any_tokens)
-
-    def _enforceable(self, syntax: AnswerSyntax, tools: Sequence[Tool]) -> Sequence[Tool]:
-        """Returns the tools with schemas that compile.
-
-        Bisection finds each tool that does not. Its schema is loosened, and replaced by "any
-        object" if that is not enough. A strict tool is refused instead.
-        """
-        try:
-            self._compiled_calls(syntax, tools)
-        except RequestError as error:
-            if len(tools) > 1:
-                halves = tools[: len(tools) // 2], tools[len(tools) // 2 :]
-                return [tool for half in halves for tool in self._enforceable(syntax, half)]
-            if tools[0].strict:
-                raise RequestError(f"{tools[0].name}: {error}", "tools") from None
-            looser = replace(tools[0], schema=loosened(tools[0].schema))
-            if looser == tools[0]:
-                return [replace(looser, schema={"type": "object"})]
-            return self._enforceable(syntax, [looser])
-        return tools
-
-
-def _content(lark: Lark, params: SamplingParams) -> str:
-    """Returns the Lark expression for the request's schema, choice, regex or grammar."""
-    if params.schema is not None:
-        return lark.json(prepared(read_schema(params.schema, "schema"), "schema"))
-    if params.choice is not None:
-        check_size("|".join(params.choice), "choice")
-        return lark.one_of(params.choice)
-    if params.regex is not None:
-        check_size(params.regex, "regex")
-        return regex_rule(params.regex) if params.regex else '""'
-    check_size(params.grammar or "", "grammar")
-    return "@own"

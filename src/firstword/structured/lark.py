@@ -20,6 +20,13 @@ GAP = f"/{_BLANK}{{1,{_MOST_BLANKS}}}/?"  # whitespace, if there is any
 ANYTHING = "/(?s:.+)/?"
 
 
+def regex_rule(pattern: str) -> str:
+    """Returns a Lark expression that matches a regular expression."""
+    from llguidance import regex_to_lark  # a request without a grammar never needs it
+
+    return f"/{regex_to_lark(pattern, '')}/"
+
+
 def spaced(sign: str, before: bool = True, after: bool = True) -> str:
     """Matches a punctuation mark, with any whitespace on the given sides of it."""
     blanks = f"{_BLANK}{{0,{_MOST_BLANKS}}}"
@@ -108,7 +115,10 @@ class Lark:
     def json(self, schema: Schema, compact: bool = False, lenient: bool = False) -> str:
         """Matches JSON that fits the schema. `lenient` skips keywords that cannot be enforced."""
         options = {**(_COMPACT if compact else _SPACED), "coerce_one_of": True, "lenient": lenient}
-        options["json_allow_general_unicode_escapes"] = lenient
+        if lenient:
+            options["json_allow_general_unicode_escapes"] = True
+        else:  # with \u, a listed name could pass for an additional one
+            options["json_allowed_escapes"] = 'nrbtf\\"'
         return self._once(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
     def _once(self, body: str, attributes: str = "") -> str:
