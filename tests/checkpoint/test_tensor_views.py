@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
+from firstword.checkpoint.tensor_rules import SplitRows
 from firstword.checkpoint.tensors import StoredTensor, digest_all_rows, digest_first_rows, stacked
 from firstword.errors import ModelError
 
@@ -76,6 +77,16 @@ def test_threads_share_one_reading_of_a_transposed_matrix(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         chunks = list(pool.map(lambda first: swapped.read(first, 16), range(0, 64, 16)))
     assert np.concatenate(chunks).tobytes() == values.T.tobytes()
+
+
+def test_alternating_rows_are_split_without_listing_them(tmp_path):
+    rows = 1 << 20
+    tensor = StoredTensor("mlp.both.weight", tmp_path, 0, 4 * rows, "f16", (rows, 2))
+    parts = SplitRows("both", 2, {"gate": [[0]], "up": [[1]]})(tensor.name, tensor)
+    assert [part.view.indices for part in parts.values()] == [range(i, rows, 2) for i in (0, 1)]
+    for outside in (range(0), range(1, rows + 2, 2), range(3, -2, -1)):
+        with pytest.raises(ModelError, match="belong together"):
+            tensor.rows_at(outside)
 
 
 def test_digests_are_those_of_the_tensors_in_the_files(tmp_path):

@@ -72,13 +72,21 @@ class SplitRows:
             return {name: tensor}
         if len(tensor.shape) not in (1, 2) or tensor.shape[0] % self.period:
             raise misshapen(tensor)
-        starts, prefix = range(0, tensor.shape[0], self.period), stem.removesuffix(self.projection)
+        prefix = stem.removesuffix(self.projection)
         return {
-            f"{prefix}{part}.{kind}": tensor.rows_at(
-                [start + row for rows in selections for start in starts for row in rows]
-            )
+            f"{prefix}{part}.{kind}": tensor.rows_at(self._rows(selections, tensor.shape[0]))
             for part, selections in self.parts.items()
         }
+
+    def _rows(self, selections: Sequence[Sequence[int]], total: int) -> Sequence[int]:
+        """Gives a range where it can, since a model with experts has thousands of parts."""
+        starts = range(0, total, self.period)
+        match selections:
+            case [[row]]:
+                return range(row, total, self.period)
+            case [rows] if len(starts) == 1:
+                return rows
+        return [start + row for rows in selections for start in starts for row in rows]
 
 
 def halves(projection: str, rows: int, first: str, second: str) -> SplitRows:

@@ -86,7 +86,10 @@ class StoredTensor:
 
         A stack of matrices counts as one tall matrix.
         """
-        tall, order = self.tall, np.asarray(indices, np.int32)
+        tall = self.tall
+        # A range is never spelled out, because its two ends show whether it fits.
+        listed = [*indices[:1], *indices[-1:]] if isinstance(indices, range) else indices
+        order = np.asarray(listed, np.int32)
         if not len(order) or order.min() < 0 or order.max() >= tall.shape[0]:
             raise ModelError(
                 f"{self.where} has shape {list(self.shape)}, which lacks rows that the config "
@@ -95,7 +98,7 @@ class StoredTensor:
         if len(tall.shape) == 1 and self.type not in FLOAT_LAYOUTS:
             tall = replace(tall.part(0, 1).transposed(), shape=tall.shape)
         view = _Reordered(tall, indices if isinstance(indices, range) else order.tobytes())
-        return tall.viewed(view, (len(order), *tall.shape[1:]), tall.nbytes // tall.shape[0])
+        return tall.viewed(view, (len(indices), *tall.shape[1:]), tall.nbytes // tall.shape[0])
 
     def transposed(self) -> "StoredTensor":
         """Returns a matrix with its rows and columns swapped. A quantized one becomes f32."""
