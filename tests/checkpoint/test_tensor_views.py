@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from firstword.checkpoint.tensor_rules import SplitRows
-from firstword.checkpoint.tensors import StoredTensor, digest_all_rows, digest_first_rows, stacked
+from firstword.checkpoint.tensors import StoredTensor, digest_all_rows, digest_first_rows
 from firstword.errors import ModelError
 
 RANDOM = np.random.default_rng(0)
@@ -33,23 +33,20 @@ def assert_holds(tensor, values):
 
 def test_views_combine(tmp_path):
     experts, values = halves(tmp_path, "experts", 3, 10, 5000)
-    other, more = halves(tmp_path, "other", 4, 10)
     order = [29, 0, 1, 17, 1, 3, 16]
     assert_holds(experts.rows_at(order), values.reshape(30, -1)[order])
     assert_holds(experts.rows_at(order).part(2, 4), values.reshape(30, -1)[order[2:6]])
     up = experts.part(10, 10).transposed().rows_at(range(1, 5000, 2))
     assert_holds(up, values[1].T[1::2])
-    both = stacked([other.part(1, 2), up, other])
-    expected = np.concatenate([more[1:3], values[1].T[1::2], more])
-    assert_holds(both, expected)
-    assert_holds(both.transposed().part(3, 5), expected.T[3:8])
-    assert_holds(replace(both.part(1, 2), shape=(20,)), expected[1:3].ravel())
+    expected = values[1].T[1::2]
+    assert_holds(up.transposed().part(3, 5), expected.T[3:8])
+    assert_holds(replace(up.part(1, 2), shape=(20,)), expected[1:3].ravel())
 
 
-def test_vectors_are_picked_from_and_joined(tmp_path):
+def test_vectors_are_picked_from(tmp_path):
     bias, values = halves(tmp_path, "bias", 12)
     assert_holds(bias.rows_at(range(11, 0, -2)), values[::-2])
-    assert_holds(stacked([bias.rows_at([4, 2]), bias]), np.concatenate([values[[4, 2]], values]))
+    assert_holds(bias.rows_at([4, 2, 9]), values[[4, 2, 9]])
 
 
 def test_views_see_the_rows_of_interleaved_heads_in_transformers_order(tmp_path):
@@ -91,7 +88,7 @@ def test_alternating_rows_are_split_without_listing_them(tmp_path):
 
 def test_digests_are_those_of_the_tensors_in_the_files(tmp_path):
     (a, _), (b, _) = halves(tmp_path, "a", 6, 4), halves(tmp_path, "b", 2, 4)
-    views = [a.rows_at([1, 3]), stacked([a.rows_at([0]), b]).transposed()]
+    views = [a.rows_at([1, 3]), a.rows_at([0]), b.rows_at([1]).transposed()]
     assert digest_first_rows(views) == digest_first_rows([a, b])
     assert digest_all_rows(views) == digest_all_rows([a, b])
 
@@ -101,5 +98,3 @@ def test_views_that_do_not_fit_are_refused(tmp_path):
     for mistake in (lambda: a.rows_at([6]), lambda: a.rows_at([-1]), b.transposed):
         with pytest.raises(ModelError, match="belong together"):
             mistake()
-    with pytest.raises(ModelError, match="cannot be joined"):
-        stacked([a, b])

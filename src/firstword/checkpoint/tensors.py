@@ -147,34 +147,6 @@ class StoredTensor:
         return data
 
 
-def stacked(parts: Sequence[StoredTensor]) -> StoredTensor:
-    """Returns one tall matrix made of these matrices, or one long vector made of these vectors."""
-    talls = tuple(part.tall for part in parts)
-    first = talls[0]
-    for part in talls:
-        if (part.type, part.shape[1:]) != (first.type, first.shape[1:]) or 0 in part.shape:
-            raise ModelError(
-                f"{part.where} is {part.type.upper()} of shape {list(part.shape)}, and cannot be "
-                f"joined to {first.name}, which is {first.type.upper()} of {list(first.shape)}."
-            )
-    shape = (sum(part.shape[0] for part in talls), *first.shape[1:])
-    return first.viewed(_Stacked(talls), shape, first.nbytes // first.shape[0])
-
-
-@dataclass(frozen=True)
-class _Stacked:
-    sources: tuple[StoredTensor, ...]
-
-    def read(self, first_row: int, rows: int) -> Bytes:
-        pieces = []
-        for source in self.sources:
-            start, end = max(first_row, 0), min(first_row + rows, source.shape[0])
-            if start < end:
-                pieces.append(source.read(start, end - start))
-            first_row -= source.shape[0]
-        return np.concatenate(pieces)
-
-
 @dataclass(frozen=True)
 class _Reordered:
     source: StoredTensor
