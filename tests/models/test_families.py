@@ -180,6 +180,14 @@ def test_nemotron_layers_may_be_listed_as_layer_types():
     assert build_model(text_settings(config, "config.json")) == expected
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "ministral3"])
+def test_a_config_without_rope_settings_gets_the_yarn_of_its_family(family):
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=1).to_dict()
+    expected = build_model(text_settings(config, "config.json"))
+    del config["rope_parameters"]
+    assert build_model(text_settings(config, "config.json")) == expected
+
+
 def test_olmo_3_keeps_the_scaling_of_a_single_rope_section():
     config = tiny_config("olmo3").to_dict()
     for section in config["rope_parameters"].values():

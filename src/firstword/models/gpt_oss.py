@@ -17,6 +17,12 @@ _DEFAULTS = {
     "sliding_window": 128,
     "rms_norm_eps": 1e-5,
     "rope_theta": 150000,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
     "attention_bias": True,
     "num_experts_per_tok": 4,
 }

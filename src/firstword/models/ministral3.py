@@ -11,6 +11,21 @@ from firstword.models.parts import Parts
 from firstword.models.rope import read_rope, rope_section
 from firstword.models.settings import Settings
 
+_DEFAULTS = {
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16,
+        "original_max_position_embeddings": 16384,
+        "mscale": 1,
+        "mscale_all_dim": 1,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+
 
 @dataclass(frozen=True)
 class _Amplify:
@@ -21,7 +36,8 @@ class _Amplify:
 
 
 def build(config: Settings) -> Decoder:
-    parts = Parts(config.with_defaults(head_dim=128, num_key_value_heads=8, rms_norm_eps=1e-5))
+    config = config.with_defaults(**_DEFAULTS)
+    parts = Parts(config)
     rope, scaling = read_rope(config, parts.head_dim, parts.context), rope_section(config)
     amplify = None
     if scaling.get("llama_4_scaling_beta"):

@@ -53,7 +53,7 @@ def _gpt_oss(file: GGUFContents) -> Config:
     config = standard(file)
     if config["rope_scaling"]:
         config["rope_scaling"].setdefault("truncate", False)
-    return config
+    return config | {"rope_parameters": {}}  # A file without scaling has none, unlike a config.
 
 
 def _qwen3_moe(file: GGUFContents) -> Config:
