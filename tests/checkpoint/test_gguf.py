@@ -133,6 +133,15 @@ def test_older_deepseek_v3_files_get_their_groups_of_experts(stored, groups):
     assert (config["n_group"], config["topk_group"]) == groups
 
 
+def test_experts_that_are_not_scored_by_sigmoids_are_refused(tiny_of, tmp_path):
+    def edit(writer):
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SOFTMAX)
+
+    file = convert(tiny_of("deepseek_v3"), tmp_path / "model.gguf", edit=edit)
+    with pytest.raises(ModelError, match="only sigmoid"):
+        LLM(file)
+
+
 @pytest.mark.parametrize("positions", ["rope", "nope"])
 def test_a_granite_4_of_attention_alone_is_declared_as_granite(tmp_path, positions):
     settings = {"layer_types": ["full_attention"] * 3, "position_embedding_type": positions}

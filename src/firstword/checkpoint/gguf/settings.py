@@ -11,6 +11,7 @@ Config = dict[str, Any]
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 FULL, SLIDING = "full_attention", "sliding_attention"
 _MOST_LAYERS = 1 << 12
+_SIGMOID = 2  # as a value of expert_gating_func
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,10 @@ def with_partial_rotary_factor(file: GGUFContents, config: Config) -> Config:
 
 def sigmoid_experts(file: GGUFContents) -> Config:
     groups = file.settings.get("expert_group_count") or 1
+    # Files that name no function, or the number 0, are of models that use sigmoids.
+    function = file.settings.get("expert_gating_func") or _SIGMOID
     return file.renamed(n_shared_experts="expert_shared_count") | {
+        "scoring_func": "sigmoid" if function == _SIGMOID else f"expert_gating_func {function}",
         "n_group": groups,
         "topk_group": file.settings.get("expert_group_used_count") or groups,
         "norm_topk_prob": file.settings.get("expert_weights_norm", False),
