@@ -166,6 +166,14 @@ def test_a_tokenizer_that_is_only_in_tekken_json(tmp_path):
         Pretrained(Folder(tmp_path)).vocabulary()
 
 
+@pytest.mark.parametrize("count", [-1, 10**6])
+def test_a_tekken_json_with_an_absurd_number_of_control_tokens(tmp_path, count):
+    config = {"pattern": ".", "default_vocab_size": 2 * 10**6, "default_num_special_tokens": count}
+    (tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": []}))
+    with pytest.raises(ModelError, match=f"damaged.*{count} control tokens"):
+        Pretrained(Folder(tmp_path)).vocabulary()
+
+
 def test_a_draft_model_may_differ_in_padding_tokens(tiny_llama, tmp_path):
     def padded(folder, size):
         """Pads the vocabulary to the embedding table's size, as llama.cpp's converter does."""

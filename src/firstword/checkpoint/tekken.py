@@ -10,6 +10,7 @@ from firstword.errors import ModelError
 from firstword.files import read_model_json
 
 TEKKEN_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+_MOST_CONTROL = 1 << 16  # Published files have 1,000.
 # Early files do not list their control tokens, which are then these.
 _EARLY_CONTROL = (
     "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] "
@@ -27,6 +28,8 @@ def read_tekken(path: Path) -> Tokenizer:
         listed = {entry["rank"]: entry["token_str"] for entry in saved.get("special_tokens") or ()}
         listed = listed or dict(enumerate(_EARLY_CONTROL.split()))
         count = config["default_num_special_tokens"]
+        if not 0 < count <= min(config["default_vocab_size"], _MOST_CONTROL):
+            raise ValueError(f"it has {count} control tokens")
         control = [listed.get(index, f"<SPECIAL_{index}>") for index in range(count)]
         ranked = [
             b64decode(entry["token_bytes"]).decode("latin-1").translate(letters)
