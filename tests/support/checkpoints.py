@@ -148,7 +148,7 @@ FAMILIES = {
     },
     "gpt_oss": LLAMA
     | {
-        "num_local_experts": 7,
+        "num_local_experts": 9,
         "hidden_size": 54,
         "intermediate_size": 39,
         "sliding_window": 45,
