@@ -250,6 +250,15 @@ def test_yarn_added_to_a_config_extends_its_context(tiny_of, tmp_path, trained):
     assert mean_kl(their_logits(folder, tokens), our_logits(folder, tokens, weights="full")) < 1e-5
 
 
+def test_yarn_added_beside_rope_parameters_keeps_their_base(tiny_of, tmp_path):
+    plain, yarn = {"rope_type": "default", "rope_theta": 500.0}, {"rope_type": "yarn", "factor": 4}
+    folder = copy_of(tiny_of("qwen2"), tmp_path)
+    edit_json(folder / "config.json", rope_parameters=plain | yarn)
+    expected = our_logits(folder, TOKENS)
+    edit_json(folder / "config.json", rope_parameters=plain, rope_scaling=yarn)
+    assert (our_logits(folder, TOKENS) == expected).all()
+
+
 def test_longrope_follows_the_context_limit_and_not_the_text(tiny_of):
     phi, tokens = tiny_of("phi3"), TOKENS[:32]
     short = our_logits(phi, tokens, weights="full", max_context=32)

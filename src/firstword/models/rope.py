@@ -153,7 +153,9 @@ def read_rope(
     turned = head_dim if kind == "proportional" else int(head_dim * share)
     if turned % 2 or not 0 < turned <= head_dim or (turned < head_dim and not partial):
         config.refuse(f"RoPE cannot turn {turned} of a head's {head_dim} coordinates.")
-    theta = scaling.number("rope_theta", config.number("rope_theta", 10000))
+    # A `rope_scaling` that was added by hand does not repeat the base of `rope_parameters`.
+    base = config.section("rope_parameters").number("rope_theta", config.number("rope_theta", 1e4))
+    theta = scaling.number("rope_theta", base)
     if theta <= 1:
         config.refuse("rope_theta must be above 1.")
     rope = _SCALINGS[kind](list(_frequencies(theta, turned)), scaling, context, theta)
