@@ -180,6 +180,14 @@ def test_nemotron_layers_may_be_listed_as_layer_types():
     assert build_model(text_settings(config, "config.json")) == expected
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "ministral3"])
+def test_a_config_without_rope_settings_gets_the_yarn_of_its_family(family):
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=1).to_dict()
+    expected = build_model(text_settings(config, "config.json"))
+    del config["rope_parameters"]
+    assert build_model(text_settings(config, "config.json")) == expected
+
+
 def test_olmo_3_keeps_the_scaling_of_a_single_rope_section():
     config = tiny_config("olmo3").to_dict()
     for section in config["rope_parameters"].values():
@@ -240,6 +248,15 @@ def test_yarn_added_to_a_config_extends_its_context(tiny_of, tmp_path, trained):
         assert llm._service.setup.max_context == 4096
     tokens = random_tokens(1100)
     assert mean_kl(their_logits(folder, tokens), our_logits(folder, tokens, weights="full")) < 1e-5
+
+
+def test_yarn_added_beside_rope_parameters_keeps_their_base(tiny_of, tmp_path):
+    plain, yarn = {"rope_type": "default", "rope_theta": 500.0}, {"rope_type": "yarn", "factor": 4}
+    folder = copy_of(tiny_of("qwen2"), tmp_path)
+    edit_json(folder / "config.json", rope_parameters=plain | yarn)
+    expected = our_logits(folder, TOKENS)
+    edit_json(folder / "config.json", rope_parameters=plain, rope_scaling=yarn)
+    assert (our_logits(folder, TOKENS) == expected).all()
 
 
 def test_longrope_follows_the_context_limit_and_not_the_text(tiny_of):

@@ -86,7 +86,10 @@ class StoredTensor:
 
         A stack of matrices counts as one tall matrix.
         """
-        tall, order = self.tall, np.asarray(indices, np.int32)
+        tall = self.tall
+        # A range is never spelled out, because its two ends show whether it fits.
+        listed = [*indices[:1], *indices[-1:]] if isinstance(indices, range) else indices
+        order = np.asarray(listed, np.int32)
         if not len(order) or order.min() < 0 or order.max() >= tall.shape[0]:
             raise ModelError(
                 f"{self.where} has shape {list(self.shape)}, which lacks rows that the config "
@@ -95,7 +98,7 @@ class StoredTensor:
         if len(tall.shape) == 1 and self.type not in FLOAT_LAYOUTS:
             tall = replace(tall.part(0, 1).transposed(), shape=tall.shape)
         view = _Reordered(tall, indices if isinstance(indices, range) else order.tobytes())
-        return tall.viewed(view, (len(order), *tall.shape[1:]), tall.nbytes // tall.shape[0])
+        return tall.viewed(view, (len(indices), *tall.shape[1:]), tall.nbytes // tall.shape[0])
 
     def transposed(self) -> "StoredTensor":
         """Returns a matrix with its rows and columns swapped. A quantized one becomes f32."""
@@ -142,34 +145,6 @@ class StoredTensor:
         if not complete:
             raise ModelError(f"{self.path} was cut short while we read it. Download it again.")
         return data
-
-
-def stacked(parts: Sequence[StoredTensor]) -> StoredTensor:
-    """Returns one tall matrix made of these matrices, or one long vector made of these vectors."""
-    talls = tuple(part.tall for part in parts)
-    first = talls[0]
-    for part in talls:
-        if (part.type, part.shape[1:]) != (first.type, first.shape[1:]) or 0 in part.shape:
-            raise ModelError(
-                f"{part.where} is {part.type.upper()} of shape {list(part.shape)}, and cannot be "
-                f"joined to {first.name}, which is {first.type.upper()} of {list(first.shape)}."
-            )
-    shape = (sum(part.shape[0] for part in talls), *first.shape[1:])
-    return first.viewed(_Stacked(talls), shape, first.nbytes // first.shape[0])
-
-
-@dataclass(frozen=True)
-class _Stacked:
-    sources: tuple[StoredTensor, ...]
-
-    def read(self, first_row: int, rows: int) -> Bytes:
-        pieces = []
-        for source in self.sources:
-            start, end = max(first_row, 0), min(first_row + rows, source.shape[0])
-            if start < end:
-                pieces.append(source.read(start, end - start))
-            first_row -= source.shape[0]
-        return np.concatenate(pieces)
 
 
 @dataclass(frozen=True)
