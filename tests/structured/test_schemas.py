@@ -160,11 +160,6 @@ def test_a_loose_schema_loses_only_what_cannot_be_enforced():
     assert loosened(prepared(given, "tools", closed=False)) == expected == loosened(expected)
 
 
-def test_a_loose_range_keeps_the_numbers_near_its_bounds():
-    matcher = compiled(loosened({"type": "number", "exclusiveMinimum": 0, "maximum": 1.25}))
-    assert allows(matcher, 1.2) and allows(matcher, b"0.50") and not allows(matcher, -1)
-
-
 def test_a_loose_schema_allows_every_valid_value():
     rng = random.Random(0)
     for schema in [random_schema(rng) for _ in range(100)]:

@@ -372,4 +372,4 @@ def test_a_system_message_reaches_a_template_that_refuses_the_role(open_with):
         )
         assert prompt(llm, [system]).startswith("<|im_start|>user:Be brief.;")
         text = prompt(llm, [system, HI], tools=TOOLS)
-        assert text.startswith("<|im_start|>user:Be brief.\n\nYou can call") and "\n\nHi;" in text
+        assert text.startswith("<|im_start|>user:You can call") and "Be brief.\n\nHi;" in text

@@ -149,6 +149,14 @@ def test_json_may_be_spelled_in_any_way(speaker, spelled):
     assert is_unchanged and calls == [("f", {"s": "é😀/", "z": [{"x": "a", "y": 1}]})]
 
 
+def test_numbers_keep_their_spelling_and_their_bounds(speaker):
+    tools = [tool("f", "", "x", x={"type": "number", "exclusiveMinimum": 0, "maximum": 1.25})]
+    for text in "1.2", "0.50", "1e-4", "1.25", "0", "1.3", "-1":
+        call = hermes("f", [("x", 7)]).replace("7", text)
+        _, [(_, got)], is_unchanged = act(speaker(hermes), call, tools, parallel_tool_calls=False)
+        assert 0 < got["x"] <= 1.25 and is_unchanged == (0 < float(text) <= 1.25)
+
+
 def test_more_arguments_than_a_rule_has_bits(speaker):
     tools = [tool("f", "", "p99", **{f"p{i}": WHOLE for i in range(600)})]
     pairs = {"p599": 1, "p99": 2, "p0": 3}
@@ -219,8 +227,10 @@ def test_a_token_may_run_on_past_a_marker(tmp_path, choice):
     with open_llm(actor, SIGNS[hermes]) as llm:
         text = f"<think>Hm</think>\n{call}{call}\n{call}"
         assert act(llm, text, tool_choice=choice)[1:] == ([("read_file", LINES)] * 3, True)
-        settings = {"tool_choice": choice, "parallel_tool_calls": False}
-        assert act(llm, "<tool_call>!", [tool("now", "")], **settings)[1] == [("now", {})]
+        settings = {"tool_choice": choice, "parallel_tool_calls": False, "max_tokens": 12}
+        with saying(llm._service.tokenizer, "<tool_call>!") as script:
+            result = llm.chat(HI, SamplingParams(tools=FILES, **settings))
+        assert script[-1] not in result.token_ids  # the sign after the marker starts no call
 
 
 @pytest.mark.parametrize("write", [xml, glm, gemma])

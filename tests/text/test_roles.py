@@ -125,6 +125,7 @@ def test_the_model_gets_a_turn_after_text_a_call_and_its_result(prompt_of):
     """Gemma 4's template goes on in the turn of a call, even where it has closed that turn."""
     template = (
         "{# <|tool_call> #}"
+        + LISTED
         + each("{{ m.tool_calls|tojson if m.tool_calls }}{{ m.content }}")
         + "{{ '<turn|>\n' if messages[-1].role != 'tool' or messages[-2].content }}"
         "{{ '<|turn>model\n' if add_generation_prompt and messages[-1].role != 'tool' }}"

@@ -140,7 +140,7 @@ class Guide:
             self._check(self._matcher)
         if phase.out_of_budget:
             self._budget -= 1
-        if token not in self._vocabulary.hidden or any(data in t.marker for t in phase.openers):
+        if token not in self._vocabulary.hidden or any(data in t.marker for t in phase.transitions):
             self._tail = self._tail[-_TAIL_BYTES:] + data
             self._follow_marker(new_bytes=len(data))
         if self._matcher and self._phase.after and self._matcher.is_accepting():

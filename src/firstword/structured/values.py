@@ -23,7 +23,8 @@ _OF_KEYS = ("patternProperties", "minProperties", "maxProperties")
 _HEX = "[0-9a-fA-F]"
 # An escape spells a whole character, so a high surrogate needs a low one.
 _UNICODE = rf"([0-9a-ceA-CEfF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}"
-_JSON_STRING = rf'/"([^"\\\x00-\x1F]|\\(["\\\/bfnrt]|u{_UNICODE}))*"/'
+_CHARACTER = rf'([^"\\\x00-\x1F]|\\(["\\\/bfnrt]|u{_UNICODE}))'
+_JSON_STRING = f'/"{_CHARACTER}*"/'
 _OCTET = "(25[0-5]|2[0-4][0-9]|1?[1-9]?[0-9]|10[0-9])"
 # llguidance knows these formats only within JSON. Each pattern matches their usual strings.
 _RAW_FORMATS = {
@@ -42,6 +43,11 @@ def constants(form: Schema) -> list[object]:
         return values
     scalar = {key: form[key] for key in limits}
     return [value for value in values if not fault(scalar | {"enum": [value]})] or values
+
+
+def _lengths(form: Schema) -> str:
+    """Returns the repetition that holds a string to its lengths."""
+    return f"{{{form.get('minLength', 0)},{form.get('maxLength', '')}}}"
 
 
 class ValueRules(ABC):
@@ -151,7 +157,7 @@ class ValueRules(ABC):
         """Matches a string without escapes and its end. Only a strict tool's is held to `form`."""
         if not (self._tool.strict and form.keys() & set(_OF_STRINGS)):
             return self._lark.until(end)
-        patterns = [f"/(?s:.){{{form.get('minLength', 0)},{form.get('maxLength', '')}}}/"]
+        patterns = [f"/(?s:.){_lengths(form)}/"]
         for part in (form, *listed(form, "allOf")):
             if "format" in part:
                 patterns.append(
@@ -211,9 +217,10 @@ class JsonRules(ValueRules):
         return either(map(self._lark.text, self.key_spellings(value)))
 
     def string(self, form: Schema) -> str:
-        if limits := {key: form[key] for key in _OF_STRINGS if key in form}:
+        limits = {key: form[key] for key in _OF_STRINGS if key in form}
+        if limits.keys() - {"minLength", "maxLength"}:
             return self._lark.json({"type": "string"} | limits, compact=True, lenient=True)
-        return _JSON_STRING
+        return f'/"{_CHARACTER}{_lengths(form)}"/' if limits else _JSON_STRING
 
     def plain(self, form: Schema) -> str:
         if form["type"] == "object" and form.keys() & set(_OF_KEYS):

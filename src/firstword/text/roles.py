@@ -36,6 +36,8 @@ class RoleFitter:
 
     def _find_repairs(self, outline: str, offers_tools: bool) -> Sequence[Repair]:
         chat, markers = _chat_of_markers(outline)
+        if _takes_turns(chat):  # a template that drops some of these turns means to
+            markers &= {m["content"].strip("_") for m in chat if m["role"] == "system"}
 
         @functools.cache
         def count_lost(repaired: str) -> int:
@@ -62,8 +64,15 @@ def _repaired(messages: Messages, repairs: Sequence[Repair]) -> Messages:
     return messages
 
 
+def _takes_turns(chat: Messages) -> bool:
+    """Returns whether the user and the assistant alternate in text, after any system message."""
+    turns = chat[1:] if chat[0]["role"] == "system" else chat
+    roles = [m["role"] if m["content"] and "tool_calls" not in m else None for m in turns]
+    return roles == ["user", "assistant"] * (len(turns) // 2) + ["user"]
+
+
 def _outline(messages: Messages) -> str:
-    """Gives each message's role, whether it has text, and a number for each id of a call."""
+    """Gives each message's role, whether it has text and reasoning, and its ids as numbers."""
     numbers: dict[str, int] = {}
 
     def number(call_id: object) -> int:
@@ -73,7 +82,8 @@ def _outline(messages: Messages) -> str:
     for message in messages:
         calls = [number(call.get("id")) for call in message.get("tool_calls", ())]
         answered = number(message.get("tool_call_id")) if message["role"] == "tool" else None
-        entries.append([message["role"], bool(message["content"]), calls, answered])
+        has = bool(message["content"]), bool(message.get("reasoning_content"))
+        entries.append([message["role"], *has, calls, answered])
     return json.dumps(entries)
 
 
@@ -90,8 +100,10 @@ def _chat_of_markers(outline: str) -> tuple[Messages, set[str]]:
         return {"id": f"{number:09}", "type": "function", "function": function}
 
     chat: Messages = []
-    for role, has_text, calls, answered in json.loads(outline):
+    for role, has_text, has_reasoning, calls, answered in json.loads(outline):
         chat.append({"role": role, "content": marker() if has_text else ""})
+        if has_reasoning:  # it has no marker, since templates may drop it
+            chat[-1]["reasoning_content"] = "?"
         if calls:
             chat[-1]["tool_calls"] = list(map(call, calls))
         if answered is not None:
@@ -125,7 +137,7 @@ def _late_system_as_user(messages: Messages) -> Messages:
 
 def _without_empty_answers(messages: Messages) -> Messages:
     kept = [m for m in messages if m["role"] != "assistant" or m["content"] or "tool_calls" in m]
-    return kept or messages
+    return kept or [{"role": "user", "content": ""}]
 
 
 def _stray_results_as_user(messages: Messages) -> Messages:
