@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= What is gravity?
 export PROMPT
+# Docker images often set this. Each process that a test starts would then compile all its imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 MODULES := $(shell find src -type d -not -name __pycache__)
