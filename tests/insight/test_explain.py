@@ -82,9 +82,9 @@ def test_the_walk_through_adds_up_and_watching_changes_no_bit(tiny):
     for draw, raw in zip(run.draws, expected, strict=True):
         assert_same_bits(draw.raw, np.frombuffer(raw, np.float32))
     head = {name: np.array(value) for name, value in report["head"].items()}
-    np.testing.assert_allclose(
-        head["keys"] @ head["query"] * head["scale"], head["scores"], atol=0.03
-    )
+    scores, cap = head["keys"] @ head["query"] * head["scale"], head["soft_cap"]
+    capped = np.tanh(scores / cap) * cap if cap else scores
+    np.testing.assert_allclose(capped, head["scores"], atol=0.03)
     np.testing.assert_allclose(head["softmax"] @ head["values"], head["output"], atol=0.02)
 
 

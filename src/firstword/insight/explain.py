@@ -155,6 +155,7 @@ def _one_head(run: Recorder, number: int | None, head: int | None) -> Json | Non
         "head": head,
         "position": count - 1,
         "scale": layer.scale,
+        "soft_cap": layer.soft_cap,
         "positions": seen.tolist(),
         "query": _rounded(_by_head(layer.queries.rows, dim)[head, count - 1]),
         "keys": list(map(_rounded, keys)),

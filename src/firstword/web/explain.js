@@ -101,7 +101,7 @@ function oneHead() {
       `In layer ${head.layer}, head ${head.head}, the token `,
       token(pieces[head.position]),
       ` compares its query with the key of every token so far: a score is their dot product times ` +
-        `${head.scale.toPrecision(3)}. Softmax turns scores into weights, and the output is the weighted sum of the values.`,
+        `${head.scale.toPrecision(3)}${head.soft_cap ? `, and then bent by tanh to stay within ±${head.soft_cap}` : ""}. Softmax turns scores into weights, and the output is the weighted sum of the values.`,
     ],
     table(["Query", "Output"], [[strip(head.query), strip(head.output)]]),
     rows(ranked.slice(0, 8)),
