@@ -65,6 +65,8 @@ def product_tile(gpu: Size, layout: str, rows: int, outputs: int) -> ProductTile
     """Takes the most efficient tile that fits and still gives nearly every multiprocessor one."""
     tiles = next(tiles for most, tiles in PRODUCT_TILES.items() if rows <= most)
     fitting = [t for t in tiles if product_kernel(gpu, layout, t).shared_bytes <= gpu.shared_bytes]
+    if terms_per_group(layout) > 2:  # the largest warps would spill the third term
+        fitting = [tile for tile in fitting if tile.warp_panels < 4]
     for tile in fitting:
         blocks = divide_up(rows, tile.rows) * divide_up(outputs, PANEL_ROWS * tile.panels)
         if blocks >= 0.9 * gpu.multiprocessors:
@@ -142,7 +144,7 @@ def attention_tile(cache: KVCache, group: int, kind: AttentionKind) -> Attention
         queries = min(8, 1 << (group - 1).bit_length())
         return AttentionTile(128, 128, queries, chunk_kib=8, stages=4)
     # These are the most queries whose sums stay in registers.
-    is_plain = "turbo" not in cache.key_format + cache.value_format
+    is_plain = cache.key_format == cache.value_format == "f16"
     queries = 8 if cache.head_dim <= 128 and is_plain else 4
     sharing = 32 if cache.head_dim <= 256 else 64
     return AttentionTile(4 * sharing, sharing, queries, chunk_kib=8, stages=3)
