@@ -245,8 +245,9 @@ def test_a_graph_keeps_its_arguments_and_runs_only_when_replayed(machine):
 )
 def test_a_capture_forbids_waits_and_pageable_copies(machine, action):
     bench = Bench()
-    with pytest.raises(UnavailableError, match="STREAM_CAPTURE"):
+    with pytest.raises(driver.CaptureBrokenError) as broken:
         bench.stream.capture(lambda: action(bench))
+    assert "STREAM_CAPTURE_UNSUPPORTED" in str(broken.value.__context__)
     assert "a capture forbids" in machine.violations[0]
 
 

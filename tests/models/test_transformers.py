@@ -133,7 +133,9 @@ def test_log_probabilities(tiny):
         ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}),
         (
             "granitemoehybrid",
-            {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False},
+            # With all experts chosen, the f16 cache cannot tip a tie between two.
+            {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False}
+            | {"num_experts_per_tok": 7},
         ),
         (
             "deepseek_v3",
