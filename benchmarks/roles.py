@@ -19,12 +19,14 @@ from support.chats import KINDS, chat_of, texts_of
 CHATS = 60
 
 
-def faults_of(builder: PromptBuilder) -> list[str]:
+def faults_of(builder: PromptBuilder, needs_tools: bool) -> list[str]:
     rng, faults = random.Random(0), []
     for index in range(CHATS):
         chat = chat_of(kinds := rng.choices(KINDS, k=rng.randint(1, 7)))
         try:
-            ids, _ = builder.encode(Chat(chat), SamplingParams(tools=[PLAIN] * (index % 2)))
+            ids, _ = builder.encode(
+                Chat(chat), SamplingParams(tools=[PLAIN] * (needs_tools or index % 2))
+            )
         except RequestError as error:
             faults.append(f"{kinds}: {error}")
             continue
@@ -43,9 +45,8 @@ def main() -> bool:
     for name in (name for names in TEMPLATES.values() for name in names.split()):
         if name in templates:
             template = ChatTemplate(templates[name], name)
-            faults = faults_of(
-                PromptBuilder(tokenizer, template, vocab_size=320, max_context=10**5)
-            )
+            builder = PromptBuilder(tokenizer, template, vocab_size=320, max_context=10**5)
+            faults = faults_of(builder, needs_tools=name.endswith("tool_use"))
             print(f"{name}: {len(faults)} faults", *faults[:2], sep="\n  ", flush=True)
             counts.append(len(faults))
     print(f"{counts.count(0)} of {len(counts)} templates took all {CHATS} chats whole.")
