@@ -19,7 +19,7 @@ import openai
 from harness import FIRSTWORD, print_header, print_row, server
 
 MODEL = "ibm-granite/granite-4.0-350m"
-TURNS, SLACK_TOKENS, DECODED_TOKENS = 10, 64, 256
+TURNS, SLACK_TOKENS, DECODED_TOKENS = 10, 64, 96
 SYSTEM = "You keep a small company's records. Use the tools to look things up."
 THINGS = ("order", "invoice", "customer", "ticket", "shipment")
 SCHEMA = {
@@ -32,6 +32,10 @@ FUNCTIONS = [
     for verb, thing in product(("get", "archive", "reopen", "print"), THINGS)
 ]
 CHAT_TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
+REQUESTS = {
+    "text": "Without any tool, write a long story about a harbour.",
+    "calls": "Archive order 41, ticket 52 and invoice 63, each with the note 'no longer needed'.",
+}
 RESULT = json.dumps({"status": "open", "owner": "Ines", "updated": "2026-03-14"})
 
 
@@ -123,16 +127,16 @@ def measure_cache(url: str) -> bool:
     return is_met
 
 
-def measure_decode(url: str, rounds: int) -> bool:
+def measure_decode(url: str, rounds: int, kind: str) -> bool:
     """The completion has the chat's prompt tokens, but no guide and no parser of calls."""
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
-    story = [{"role": "user", "content": "Without any tool, write a long story about a harbour."}]
+    chat = [{"role": "user", "content": REQUESTS[kind]}]
     shared = {"model": "any", "temperature": 0, "max_tokens": DECODED_TOKENS}
-    extra = {"min_tokens": DECODED_TOKENS, "return_token_ids": True}
+    extra = {"min_tokens": DECODED_TOKENS if kind == "text" else 0, "return_token_ids": True}
 
     def guided() -> openai.BaseModel:
         create = client.chat.completions.create
-        return create(messages=story, tools=CHAT_TOOLS, extra_body=extra, **shared)
+        return create(messages=chat, tools=CHAT_TOOLS, extra_body=extra, **shared)
 
     first = guided()  # this also compiles the grammar, and caches the prompt
 
@@ -145,8 +149,9 @@ def measure_decode(url: str, rounds: int) -> bool:
         for own in zip(*replies, strict=True)
     )
     is_same = all(a.choices[0].token_ids == b.choices[0].token_ids for a, b in replies)
-    print_header("With tools, tokens/s", "Without a guide, tokens/s", "Ratio", "Same tokens")
-    print_row(f"{with_tools:.1f}", f"{without:.1f}", f"{with_tools / without:.3f}", is_same)
+    calls = len(first.choices[0].message.tool_calls or ())
+    speeds = f"{with_tools:.1f}", f"{without:.1f}", f"{with_tools / without:.3f}"
+    print_row(kind, calls, first.usage.completion_tokens, *speeds, is_same)
     return with_tools > 0.95 * without
 
 
@@ -156,11 +161,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="of the decode measurement")
     parser.add_argument("--model", default=MODEL)
     arguments, met = parser.parse_args(), []
-    with server([*FIRSTWORD, "serve", arguments.model, "--max-context", 4096]) as url:
+    with server([*FIRSTWORD, "serve", arguments.model, "--max-context=4096", "--draft=off"]) as url:
         if arguments.only != "decode":
             met.append(measure_cache(url))
         if arguments.only != "cache":
-            met.append(measure_decode(url, arguments.rounds))
+            print_header(
+                "Answer", "Calls", "Tokens", "With tools", "Without", "Ratio", "Same tokens"
+            )
+            met += [measure_decode(url, arguments.rounds, kind) for kind in REQUESTS]
     if not all(met):
         sys.exit("A target was missed.")
 
