@@ -251,3 +251,29 @@ def test_a_strict_tools_unescaped_strings_are_enforced(speaker, write):
     parameters["properties"]["c"] = TEXT | {"format": "ipv6"}
     with pytest.raises(RequestError, match="format cannot be enforced"):
         act(speaker(write), "", tools)
+
+
+def test_a_call_in_a_thought_is_not_served_twice(speaker):
+    call = xml("read_file", LINES.items())
+    result, calls, _ = act(speaker(xml), f"<think>Like {call} that.</think>{call}")
+    assert (result.text, calls) == ("", [("read_file", LINES)])
+
+
+def test_an_empty_value_leaves_the_next_argument_alone(speaker):
+    [declared] = tools = [tool("f", "", a=TEXT)]
+    declared["function"]["parameters"]["additionalProperties"] = TEXT
+    text = xml("f", [("a", ""), ("b", 12)]).replace("\n\n", "\n")
+    assert act(speaker(xml), text, tools)[1:] == ([("f", {"a": "", "b": "12"})], True)
+
+
+@pytest.mark.parametrize("start", ['{"name":', '{"type": "function", "name": ', '{ "name" : '])
+def test_no_untagged_call_breaks_a_strict_schema(speaker, start):
+    tools = [{"name": "f", "parameters": fields("n", n={"const": 7}), "strict": True}]
+    _, calls, _ = act(speaker("llama"), start + '"f", "parameters": {"n": 1}}', tools)
+    assert calls == ([] if start.startswith("{ ") else [("f", {"n": 7})])
+
+
+def test_a_large_exponent_is_kept(speaker):
+    tools = [tool("f", "", x={"type": "number", "minimum": 0})]
+    text = hermes("f", [("x", 7)]).replace("7", "1e3")
+    assert act(speaker(hermes), text, tools)[1:] == ([("f", {"x": 1000})], True)

@@ -104,10 +104,15 @@ class Lark:
         )
 
     def until(self, marker: str, patterns: Sequence[str] = ()) -> str:
-        """Matches text up to and including the marker. The text must match all the patterns."""
-        text = "/(?s:.*)/"
+        """Matches text up to and including the marker. The text must match all the patterns.
+
+        After no text at all, a marker may lack the line break that it starts with.
+        """
+        text, tag = "/(?s:.*)/", self.text(marker.removeprefix("\n"))
         if patterns:
-            text = self._terminal(f"{' & '.join(patterns)} & ~({text} {self.text(marker)} {text})")
+            text = self._terminal(f"{' & '.join(patterns)} & ~({text} {tag} {text})")
+        elif marker.startswith("\n"):
+            return self._once(f"/(?s:.*\\n)?/ {tag}", attributes="[lazy]")
         if marker in self._control:
             return f"{text} {self.markup(marker)}"
         return self._once(f"{text} {self.text(marker)}", attributes="[lazy]")

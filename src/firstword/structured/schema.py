@@ -18,6 +18,8 @@ Schema = dict[str, Any]
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _CHILDREN = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _COMBINING = {"$ref", "anyOf", "oneOf", "allOf"}
+_LOWER_LIMITS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+_UPPER_LIMITS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _ONE_EACH = ("pattern", "format", "multipleOf")
 _MAX_FORMS = 256
 
@@ -130,9 +132,9 @@ def _intersection(a: Schema, b: Schema) -> Schema | None:
         return None
     merged = a | b | {"type": kinds[0] if kinds else None}
     for key in (key for key in a if key in b and a[key] != b[key]):
-        if key.startswith(("min", "exclusiveMin")):
+        if key in _LOWER_LIMITS:
             merged[key] = max(a[key], b[key])
-        elif key.startswith(("max", "exclusiveMax")):
+        elif key in _UPPER_LIMITS:
             merged[key] = min(a[key], b[key])
         elif key == "enum":
             merged[key] = [value for value in a[key] if value in b[key]]

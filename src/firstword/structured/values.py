@@ -176,6 +176,8 @@ class ValueRules(ABC):
             options += map(self.scalar, shortened_bounds(form))
             if form.get("minimum", 0) <= 1e-9 and form.get("maximum", 1) >= 1:
                 options.append(r"/[1-9](\.[0-9]+)?[eE]-0?[1-9]/")
+            if form.get("minimum", 0) <= 1 and "maximum" not in form:
+                options.append(r"/[1-9](\.[0-9]+)?[eE]\+?[0-9]{1,2}/")
         return either(options)
 
     def _items(self, form: Schema) -> str:

@@ -12,7 +12,7 @@ from firstword.text import dialects, history, thinking
 from firstword.text.channels import CHANNELS
 from firstword.text.dialects.dialect import Dialect
 from firstword.text.dialects.hermes import Hermes, teaching
-from firstword.text.messages import Message, Messages, Spliced, map_strings
+from firstword.text.messages import Message, Messages, Spliced, map_strings, well_formed
 from firstword.text.parser import AnswerFormat
 from firstword.text.roles import RoleFitter
 from firstword.text.template import ChatTemplate, TemplateTimeoutError
@@ -144,8 +144,13 @@ class Conversation:
         """Returns what the rest of an answer may consist of, once its content has begun."""
         whole = self.answer_format("", tools, constrained)
         if self._channels:  # the last message has begun, and no call can follow it
-            return AnswerFormat(constrained=constrained, prefill=content)
-        return replace(whole, thinking=None, prefill=content)
+            return AnswerFormat(constrained=constrained, prefill=well_formed(content))
+        markers = self._thinking
+        if markers and content.lstrip().startswith(markers.opener):
+            content = content.partition(markers.closer)[2].lstrip("\n")
+        # Only Gemma 4 opens a thought after its content has begun.
+        late = markers if markers and markers.label and not whole.is_bound else None
+        return replace(whole, thinking=late, prefill=well_formed(content))
 
     def _opens_reasoning(self, prompt: str) -> bool:
         markers, end = self._thinking, prompt[-_END_CHARS:].rstrip()
@@ -225,7 +230,7 @@ class Conversation:
         """The prompt for a chat that has a system message."""
         return self._try([{"role": "system", "content": _PROBE}, _USER])
 
-    def _try(self, messages: Messages, **variables: object) -> str:
+    def _try(self, messages: Messages, /, **variables: object) -> str:
         """Returns the prompt for these inputs, which is empty if the template refuses them."""
         try:
             return self._template.render(messages, {**self._tokenizer.named, **variables})

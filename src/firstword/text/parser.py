@@ -14,7 +14,7 @@ from firstword.text.reader import SPACE, MalformedError, Reader, Wait
 from firstword.text.thinking import Thinking
 
 _BETWEEN_MESSAGES = "\n\n"
-_AROUND_CALLS = "\n"  # between the text before a call and the text after it
+_AROUND_CALLS = "\n"  # it stands for the whitespace that was trimmed around a call or a thought
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Parser:
         tools = answer_format.tools
         self._schemas = {tool.name: tool.schema for tool in tools.allowed} if tools else {}
         self._parallel = bool(tools and tools.parallel)
-        self._lacks_arguments = self._follows_call = False
+        self._lacks_arguments = self._needs_break = False
         self._content_tail = ""  # the last few characters of the content
         channels = answer_format.channels
         self._steps = self._read_messages(channels) if channels else self._read()
@@ -116,10 +116,12 @@ class Parser:
         dialect, thinking = answer_format.dialect, answer_format.thinking
         tags = (yield from self._read_reasoning(thinking)) if thinking else ()
         if dialect and not self.calls:
-            has_opener = yield from self._read_next_call(dialect)
-            if dialect.bare and not has_opener:
-                required = bool(answer_format.tools and answer_format.tools.required)
-                yield from self._read_calls(dialect, is_surely_call=required)
+            has_begun = yield from self._read_next_call(dialect)
+            tools = answer_format.tools
+            # Under "auto", the grammar has not bound a call that starts in an unusual way.
+            is_safe = tools and (answer_format.is_bound or not any(t.strict for t in tools.allowed))
+            if tools and dialect.bare and is_safe and not has_begun:
+                yield from self._read_calls(dialect, is_surely_call=tools.required)
         if dialect and self.calls and answer_format.is_bound:
             # Such an answer has no room for free text, so it ends where the calls do.
             while not self.finished and (yield from self._read_next_call(dialect)):
@@ -141,10 +143,16 @@ class Parser:
                 yield from self._read_calls(dialect)
             elif thinking and thinking.label and marker == thinking.opener:
                 yield from self._read_thought(thinking)  # Gemma 4 opens its channel at any place
+                self._needs_break = bool(trim)
 
     def _read_next_call(self, dialect: Dialect) -> Wait[bool]:
         """Reads the calls that start here after any whitespace, and returns whether any did."""
         if (yield from self._reader.accept(*dialect.openers)):
+            return (yield from self._read_calls(dialect))
+        is_data = self._answer_format.constrained and not self.calls
+        signs = () if is_data else self._answer_format.bare_calls
+        if sign := (yield from self._reader.accept(*signs)):
+            self._reader.at -= len(sign)
             return (yield from self._read_calls(dialect))
         return False
 
@@ -182,20 +190,21 @@ class Parser:
         return marker
 
     def _add_content(self, text: str) -> None:
-        if self._follows_call and self._content_tail:
+        if self._needs_break and self._content_tail:
             text = _AROUND_CALLS + text
-        self._follows_call = False
+        self._needs_break = False
         self.content.append(text)
         self._content_tail = (self._content_tail + text)[-32:]
 
     def _read_reasoning(self, thinking: Thinking) -> Wait[tuple[str, ...]]:
         """Reads any reasoning, and returns the markers that close the content after it."""
         reader, is_free = self._reader, not self._answer_format.constrained
+        is_continued = self.is_thinking and bool(self._answer_format.prefill)
         if is_free and not self.is_thinking:
             yield from reader.skip(thinking.lead)
         if not (self.is_thinking or (yield from reader.accept(thinking.opener))):
             return ()
-        yield from self._read_thought(thinking, is_continued=bool(self._answer_format.prefill))
+        yield from self._read_thought(thinking, is_continued=is_continued)
         yield from reader.skip(SPACE if thinking.is_prose and is_free else "\n")
         if (
             is_free
@@ -207,7 +216,7 @@ class Parser:
         return ()
 
     def _read_thought(self, thinking: Thinking, is_continued: bool = False) -> Wait[None]:
-        """Reads what follows the opener of reasoning, up to its closer or to a call's end."""
+        """Reads what follows the opener of reasoning, up to its closer or the end of the answer."""
         reader, dialect = self._reader, self._answer_format.dialect
         signs = self._answer_format.calls_in_thought
         self.is_thinking = True
@@ -215,12 +224,17 @@ class Parser:
             yield from reader.accept(thinking.label, after="")
             yield from reader.skip()
         end = yield from reader.until([thinking.closer, *signs], self.reasoning.append, trim=SPACE)
-        self.is_thinking = False
         if dialect and end in signs:
             reader.at -= len(signs[end])
-            yield from self._read_calls(dialect)
-            if not self.finished and (yield from reader.accept(thinking.closer)):
-                yield from reader.skip()
+            ends = [thinking.closer, *dialect.openers]
+            while end not in (thinking.closer, None) and not self.finished:
+                self.is_thinking = False
+                yield from self._read_calls(dialect)
+                if not self.finished:
+                    end = yield from reader.until(ends, self.reasoning.append, trim=SPACE)
+            # A model that does close its thought would now write the same calls again.
+            self.finished = True
+        self.is_thinking = False
 
     def _read_calls(self, dialect: Dialect, is_surely_call: bool = True) -> Wait[bool]:
         """Reads the tool calls that start at the reader's position, and returns whether any did.
@@ -238,7 +252,7 @@ class Parser:
             elif len(self.calls) == before:
                 self._reader.at = start
                 return False
-        self.finished, self._follows_call = not self._parallel, True
+        self.finished, self._needs_break = not self._parallel, True
         yield from self._reader.skip()
         return True
 

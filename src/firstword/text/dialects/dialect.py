@@ -117,8 +117,16 @@ def json_arguments(lark: Lark, tool: Tool) -> str:
     return JsonRules(lark, tool).of(tool.schema)
 
 
-def json_call(lark: Lark, tools: Sequence[Tool], key: str = "arguments", last: str = "") -> str:
-    """Returns the Lark expression for a call as a JSON object, which may end with `last`."""
+def json_signs(name: str) -> tuple[str, ...]:
+    """Returns the usual ways in which a JSON object begins with a tool's name."""
+    starts = '{"name": ', '{"name":', '{\n  "name": ', '{\n    "name": '
+    return tuple(f'{start}"{name}"' for start in starts)
+
+
+def json_call(
+    lark: Lark, tools: Sequence[Tool], key: str = "arguments", *, first: str = "", last: str = ""
+) -> str:
+    """Returns the Lark expression for a call as a JSON object, between `first` and `last`."""
     name_key, arguments_key = (f"{lark.text(to_json(each))} {COLON}" for each in ("name", key))
     named_first, named_last = [], []
     for tool in tools:
@@ -131,7 +139,7 @@ def json_call(lark: Lark, tools: Sequence[Tool], key: str = "arguments", last: s
     # Until the name comes, the parser follows every tool at once, and its work is limited.
     if named_last and sum(len(members(tool.schema)) + 1 for tool in tools) <= _MOST_UNNAMED:
         orders.append(f"{arguments_key} {either(named_last)}")
-    return lark.rule(bracketed("{}", f"{either(orders)} {last}"))
+    return lark.rule(bracketed("{}", f"{first} {either(orders)} {last}"))
 
 
 def json_list(call: str, many: bool) -> str:

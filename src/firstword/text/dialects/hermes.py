@@ -13,6 +13,7 @@ from firstword.text.dialects.dialect import (
     Calls,
     Dialect,
     json_call,
+    json_signs,
     read_json_call,
 )
 from firstword.text.messages import to_json
@@ -46,7 +47,7 @@ class Hermes(Dialect):
         return f"{GAP} {json_call(lark, tools)} {GAP} {lark.markup('</tool_call>')}"
 
     def signs(self, name: str) -> tuple[str, ...]:
-        return tuple(f'{gap}{{"name": "{name}"' for gap in ("\n", ""))
+        return tuple(gap + sign for gap in ("\n", "") for sign in json_signs(name))
 
 
 def teaching(tools: Sequence[Tool]) -> str:

@@ -5,9 +5,9 @@
 
 from collections.abc import Sequence
 
-from firstword.structured.lark import GAP, Lark
+from firstword.structured.lark import COLON, COMMA, GAP, Lark
 from firstword.structured.tools import Tool
-from firstword.text.dialects.dialect import Calls, Dialect, json_call, read_json_call
+from firstword.text.dialects.dialect import Calls, Dialect, json_call, json_signs, read_json_call
 from firstword.text.reader import Reader, Wait
 
 
@@ -25,7 +25,8 @@ class Llama3(Dialect):
         yield from read_json_call(reader, calls)
 
     def grammar(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
-        return f"{GAP} {json_call(lark, tools, 'parameters')}"
+        kind = f'(/"type"/ {COLON} /"function"/ {COMMA})?'
+        return f"{GAP} {json_call(lark, tools, 'parameters', first=kind)}"
 
     def bare_signs(self, name: str) -> tuple[str, ...]:
-        return (f'{{"name": "{name}", "parameters":',)
+        return (*json_signs(name), f'{{"type": "function", "name": "{name}"')

@@ -50,14 +50,18 @@ class _Tagged(Dialect):
         yield from reader.expect(self._around_name[1])
         tag = yield from reader.expect(key_tag, last_tag)
         schema, before = calls.open(name), "{"
-        known = {k: v for form in alternatives(schema, schema) for k, v in members(form).items()}
+        objects = alternatives(schema, schema)
+        known = {key: value for form in objects for key, value in members(form).items()}
+        others = next(filter(None, (form.get("additionalProperties") for form in objects)), None)
         while tag == key_tag:
             key, _ = yield from reader.word(self._after_key[0])
             calls.write(f"{before}{to_json(key)}: ")
-            before, forms = ", ", alternatives(known.get(key), schema)
+            before, forms = ", ", alternatives(known.get(key, others), schema)
             for piece in self._after_key[1:]:
                 yield from reader.accept(piece, after="")
-            if all(form["type"] == "string" for form in forms):
+            if (yield from reader.accept(self._after_value.lstrip(), after="")):
+                calls.write('""')  # an empty value may share its one line break between the tags
+            elif all(form["type"] == "string" for form in forms):
                 yield from read_raw_string(reader, calls, self._after_value)
             else:
                 calls.write(_as_json((yield from reader.word(self._after_value))[0], forms))
@@ -125,7 +129,7 @@ class QwenXML(_Tagged):
         return "<tool_call>" in template and "<parameter=" in template
 
     def signs(self, name: str) -> tuple[str, ...]:
-        return (f"\n<function={name}>",)
+        return f"\n<function={name}>", f"<function={name}>"
 
     def bare_signs(self, name: str) -> tuple[str, ...]:
         return (f"<function={name}>",)

@@ -46,10 +46,13 @@ class MessageReply(Reply):
         if piece.reasoning:
             events += self._enter(_thinking_block("", signature=""))
             events.append(self._delta("thinking_delta", thinking=piece.reasoning))
+        calls = list(piece.tool_calls)
+        if calls and self._open_block == _call_block(calls[0], {}):  # it ends before the text
+            events.append(self._delta("input_json_delta", partial_json=calls.pop(0).arguments))
         if piece.text:
             events += self._enter(_text_block(""))
             events.append(self._delta("text_delta", text=piece.text))
-        for call in piece.tool_calls:
+        for call in calls:
             events += self._enter(_call_block(call, {}))
             events.append(self._delta("input_json_delta", partial_json=call.arguments))
         if piece.result:

@@ -138,9 +138,12 @@ class TokenizeBody(ConversationBody):
     content: str | None = Field(None, max_length=1_000_000)
     add_special: bool = False
     parse_special: bool = True
+    add_generation_prompt: bool = True  # this is vLLM's too
 
     def params(self) -> SamplingParams:
-        return self._conversation_params(with_logprobs=False)
+        closed = {} if self.add_generation_prompt else {"add_generation_prompt": False}
+        variables = closed | (self.chat_template_kwargs or {})
+        return self._conversation_params(with_logprobs=False, chat_template_kwargs=variables)
 
 
 class DetokenizeBody(Body):

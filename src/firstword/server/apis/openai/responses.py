@@ -60,9 +60,12 @@ class ResponsesReply(OpenAIReply):
         self._pending_logprobs += self._logprob_entries(piece.logprobs or [])
         if piece.reasoning:
             self._add_text("reasoning", piece.reasoning)
+        calls = list(piece.tool_calls)
+        if calls and self._items and self._items[-1].get("call_id") == calls[0].id:
+            self._add_arguments(calls.pop(0))  # the open call ends before the text
         if piece.text:
             self._add_text("message", piece.text)
-        for call in piece.tool_calls:
+        for call in calls:
             self._add_arguments(call)
         if piece.result:
             self.results.append(piece.result)

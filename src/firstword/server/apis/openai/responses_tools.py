@@ -46,9 +46,12 @@ class Functions:
         if tool["type"] not in _CALLABLE:
             return
         name, is_custom = function_name(tool | {"namespace": namespace}), tool["type"] == "custom"
+        is_known = isinstance(name, str) and name in self._origins
         if isinstance(name, str):
             self._origins[name] = Origin(tool["name"], namespace, is_custom)
-        self.declarations.append((_as_function(tool) if is_custom else tool) | {"name": name})
+        declaration = (_as_function(tool) if is_custom else tool) | {"name": name}
+        if not (is_known and declaration in self.declarations):  # two searches may find one tool
+            self.declarations.append(declaration)
 
 
 def function_name(named: Json) -> Any:
