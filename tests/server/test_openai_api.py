@@ -158,7 +158,7 @@ def test_equivalent_messages_give_one_prompt(server):
     def ids(*messages):
         return server.chat(list(messages), max_tokens=1, **IDS).prompt_token_ids
 
-    parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    parts = [{"type": "text", "text": "Hi"}, {"type": "text", "text": ""}]
     assert ids({"role": "user", "content": parts}) == ids(*HI)
     system = {"role": "system", "content": "Be brief."}
     assert ids(system | {"role": "developer"}, *HI) == ids(system, *HI) != ids(*HI)

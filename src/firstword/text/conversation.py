@@ -15,7 +15,7 @@ from firstword.text.dialects.hermes import Hermes, teaching
 from firstword.text.messages import Message, Messages, Spliced, map_strings, well_formed
 from firstword.text.parser import AnswerFormat
 from firstword.text.roles import RoleFitter
-from firstword.text.template import ChatTemplate, TemplateTimeoutError
+from firstword.text.template import ChatTemplate
 from firstword.text.tokenizer import Tokenizer
 
 _PROBE = "probe_a1b"
@@ -67,7 +67,9 @@ class Conversation:
 
     def _render_outline(self, messages: Messages, offers_tools: bool) -> str:
         messages, variables = self._adapt(messages, [_PROBE_TOOL] if offers_tools else [])
-        return self._try(map_strings(messages, str), **variables)
+        return self._template.render(
+            map_strings(messages, str), {**self._tokenizer.named, **variables}
+        )
 
     def _nearest_level(self, effort: str) -> str:
         """Returns the nearest level that the template takes, and of two the higher."""
@@ -234,8 +236,6 @@ class Conversation:
         """Returns the prompt for these inputs, which is empty if the template refuses them."""
         try:
             return self._template.render(messages, {**self._tokenizer.named, **variables})
-        except TemplateTimeoutError:
-            raise
         except RequestError:
             return ""
 

@@ -98,9 +98,9 @@ class PromptBuilder:
     def too_long(self, size: str, param: str) -> RequestError:
         """Returns the error for a prompt of `size` tokens that does not fit the context."""
         return RequestError(
-            # Clients such as LiteLLM know this error by its first words, which are OpenAI's.
-            f"This model's maximum context length is {self.max_context} tokens, answer included, "
-            f"but the prompt has {size} tokens. Shorten the prompt.",
+            # Clients such as LiteLLM know this error by its second sentence, which is OpenAI's.
+            f"The prompt has {size} tokens. This model's maximum context length is "
+            f"{self.max_context} tokens, answer included. Shorten the prompt.",
             param,
             code=_TOO_LONG,
         )

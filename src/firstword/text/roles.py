@@ -12,8 +12,10 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from firstword.errors import RequestError
 from firstword.text import history
 from firstword.text.messages import Messages
+from firstword.text.template import TemplateTimeoutError
 
 _CACHED_OUTLINES = 64
 Repair = Callable[[Messages], Messages]
@@ -22,17 +24,23 @@ Repair = Callable[[Messages], Messages]
 class RoleFitter:
     """Fits chats to one template.
 
-    `render` is given a chat and whether tools are offered. It returns an empty prompt for a chat
-    that the template refuses.
+    `render` is given a chat and whether tools are offered. It raises RequestError for a chat that
+    the template refuses.
     """
 
     def __init__(self, render: Callable[[Messages, bool], str]) -> None:
         self._render = render
-        self._repairs = functools.lru_cache(_CACHED_OUTLINES)(self._find_repairs)
+        self._repairs = functools.lru_cache(_CACHED_OUTLINES)(self._repairs_in_time)
 
     def fit(self, messages: Messages, offers_tools: bool) -> Messages:
         """Returns the chat unchanged if the template takes it whole, or if nothing helps."""
         return _repaired(messages, self._repairs(_outline(messages), offers_tools))
+
+    def _repairs_in_time(self, outline: str, offers_tools: bool) -> Sequence[Repair]:
+        try:
+            return self._find_repairs(outline, offers_tools)
+        except TemplateTimeoutError:  # every further try would take as long
+            return ()
 
     def _find_repairs(self, outline: str, offers_tools: bool) -> Sequence[Repair]:
         chat, markers = _chat_of_markers(outline)
@@ -41,8 +49,13 @@ class RoleFitter:
 
         @functools.cache
         def count_lost(repaired: str) -> int:
-            prompt = self._render(json.loads(repaired), offers_tools)
-            return len(markers - set(prompt.split("_"))) + (not prompt)
+            try:
+                prompt = self._render(json.loads(repaired), offers_tools)
+            except TemplateTimeoutError:
+                raise
+            except RequestError:
+                return len(markers) + 1
+            return len(markers - set(prompt.split("_")))
 
         def loss(repairs: Sequence[Repair]) -> int:
             return count_lost(json.dumps(_repaired(chat, repairs)))

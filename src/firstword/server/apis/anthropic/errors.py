@@ -25,7 +25,7 @@ _CLIENT_NAMES = {
     "reasoning_budget": "thinking.budget_tokens",
     **dict.fromkeys(CONSTRAINTS, "output_config.format"),
 }
-_SIZES = re.compile(r"length is (?P<limit>\d+) .* has (?:more than )?(?P<size>\d+) tokens")
+_SIZES = re.compile(r"has (?:more than )?(?P<size>\d+) tokens.* length is (?P<limit>\d+)")
 
 
 class MessagesProblem(BaseModel):
