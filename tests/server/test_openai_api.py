@@ -259,9 +259,7 @@ def test_every_error_has_openais_shape(server, path, body, status):
 
 @pytest.mark.parametrize("text", ["a " * 9000, "a " * 5_000_000], ids=["long", "huge"])
 def test_a_prompt_past_the_context(server, text):
-    with pytest.raises(
-        openai.BadRequestError, match=r"length is 8192 tokens.*\d{4,} tokens"
-    ) as caught:
+    with pytest.raises(openai.BadRequestError, match=r"\d{4,} tokens.*8192 tokens") as caught:
         server.complete(text)
     assert caught.value.code == "context_length_exceeded"
 
