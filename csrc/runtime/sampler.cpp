@@ -85,6 +85,10 @@ void apply_mask(std::span<const uint8_t> mask, std::vector<float>& logits) {
   for (size_t first = 0; !mask.empty() && first < logits.size(); first += 8) {
     const unsigned allowed = mask[first / 8];
     if (allowed == 0xff) continue;
+    if (allowed == 0 && first + 8 <= logits.size()) {  // a grammar mostly allows few tokens
+      std::fill_n(&logits[first], 8, -kInfinity);
+      continue;
+    }
     for (size_t bit = 0; bit < std::min<size_t>(8, logits.size() - first); ++bit) {
       logits[first + bit] = allowed >> bit & 1 ? logits[first + bit] : -kInfinity;
     }
