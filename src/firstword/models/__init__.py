@@ -31,6 +31,7 @@ from firstword.models import (
     smollm3,
 )
 from firstword.models.decoder import Decoder
+from firstword.models.rope import with_rope_base
 from firstword.models.settings import Settings
 
 _FAMILIES = {
@@ -102,4 +103,4 @@ def build_model(config: Settings) -> Decoder:
         config.refuse(
             f"the architecture {family!r} is not supported. These are: {', '.join(_FAMILIES)}."
         )
-    return _FAMILIES[family.removesuffix("_text")](config)
+    return _FAMILIES[family.removesuffix("_text")](with_rope_base(config))

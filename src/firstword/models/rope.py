@@ -111,6 +111,12 @@ _SCALINGS: dict[str, Callable[[list[float], Settings, int, float], Rope]] = {
 }
 
 
+def with_rope_base(config: Settings) -> Settings:
+    """A `rope_scaling` that was added by hand does not repeat the base of `rope_parameters`."""
+    base = config.get("rope_scaling") and config.section("rope_parameters").get("rope_theta")
+    return config.with_defaults(rope_theta=base) if base else config
+
+
 def rope_section(config: Settings) -> Settings:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
@@ -153,9 +159,7 @@ def read_rope(
     turned = head_dim if kind == "proportional" else int(head_dim * share)
     if turned % 2 or not 0 < turned <= head_dim or (turned < head_dim and not partial):
         config.refuse(f"RoPE cannot turn {turned} of a head's {head_dim} coordinates.")
-    # A `rope_scaling` that was added by hand does not repeat the base of `rope_parameters`.
-    base = config.section("rope_parameters").number("rope_theta", config.number("rope_theta", 1e4))
-    theta = scaling.number("rope_theta", base)
+    theta = scaling.number("rope_theta", config.number("rope_theta", 10000))
     if theta <= 1:
         config.refuse("rope_theta must be above 1.")
     rope = _SCALINGS[kind](list(_frequencies(theta, turned)), scaling, context, theta)
