@@ -28,7 +28,7 @@ using Ints = std::vector<int32_t>;
 
 // Keeps every index computation within int.
 constexpr size_t kMaxDimension = 1 << 24;
-constexpr int kMaxRows = 4096;
+constexpr int kMaxRows = 32768;
 constexpr int kMaxCacheGroups = 1024;
 
 inline void require(bool condition, const char* message) {
@@ -88,7 +88,7 @@ inline size_t page_bytes(KVFormat format, int head_dim) {
 
 struct LayerCache {
   LayerCache(PageArray array, int head_dim, const std::string& key_format,
-             const std::string& value_format, int window, int cache_group)
+             const std::string& value_format, int window, int cache_group, bool bidirectional)
       : owner(array) {
     const KVFormat keys = kv_format_named(key_format), values = kv_format_named(value_format);
     require(window >= 0, "the window is negative");
@@ -100,9 +100,10 @@ struct LayerCache {
     require(array.stride(2) == 1 && array.stride(0) > 0 && stride % 4 == 0 &&
                 (array.shape(1) == 1 || array.stride(1) == static_cast<int64_t>(head_bytes)),
             "a block's pages are not contiguous");
-    pages = {array.data(), keys,       values,     dimension(array.shape(1)),
-             head_dim,     key_bytes,  head_bytes, stride,
-             window,       cache_group};
+    require(!is_latent || !bidirectional, "latent attention is causal");
+    pages = {array.data(), keys,        values,       dimension(array.shape(1)),
+             head_dim,     key_bytes,   head_bytes,   stride,
+             window,       cache_group, bidirectional};
   }
 
   Pages pages;

@@ -31,13 +31,22 @@ class CheckedProgram {
   }
 
   void attend(Buffer queries, const LayerCache& cache, float scale, float soft_cap,
-              std::optional<Vector> sinks, Buffer out) {
+              std::optional<Vector> sinks, std::optional<Dense<const float, 2>> distance_biases,
+              Buffer out) {
     const Pages from = pages(cache);
     const size_t width = queries.shape(1),
                  kv_width = static_cast<size_t>(from.kv_heads) * from.head_dim;
     require(width % kv_width == 0 && width / kv_width <= 1024, "the heads do not share evenly");
-    program_.add_attention({rows(queries), from, scale, rows(out, width), soft_cap,
-                            floats(sinks, width / from.head_dim)});
+    const size_t heads = width / from.head_dim;
+    Attention op{rows(queries), from, scale, rows(out, width), soft_cap, floats(sinks, heads)};
+    if (distance_biases) {
+      require(distance_biases->shape(0) == heads && distance_biases->shape(1) % 2 == 1,
+              "the biases have the wrong shape");
+      op.distance_biases = keep(*distance_biases);
+      op.reach = dimension(distance_biases->shape(1)) / 2;
+      limit(EmbedIndex::position, op.reach + 1);
+    }
+    program_.add_attention(op);
   }
 
   // X is a Buffer or a GroupBuffer, here and below.
@@ -95,8 +104,8 @@ class CheckedProgram {
     require(taps > 1 && taps <= kMaxTaps && filter.shape(1) == x.shape(1),
             "the filter has the wrong shape");
     const size_t stride = use_states(states, taps - 1, panels_in(width) * kLanes, cache_group);
-    const Convolve op{rows(x), keep(filter), floats(bias, width), taps,
-                      silu,    keep(states), stride,              rows(out, width)};
+    const Convolve op{rows(x),      keep(filter), floats(bias, width), taps, silu,
+                      keep(states), stride,       rows(out, width)};
     const int runs = (width + kConvolvedChannels - 1) / kConvolvedChannels;
     program_.add_recurrence(&Kernels::convolve, op, runs, cache_group);
   }
@@ -143,6 +152,14 @@ class CheckedProgram {
     program_.add_row_op(&Kernels::select, {from, rows(out, from.width)});
   }
 
+  void pooling(Buffer x, const std::string& mode_name, Buffer out) {
+    require_body();
+    const Rows from = rows(x);
+    const auto mode = static_cast<PoolingMode>(index_of(mode_name, kPoolingModeNames));
+    program_.start_head();
+    program_.add_row_op(&Kernels::pooling, {from, rows(out, from.width), mode});
+  }
+
   void sample(Buffer logits) {
     require(program_.in_head() && program_.fanout() == 1 && !logit_width_,
             "sampling comes once, in the head");
@@ -163,10 +180,11 @@ class CheckedProgram {
   }
 
   void run(Ints tokens, Ints positions, Ints row_offsets, std::vector<std::vector<Ints>> tables,
-           Ints logit_rows, std::vector<PythonDraw> draws) {
+           Ints logit_rows, std::vector<PythonDraw> draws, Ints token_types) {
     auto checked = checked_draws(draws, logit_rows.size());
-    StepArrays step{std::move(tokens), std::move(positions), std::move(row_offsets),
-                    std::move(logit_rows), std::move(tables)};
+    if (token_types.empty()) token_types.resize(tokens.size());
+    StepArrays step{std::move(tokens),      std::move(positions),  std::move(token_types),
+                    std::move(row_offsets), std::move(logit_rows), std::move(tables)};
     check(step);
     sealed_ = true;
     const nb::gil_scoped_release unlocked;
@@ -221,6 +239,14 @@ class CheckedProgram {
   };
 
   static bool is_float(const PackedMatrix& packed) { return packed.matrix.layout <= Layout::bf16; }
+
+  // Makes every step keep that kind of index below `end`.
+  void limit(EmbedIndex index, size_t end) {
+    size_t& least = index == EmbedIndex::token      ? token_limit_
+                    : index == EmbedIndex::position ? position_limit_
+                                                    : token_type_limit_;
+    least = std::min(least, end);
+  }
 
   void require_body() const {
     require(!program_.in_head() && program_.fanout() == 1, "this takes a row for each token");
@@ -334,6 +360,8 @@ class CheckedProgram {
     require(step.positions.size() == rows, "each token needs a position");
     require(all_below(step.tokens, token_limit_), "a token is out of range");
     require(all_below(step.positions, position_limit_), "a position is out of range");
+    require(step.token_types.size() == rows && all_below(step.token_types, token_type_limit_),
+            "a token type is missing or out of range");
     check_logit_rows(step.logit_rows, rows);
 
     const Ints& starts = step.row_offsets;
@@ -369,6 +397,7 @@ class CheckedProgram {
 
   const size_t max_rows_, max_logit_rows_;
   size_t token_limit_ = kMaxDimension, position_limit_ = kMaxDimension;
+  size_t token_type_limit_ = kMaxDimension;
   std::map<size_t, CacheGroup> cache_groups_;  // only those that this program's layers use
   int logit_width_ = 0;                        // 0 without a sampling stage
   std::vector<PythonDraw> draws_;              // their arrays must outlive any pause

@@ -75,6 +75,7 @@ NB_MODULE(_native, m) {
   m.attr("GROUP") = kGroup;
   m.attr("GROUP_BYTES") = sizeof(Group);
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.attr("MAX_ROWS") = kMaxRows;
   m.attr("MAX_EXPERTS") = kMaxExperts;
   m.attr("MAX_STATE_DIM") = kMaxStateDim;
   m.attr("MAX_TAPS") = kMaxTaps;
@@ -105,8 +106,9 @@ NB_MODULE(_native, m) {
            "rows"_a, "columns"_a, exact("panels"));
 
   nb::class_<LayerCache>(m, "Pages")
-      .def(nb::init<PageArray, int, const std::string&, const std::string&, int, int>(),
-           exact("array"), "head_dim"_a, "keys"_a, "values"_a, "window"_a, "cache_group"_a);
+      .def(nb::init<PageArray, int, const std::string&, const std::string&, int, int, bool>(),
+           exact("array"), "head_dim"_a, "keys"_a, "values"_a, "window"_a, "cache_group"_a,
+           "bidirectional"_a = false);
 
   nb::class_<Pool>(m, "ThreadPool", nb::is_weak_referenceable())
       .def(nb::new_([](int threads) { return std::make_unique<Pool>(thread_count(threads)); }),
@@ -120,11 +122,12 @@ NB_MODULE(_native, m) {
       .def("row_op", &P::row_op, "name"_a, exact("inputs"), "attribute"_a, "out"_a)
       .def("store_kv", &P::store_kv, exact("keys"), exact("values"), "cache"_a)
       .def("attend", &P::attend, exact("queries"), "cache"_a, "scale"_a, "soft_cap"_a,
-           exact("sinks").none(), exact("out"))
+           exact("sinks").none(), exact("distance_biases").none(), exact("out"))
       .def("matmul", &P::matmul<Buffer>, exact("x"), "matrix"_a, exact("bias").none(), exact("out"))
       .def("matmul", &P::matmul<GroupBuffer>, exact("x"), "matrix"_a, exact("bias").none(),
            exact("out"))
       .def("select", &P::select, exact("x"), exact("out"))
+      .def("pooling", &P::pooling, exact("x"), "mode"_a, exact("out"))
       .def("scatter", &P::scatter, exact("x"), exact("routes"), "experts"_a, exact("out"))
       .def("experts", &P::experts<Buffer>, exact("x"), "matrices"_a, exact("biases"),
            exact("routes"), exact("out"))
@@ -142,7 +145,8 @@ NB_MODULE(_native, m) {
       .def("sample", &P::sample, exact("logits"))
       .def("take_samples", &P::take_samples)
       .def("start_stage", &P::start_stage)
-      .def("run", &P::run)
+      .def("run", &P::run, "tokens"_a, "positions"_a, "row_offsets"_a, "tables"_a, "logit_rows"_a,
+           "draws"_a, "token_types"_a = Ints{})
       .def("pause", &P::pause)
       .def("resume", &P::resume)
       .def("run_head", &P::run_head)

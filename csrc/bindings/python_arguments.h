@@ -53,12 +53,11 @@ class PythonArguments {
     }
     return copy.data();
   }
-  Matrix embedding_table(const char* name, bool by_position) {
+  Matrix embedding_table(const char* name, EmbedIndex index) {
     uses_positions();
     const nb::object table = attribute_(name);
     const Matrix matrix = program_.matrix(nb::cast<const PackedMatrix&>(table));
-    size_t& limit = by_position ? program_.position_limit_ : program_.token_limit_;
-    limit = std::min<size_t>(limit, matrix.rows);
+    program_.limit(index, matrix.rows);
     return matrix;
   }
 

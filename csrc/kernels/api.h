@@ -12,6 +12,12 @@ struct Select {
   Rows x, out;
 };
 
+// Reduces the rows from each logit row to the end of its sequence, in their order.
+struct Pooling {
+  Rows x, out;
+  PoolingMode mode;
+};
+
 struct StoreKV {
   Rows keys, values;
   Pages pages;
@@ -55,6 +61,9 @@ struct Attention {
   Rows out;
   float soft_cap = 0;            // on the scores; 0 for none
   const float* sinks = nullptr;  // for each query head, a score that has no value
+  // These are added to the scores: [query head][reach + key's position - query's position].
+  const float* distance_biases = nullptr;
+  int reach = 0;  // no position is greater
 };
 
 // Up to kTaskQueries queries of one sequence against one KV head. With g query heads to a KV
@@ -140,6 +149,7 @@ struct Kernels {
 
   // These move data between rows, so each needs a stage that is set up by hand.
   void (*select)(const Select&, const Step&, int row);
+  void (*pooling)(const Pooling&, const Step&, int row);
   void (*scatter)(const Scatter&, const Step&, int row);
   void (*combine)(const Combine&, const Step&, int row);
   void (*move_heads)(const MoveHeads&, const Step&, int row);

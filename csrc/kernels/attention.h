@@ -1,4 +1,5 @@
-// Causal attention that reads the paged KV cache in place, with an online softmax.
+// Attention that reads the paged KV cache in place, with an online softmax. It is causal unless
+// the pages say otherwise.
 //
 // Positions are divided into spans of kSpanTokens, counted from position 0. A query's result for
 // one span depends on nothing else, and its spans are merged from first to last. So its output is
@@ -36,6 +37,7 @@ struct SpanTile {
   // The first tile to read a span finds its pages outside the CPU's caches, so it prefetches.
   bool first_reader;
   const float* queries[kTileQueries];
+  const float* biases[kTileQueries];  // on each query's scores in this span, if there are any
   // Query q sees the span's positions in [hidden[q], visible[q]). Neither bound decreases with q.
   int hidden[kTileQueries], visible[kTileQueries];
   Softmax softmax[kTileQueries];
@@ -223,7 +225,14 @@ void weigh_span(const Attention& op, SpanTile& tile) {
   }
   const int vectors = vectors_in(op.pages.head_dim), runs = vectors / kWidth;
   for (int run = 0; run < runs; ++run) weigh_values<Values, kQueries, kWidth>(op, tile, run);
-  for (int v = runs * kWidth; v < vectors; ++v) weigh_values<Values, kQueries, 1>(op, tile, v);
+  int vector = runs * kWidth;
+  if constexpr (kWidth > 2) {  // Encoders often have heads of only two vectors.
+    if (vector + 2 <= vectors) {
+      weigh_values<Values, kQueries, 2>(op, tile, vector / 2);
+      vector += 2;
+    }
+  }
+  for (; vector < vectors; ++vector) weigh_values<Values, kQueries, 1>(op, tile, vector);
 }
 
 inline void cap_scores(SpanTile& tile, int queries, float limit) {
@@ -234,10 +243,21 @@ inline void cap_scores(SpanTile& tile, int queries, float limit) {
   }
 }
 
+inline void bias_scores(SpanTile& tile, int queries) {
+  for (int q = 0; q < queries; ++q) {
+    float* scores = tile.scores[q];
+    for (int i = tile.hidden[q] / kLanes * kLanes; i < tile.visible[q]; i += kLanes) {
+      const F32 biases = load(tile.biases[q] + i, tile.visible[q] - i);
+      store(scores + i, fma(biases, splat(1.44269504f), load(scores + i)));
+    }
+  }
+}
+
 template <int kQueries>
 void attend_span(const Attention& op, SpanTile& tile) {
   with_format(op.pages.key_format, [&]<class Keys>() { score_span<Keys, kQueries>(op, tile); });
   if (op.soft_cap > 0) cap_scores(tile, kQueries, op.soft_cap);
+  if (op.distance_biases) bias_scores(tile, kQueries);
   soften<kQueries>(tile);
   with_format(op.pages.value_format, [&]<class V>() { weigh_span<V, kQueries>(op, tile); });
 }
@@ -246,12 +266,19 @@ FW_INLINE int first_seen(const Pages& pages, int position) {
   return pages.window ? greater(0, position + 1 - pages.window) : 0;
 }
 
+FW_INLINE int last_seen(const Pages& pages, const Step& step, int row) {
+  if (!pages.bidirectional) return step.positions[row];
+  const int rows_ahead = step.end_rows[row] - 1 - row;
+  return step.positions[row] + (pages.window ? lesser(rows_ahead, pages.window - 1) : rows_ahead);
+}
+
 // One query head of one token. Its output row holds the unnormalized sum until `finish` divides it.
 struct Query {
   const float* vector;
   float* out;
-  const float* sink;  // or null
-  int first_position, position;
+  const float* sink;                  // or null
+  const float* biases;                // by the key's position, or null
+  int first_position, last_position;  // that it sees
   Softmax softmax;
 
   void start(const Attention& op, const Step& step, int kv_head, int index) {
@@ -260,8 +287,11 @@ struct Query {
     vector = row_of(op.queries, row) + column;
     out = row_of(op.out, row) + column;
     sink = op.sinks ? op.sinks + column / dim : nullptr;
-    position = step.positions[row];
+    const int position = step.positions[row];
+    biases = op.distance_biases;
+    if (biases) biases += size_t(column / dim) * (2 * op.reach + 1) + (op.reach - position);
     first_position = first_seen(op.pages, position);
+    last_position = last_seen(op.pages, step, row);
   }
 
   // Adds one span's result to the running one, after rescaling both to the larger maximum.
@@ -303,7 +333,7 @@ inline void attend(const Attention& op, const Step& step, const AttentionTask& t
   const int sharing = op.queries.width / dim / op.pages.kv_heads;
   const int32_t* table = table_of(op.pages, step, task.queries.begin / sharing);
   const int last_block =
-      lesser(queries[count - 1].position / kLanes, task.spans.end * kSpanBlocks - 1);
+      lesser(queries[count - 1].last_position / kLanes, task.spans.end * kSpanBlocks - 1);
 
   SpanTile tile;
   int first = 0, end = 0;  // The queries in [first, end) see part of the current span.
@@ -316,15 +346,16 @@ inline void attend(const Attention& op, const Step& step, const AttentionTask& t
          span == task.spans.begin && b < lesser(kSpanBlocks, last_block + 1); ++b) {
       prefetch_range(tile.pages[b], 0, op.pages.key_bytes);
     }
-    while (queries[first].position < start) ++first;
+    while (queries[first].last_position < start) ++first;
     while (end < count && queries[end].first_position < start + kSpanTokens) ++end;
     for (int begin = first; begin < end; begin += kTileQueries) {
       tile.first_reader = begin == first;
       const int size = lesser(kTileQueries, end - begin);
       for (int q = 0; q < size; ++q) {
         tile.queries[q] = queries[begin + q].vector;
+        if (op.distance_biases) tile.biases[q] = queries[begin + q].biases + start;
         tile.hidden[q] = greater(0, queries[begin + q].first_position - start);
-        tile.visible[q] = lesser(kSpanTokens, queries[begin + q].position + 1 - start);
+        tile.visible[q] = lesser(kSpanTokens, queries[begin + q].last_position + 1 - start);
       }
       with_constant<kTileQueries>(size,
                                   [&]<int kSize>() FW_LAMBDA { attend_span<kSize>(op, tile); });
@@ -351,7 +382,7 @@ inline void merge_spans(const Attention& op, const Step& step, const AttentionTa
   for (int index = task.queries.begin; index < task.queries.end; ++index) {
     Query query{};
     query.start(op, step, task.kv_head, index);
-    for (int span = query.first_position / kSpanTokens; span * kSpanTokens <= query.position;
+    for (int span = query.first_position / kSpanTokens; span * kSpanTokens <= query.last_position;
          ++span) {
       const float* partial = partial_of(task, span, index - task.queries.begin, dim);
       query.merge(span, {partial[0], partial[1]}, partial + 2, dim);

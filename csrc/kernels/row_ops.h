@@ -10,7 +10,7 @@
 //   output(width), quantized_output(width)
 //   number(name), flag(name), choice(name, names), size(name, {samples})
 //   floats(name, count), optional_floats(name, count), padded_floats(name, rows, columns, stride)
-//   embedding_table(name, by_position)    also limits the tokens or positions of a step
+//   embedding_table(name, index)          also limits that index in a step
 //   uses_positions()                      refuses the operation among the logit rows
 //   require(condition, message)
 //
@@ -45,12 +45,12 @@ namespace firstword {
 
 struct Embed {
   Matrix table;
-  bool by_position;
+  EmbedIndex index;
   Rows out;
 
   void read(auto& from) {
-    by_position = from.flag("by_position");
-    table = from.embedding_table("table", by_position);
+    index = static_cast<EmbedIndex>(from.choice("index", kEmbedIndexNames));
+    table = from.embedding_table("table", index);
     out = from.output(table.columns);
   }
 };

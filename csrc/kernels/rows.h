@@ -31,7 +31,9 @@ void unpack_row(const Matrix& matrix, int index, float* out) {
 }
 
 inline void embed(const Embed& op, const Step& step, int row) {
-  const int index = op.by_position ? step.positions[row] : step.tokens[row];
+  const int index = op.index == EmbedIndex::token      ? step.tokens[row]
+                    : op.index == EmbedIndex::position ? step.positions[row]
+                                                       : step.token_types[row];
   with_layout(op.table.layout,
               [&]<class L>() { unpack_row<L>(op.table, index, row_of(op.out, row)); });
 }
@@ -217,6 +219,23 @@ inline void mix_heads(const MixHeads& op, const Step&, int row) {
 
 inline void select(const Select& op, const Step& step, int row) {
   std::memcpy(row_of(op.out, row), row_of(op.x, step.logit_rows[row]), op.x.width * sizeof(float));
+}
+
+inline void pooling(const Pooling& op, const Step& step, int row) {
+  const int first = step.logit_rows[row], end = step.end_rows[first];
+  const auto tokens = static_cast<float>(end - first);
+  const bool takes_max = op.mode == PoolingMode::max;
+  const float divisor = takes_max                      ? 1
+                        : op.mode == PoolingMode::mean ? tokens
+                                                       : __builtin_sqrtf(tokens);
+  for_lanes(op.x.width, [&](int i, int count) FW_LAMBDA {
+    F32 pooled = load(row_of(op.x, first) + i, count);
+    for (int other = first + 1; other < end; ++other) {
+      const F32 x = load(row_of(op.x, other) + i, count);
+      pooled = takes_max ? where_greater(x, pooled, x, pooled) : pooled + x;
+    }
+    store(row_of(op.out, row) + i, pooled / splat(divisor), count);
+  });
 }
 
 }  // namespace firstword::FW_ISA

@@ -19,6 +19,7 @@ constinit const Kernels kKernels = {
     FW_ROW_OPS(FW_ENTRY)
 #undef FW_ENTRY
         .select = select,
+    .pooling = pooling,
     .scatter = scatter,
     .combine = combine,
     .move_heads = move_heads,

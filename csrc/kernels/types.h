@@ -34,15 +34,21 @@ constexpr int kConvolvedChannels = 256;  // in one task
 // clang-format on
 #define FW_KV_FORMATS(X) X(f16) X(q8) X(turbo4) X(turbo3)
 #define FW_ACTIVATIONS(X) X(silu) X(gelu_tanh) X(gelu) X(sigmoid) X(relu) X(relu2) X(identity)
+#define FW_EMBED_INDICES(X) X(token) X(position) X(token_type)
+#define FW_POOLING_MODES(X) X(mean) X(max) X(mean_sqrt_len_tokens)
 
 FW_NAMED_ENUM(Layout, FW_LAYOUTS);
 FW_NAMED_ENUM(KVFormat, FW_KV_FORMATS);
 FW_NAMED_ENUM(Activation, FW_ACTIVATIONS);
+FW_NAMED_ENUM(EmbedIndex, FW_EMBED_INDICES);
+FW_NAMED_ENUM(PoolingMode, FW_POOLING_MODES);
 
 // One step's integers, which the bindings have already checked.
 struct Step {
   const int32_t* tokens;                // by row
   const int32_t* positions;             // by row
+  const int32_t* token_types;           // by row
+  const int32_t* end_rows;              // by row: where the rows of its sequence end
   const int32_t* const* const* tables;  // [cache group][row]: the block table of the row's sequence
   const int32_t* logit_rows;
 };
@@ -86,8 +92,9 @@ struct Pages {
   KVFormat key_format, value_format;
   int kv_heads, head_dim;
   size_t key_bytes, head_bytes, block_stride;
-  int window;       // positions that a query sees, its own included; 0 for all
-  int cache_group;  // whose block tables number these blocks
+  int window;                  // positions that a query sees, its own included; 0 for all
+  int cache_group;             // whose block tables number these blocks
+  bool bidirectional = false;  // a query also sees ahead in the step, as far as it sees back
 };
 
 }  // namespace firstword

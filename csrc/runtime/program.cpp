@@ -22,7 +22,7 @@ void Program::add_store(const StoreKV& op) {
 void Program::add_attention(const Attention& op) {
   const Pages& pages = op.pages;
   const AttentionPlan::Shape shape{op.queries.width / pages.head_dim, pages.kv_heads,
-                                   pages.head_dim, pages.window};
+                                   pages.head_dim, pages.window, pages.bidirectional};
   auto plan = std::find_if(attention_plans_.begin(), attention_plans_.end(),
                            [&](const auto& other) { return other->shape == shape; });
   if (plan == attention_plans_.end()) {
@@ -73,7 +73,10 @@ void Program::run(StepArrays step, std::vector<Draw> draws) {
     }
     group_tables_.push_back(row_tables_[group].data());
   }
-  current_.step = {arrays_.tokens.data(), arrays_.positions.data(), group_tables_.data(), nullptr};
+  end_rows_.clear();
+  for (const int32_t end : arrays_.row_offsets) end_rows_.resize(end, end);
+  current_.step = {arrays_.tokens.data(), arrays_.positions.data(), arrays_.token_types.data(),
+                   end_rows_.data(),      group_tables_.data(),     nullptr};
   current_.row_offsets = arrays_.row_offsets;
   for (const auto& plan : attention_plans_) plan->update(current_);
   next_pause_ = 0;

@@ -12,7 +12,7 @@
 namespace firstword {
 
 struct StepArrays {
-  std::vector<int32_t> tokens, positions, row_offsets, logit_rows;
+  std::vector<int32_t> tokens, positions, token_types, row_offsets, logit_rows;
   std::vector<std::vector<std::vector<int32_t>>> tables;  // [cache group][sequence][block]
 };
 
@@ -88,6 +88,7 @@ class Program {
   bool in_head_ = false, paused_ = false;
 
   StepArrays arrays_;
+  std::vector<int32_t> end_rows_;
   std::vector<std::vector<const int32_t*>> row_tables_;  // [cache group][row]
   std::vector<const int32_t* const*> group_tables_;      // the starts of those
   StepContext current_{};

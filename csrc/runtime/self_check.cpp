@@ -79,7 +79,7 @@ class SampleArguments {
   const float* padded_floats(const char* name, int rows, int, int stride) {
     return floats(name, rows * stride);
   }
-  Matrix embedding_table(const char* name, bool) {
+  Matrix embedding_table(const char* name, EmbedIndex) {
     return data_.matrix(kernels_, static_cast<Layout>(choice(name, kLayoutNames)), rows_, width_);
   }
 
@@ -116,11 +116,13 @@ class SampleArguments {
 // Runs kernels on one sequence of `rows` tokens, and hashes everything that they write.
 class Exercise {
  public:
-  Exercise(const Kernels& kernels, int rows) : kernels_(kernels), rows_(rows), numbers_(rows) {
+  Exercise(const Kernels& kernels, int rows)
+      : kernels_(kernels), rows_(rows), numbers_(rows), end_rows_(rows, rows) {
     std::iota(numbers_.begin(), numbers_.end(), 0);
     tables_.assign(rows, numbers_.data());
     only_group_ = tables_.data();
-    step_ = {numbers_.data(), numbers_.data(), &only_group_, numbers_.data()};
+    const int32_t* numbers = numbers_.data();
+    step_ = {numbers, numbers, numbers, end_rows_.data(), &only_group_, numbers};
   }
 
   void row_operations(int width) {
@@ -132,6 +134,9 @@ class Exercise {
   void moves_between_rows(int width) {
     const Rows x = random(width), out = random(width);
     each_row(kernels_.select, {x, out}, out);
+    for (int mode = 0; mode < std::ssize(kPoolingModeNames); ++mode) {
+      each_row(kernels_.pooling, {x, out, static_cast<PoolingMode>(mode)}, out);
+    }
     const std::vector<int32_t> places(3 * rows_, rows_ - 1);
     each_row(kernels_.combine, {x, random(6), places.data(), out}, out);
     const auto bytes = [](Rows rows) { return reinterpret_cast<uint8_t*>(rows.data); };
@@ -152,7 +157,7 @@ class Exercise {
       const Matrix matrix = data_.matrix(kernels_, static_cast<Layout>(layout), outputs, columns);
       kernels_.matmul({matrix, x, quantized, random(outputs).data, out}, {0, panels}, {0, rows_});
       absorb(out);
-      kernels_.embed({matrix, false, embedded}, step_, 0);
+      kernels_.embed({matrix, EmbedIndex::token, embedded}, step_, 0);
       absorb(embedded);
     }
   }
@@ -195,8 +200,8 @@ class Exercise {
     const Rows x = op.qkv;
     in_two_steps(kernels_.convolve,
                  {x, op.filter, x.data, taps, true, op.states, floats, random(width)});
-    in_two_steps(kernels_.scan, {x, gates, &rate, &bias, &bias, 1, 1, value_dim, key_dim, op.states,
-                                 floats, out});
+    in_two_steps(kernels_.scan,
+                 {x, gates, &rate, &bias, &bias, 1, 1, value_dim, key_dim, op.states, floats, out});
   }
 
   void attention(int dim, int queries_a_task, int window) {
@@ -228,6 +233,13 @@ class Exercise {
       const Pages latent{memory, format, format, 1, dim, bytes, bytes, 2 * bytes, 0, 0};
       kernels_.attend({queries, latent, 0.02f, out, 1.5f, values.data}, step_,
                       {0, {std::max(0, rows_ - queries_a_task), rows_}, {0, spans}, nullptr, 0});
+      absorb(out);
+      // An encoder's attention, with biases.
+      Attention both_ways{queries, pages, 0.02f, out, 0, nullptr, random(2).data, rows_ - 1};
+      both_ways.pages.bidirectional = true;
+      kernels_.attend(
+          both_ways, step_,
+          {0, {0, std::min(rows_, queries_a_task)}, {0, window ? 1 : spans}, nullptr, 0});
       absorb(out);
     }
   }
@@ -282,6 +294,7 @@ class Exercise {
   const Kernels& kernels_;
   const int rows_;
   std::vector<int32_t> numbers_;  // tokens, positions and blocks alike
+  std::vector<int32_t> end_rows_;
   std::vector<const int32_t*> tables_;
   const int32_t* const* only_group_;
   Step step_;

@@ -142,10 +142,14 @@ void AttentionPlan::update(const StepContext& current) {
   const int sharing = shape.heads / shape.kv_heads;
   items.clear();
   for (size_t sequence = 0; sequence + 1 < current.row_offsets.size(); ++sequence) {
-    const int end = current.row_offsets[sequence + 1] * sharing;
+    const int end_row = current.row_offsets[sequence + 1], end = end_row * sharing;
+    const int length = current.step.positions[end_row - 1] + 1;
+    int ahead = 0;  // how many later positions a query may see
+    if (shape.bidirectional) ahead = shape.window ? std::min(length, shape.window - 1) : length;
     for (int first = current.row_offsets[sequence] * sharing; first < end; first += kTaskQueries) {
       const Range queries{first, std::min(first + kTaskQueries, end)};
-      const int context = current.step.positions[(queries.end - 1) / sharing] + 1;
+      const int after_last = current.step.positions[(queries.end - 1) / sharing] + 1;
+      const int context = std::min(length, after_last + ahead);
       const int after_first = current.step.positions[first / sharing] + 1;
       const int hidden = shape.window ? std::max(0, after_first - shape.window) : 0;
       const Range spans{hidden / kSpanTokens, divide_up(context, kSpanTokens)};

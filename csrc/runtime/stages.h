@@ -157,6 +157,7 @@ class AttentionPlan {
 
   struct Shape {
     int heads, kv_heads, head_dim, window;
+    bool bidirectional;
     bool operator==(const Shape&) const = default;
   };
 

@@ -24,6 +24,11 @@ def chunk_rows(step_rows: int, pipeline_stages: int) -> int:
     return min(step_rows, max(step_rows // pipeline_stages, 64))
 
 
+def most_passages(step_rows: int) -> int:
+    """The most texts that share an encoder's step."""
+    return step_rows // 4
+
+
 def window_blocks_held(window: int, step_rows: int) -> int:
     """The most sliding-window blocks that one sequence can hold at a time."""
     return blocks_for(WINDOW_SLACK_TOKENS + window + step_rows) + 1
@@ -46,6 +51,14 @@ class CacheGroup:
     @property
     def nbytes(self) -> int:
         return self.num_blocks * self.block_bytes
+
+
+class Passage(NamedTuple):
+    """A text, or a pair of texts, that an encoder takes whole."""
+
+    tokens: Sequence[int]
+    token_types: Sequence[int] = ()  # if it is empty, all are 0
+    first_pooled: int = 0  # the token that stands for the passage, or the first of those that do
 
 
 class LogitEdits(NamedTuple):
@@ -101,6 +114,25 @@ class StepPlan:
     tables: Sequence[Sequence[BlockTable]]
     logit_rows: Sequence[int]
     draws: Sequence[Draw] = ()  # one for each logit row, unless the raw outputs are wanted
+    # An encoder may be told which text of a pair each token is from. If it is empty, all are 0.
+    token_types: Sequence[int] = ()
+
+    @classmethod
+    def of_passages(cls, groups: Sequence[CacheGroup], passages: Sequence[Passage]) -> "StepPlan":
+        """Plans an encoder's step. Its blocks are only scratch, so they are numbered afresh."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        types: list[int] = []
+        row_offsets, tables, logit_rows, blocks = [0], [], [], 0
+        for passage in passages:
+            length = len(passage.tokens)
+            logit_rows.append(len(tokens) + passage.first_pooled)
+            tokens += passage.tokens
+            positions += range(length)
+            types += passage.token_types or [0] * length
+            row_offsets.append(len(tokens))
+            tables.append(list(range(blocks, blocks := blocks + blocks_for(length))))
+        return cls(tokens, positions, row_offsets, [tables] * len(groups), logit_rows, (), types)
 
     @classmethod
     def side_by_side(

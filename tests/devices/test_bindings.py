@@ -49,7 +49,7 @@ def run(program, **changes):
 def program():
     """It has two full blocks, three window blocks and four states."""
     program, x = _native.Program(SCALAR, _native.ThreadPool(1), 4, 2), zeros(4, 16)
-    program.row_op("Embed", [], {"table": table(), "by_position": False}.__getitem__, x)
+    program.row_op("Embed", [], {"table": table(), "index": "token"}.__getitem__, x)
     program.store_kv(x, x, pages(2, window=0, cache_group=0))
     program.store_kv(x, x, pages(3, window=5, cache_group=1))
     program.delta_net(
@@ -163,7 +163,7 @@ def test_a_wrong_name_or_number_of_inputs_is_refused(program, name, inputs, mess
 
 # The widths of the inputs, the attributes and the output's width of a good call.
 GOOD_CALLS = {
-    "Embed": ([], {"table": table(), "by_position": False}, 16),
+    "Embed": ([], {"table": table(), "index": "token"}, 16),
     "Scale": ([16], {"gain": 2.0}, 16),
     "Columns": ([16], {"first": 1, "count": 3, "period": 8}, 6),
     "Norm": (
@@ -243,7 +243,7 @@ def test_an_attribute_that_does_not_fit_is_refused(program, name, change):
     [
         ("Embed", {"table": zeros(10, 16)}),
         ("Embed", {"table": None}),
-        ("Embed", {"by_position": "yes"}),
+        ("Embed", {"index": "yes"}),
         ("Scale", {"gain": "two"}),
         ("Columns", {"count": 3.5}),
         ("Columns", {"count": None}),

@@ -1,11 +1,12 @@
 """The seam between the engine and the hardware."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from firstword.arrays import Bytes, Floats
 from firstword.errors import ModelError
@@ -19,6 +20,7 @@ from firstword.step import CacheGroup, Sample, StepPlan
 @dataclass(frozen=True, kw_only=True)
 class DeviceLimits:
     step_rows: int  # the most tokens that one step may compute
+    text_rows: int  # how far `with_step_rows` can raise that
     head_dim: int
     experts: int
     state_dim: int  # of a recurrent state's keys and values
@@ -133,6 +135,12 @@ class Device(ABC):
 
     memory_kind: str  # devices of one kind share one memory budget
     limits: DeviceLimits
+
+    def with_step_rows(self, rows: int) -> Self:
+        """Gives this device with room for larger steps, since an encoder needs a text in one."""
+        device = copy.copy(self)
+        device.limits = replace(self.limits, step_rows=rows)
+        return device
 
     @property
     def has_own_memory(self) -> bool:

@@ -21,7 +21,10 @@ def group_calls(graph: Graph, joins: Callable[[Stage, Call], bool]) -> list[Stag
 
 
 def place_values(
-    stages: Sequence[Stage], output: Value | None, size_of: Callable[[Value], int]
+    stages: Sequence[Stage],
+    output: Value | None,
+    size_of: Callable[[Value, int], int],
+    step_rows: int,
 ) -> tuple[dict[Value, int], int]:
     """Gives each value's offset in the scratch memory, and that memory's size.
 
@@ -44,14 +47,14 @@ def place_values(
     total = 0
     for index, stage in enumerate(stages):
         for call in stage:
-            size = size_of(call.output)
+            size = size_of(call.output, step_rows)
             if free[size]:
                 offsets[call.output] = free[size].pop()
             else:
                 offsets[call.output] = total
                 total += size
         for value in dying[index]:
-            free[size_of(value)].append(offsets[value])
+            free[size_of(value, step_rows)].append(offsets[value])
     return offsets, total
 
 

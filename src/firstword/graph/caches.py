@@ -20,6 +20,8 @@ class KVCache:
     window: int = 0  # the positions that a query sees, its own included; 0 for all
     # In latent attention one vector is both the key and the value, so it is stored only once.
     is_latent: bool = False
+    # In an encoder a query sees as far ahead as back. A step must then hold whole sequences.
+    bidirectional: bool = False
 
     @property
     def kind(self) -> CacheKind:

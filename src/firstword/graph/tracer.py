@@ -14,7 +14,7 @@ from firstword.graph.ops.control import Select
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import Combine, ExpertLinear, JoinHeads, Linear, SplitHeads
 from firstword.graph.ops.routing import Routing
-from firstword.graph.weights import Matrix, Vector
+from firstword.graph.weights import Filter, Matrix, Vector
 
 T = TypeVar("T")
 
@@ -46,8 +46,8 @@ class Ops(GraphBuilder):
             yield block
         self.layer = None
 
-    def embed(self, table: Matrix, by_position: bool = False) -> Value:
-        return self.apply(rows.Embed(table, by_position))
+    def embed(self, table: Matrix, index: rows.EmbedIndex = "token") -> Value:
+        return self.apply(rows.Embed(table, index))
 
     def linear(self, x: Value, weight: Matrix, bias: Vector | None = None) -> Value:
         return self.apply(Linear(weight, bias), x)
@@ -67,7 +67,7 @@ class Ops(GraphBuilder):
             return self.apply(rows.Norm(head_dim=weight, epsilon=epsilon), x)
         return self.apply(rows.Norm(head_dim=weight.rows, epsilon=epsilon, weight=weight), x)
 
-    def layer_norm(self, x: Value, weight: Vector, bias: Vector, epsilon: float) -> Value:
+    def layer_norm(self, x: Value, weight: Vector, bias: Vector | None, epsilon: float) -> Value:
         norm = rows.Norm(head_dim=x.width, epsilon=epsilon, weight=weight, bias=bias, centre=True)
         return self.apply(norm, x)
 
@@ -93,8 +93,9 @@ class Ops(GraphBuilder):
         scale: float,
         soft_cap: float = 0,
         sinks: Vector | None = None,
+        distance_biases: Filter | None = None,
     ) -> Value:
-        return self.apply(Attention(cache, scale, soft_cap, sinks), queries)
+        return self.apply(Attention(cache, scale, soft_cap, sinks, distance_biases), queries)
 
     def route(self, logits: Value, routing: Routing) -> Value:
         routes = self.apply(routing, logits)

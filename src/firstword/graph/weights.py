@@ -48,7 +48,7 @@ class Vector(Weight):
 
 @dataclass(frozen=True, kw_only=True)
 class Filter(Vector):
-    """A causal convolution has, for each channel, a weight on its last few inputs, oldest first."""
+    """Each channel has a weight for each of some neighbouring positions, earliest first."""
 
     taps: int
 

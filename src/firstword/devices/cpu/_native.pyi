@@ -9,6 +9,7 @@ LANES: int
 GROUP: int
 GROUP_BYTES: int
 MAX_HEAD_DIM: int
+MAX_ROWS: int
 MAX_EXPERTS: int
 MAX_STATE_DIM: int
 MAX_TAPS: int
@@ -34,7 +35,14 @@ class Matrix:
 
 class Pages:
     def __init__(
-        self, array: Bytes, head_dim: int, keys: str, values: str, window: int, cache_group: int
+        self,
+        array: Bytes,
+        head_dim: int,
+        keys: str,
+        values: str,
+        window: int,
+        cache_group: int,
+        bidirectional: bool = False,
     ) -> None: ...
 
 class ThreadPool:
@@ -59,6 +67,7 @@ class Program:
         scale: float,
         soft_cap: float,
         sinks: Floats | None,
+        distance_biases: Floats | None,
         out: Floats,
     ) -> None: ...
     def matmul(
@@ -112,6 +121,7 @@ class Program:
         out: Floats,
     ) -> None: ...
     def select(self, x: Floats, out: Floats) -> None: ...
+    def pooling(self, x: Floats, mode: str, out: Floats) -> None: ...
     def sample(self, logits: Floats) -> None: ...
     def start_stage(self, fanout: int, /) -> None: ...
     def run(
@@ -122,6 +132,7 @@ class Program:
         tables: Sequence[Sequence[Sequence[int]]],
         logit_rows: Sequence[int],
         draws: Sequence[Draw],
+        token_types: Sequence[int] = (),
         /,
     ) -> None: ...
     def pause(self) -> None: ...

@@ -19,7 +19,7 @@ from firstword.graph.caches import (
 from firstword.graph.graph import Call
 from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import RowOp, Value
-from firstword.graph.ops.control import HostCall, Select
+from firstword.graph.ops.control import HostCall, Pooling, Select
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import (
     Combine,
@@ -80,8 +80,15 @@ class Binder:
             case StoreKV():
                 program.store_kv(floats(inputs[0]), floats(inputs[1]), self._pages(op.cache))
             case Attention():
-                pages, sinks = self._pages(op.cache), vectors[op.sinks] if op.sinks else None
-                program.attend(floats(inputs[0]), pages, op.scale, op.soft_cap, sinks, floats(out))
+                program.attend(
+                    queries=floats(inputs[0]),
+                    cache=self._pages(op.cache),
+                    scale=op.scale,
+                    soft_cap=op.soft_cap,
+                    sinks=vectors[op.sinks] if op.sinks else None,
+                    distance_biases=vectors[op.distance_biases] if op.distance_biases else None,
+                    out=floats(out),
+                )
             case Convolve(convolution=convolution):
                 program.convolve(
                     x=floats(inputs[0]),
@@ -118,6 +125,8 @@ class Binder:
                     cache_group=group_index(self.groups, layer),
                     out=floats(out),
                 )
+            case Pooling():
+                program.pooling(floats(inputs[0]), op.mode, floats(out))
             case Select():
                 program.select(floats(inputs[0]), floats(out))
             case HostCall():
@@ -153,5 +162,6 @@ class Binder:
             keys=cache.key_format,
             values=cache.value_format,
             window=cache.window,
+            bidirectional=cache.bidirectional,
             cache_group=group_index(self.groups, cache),
         )

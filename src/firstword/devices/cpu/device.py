@@ -23,6 +23,7 @@ class CpuDevice(Device):
     memory_kind = "host"
     limits = DeviceLimits(
         step_rows=STEP_ROWS,
+        text_rows=_native.MAX_ROWS,
         head_dim=_native.MAX_HEAD_DIM,
         experts=_native.MAX_EXPERTS,
         state_dim=_native.MAX_STATE_DIM,
@@ -48,11 +49,15 @@ class CpuDevice(Device):
     def scratch_bytes(self, graph: Graph) -> int:
         """It is asked before the weights' formats are known, so it counts activations as floats."""
         graph = lowered(graph, is_quantized=lambda _: False)
-        return place_values(into_stages(graph), graph.output, buffer_bytes)[1]
+        return place_values(into_stages(graph), graph.output, buffer_bytes, self.limits.step_rows)[
+            1
+        ]
 
     def compile(self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup]) -> Runner:
         graph = lowered(graph, weights.is_quantized)
-        return CpuRunner(graph, weights, groups, isa=self.isa, pool=self.pool)
+        return CpuRunner(
+            graph, weights, groups, isa=self.isa, pool=self.pool, step_rows=self.limits.step_rows
+        )
 
     def pack(
         self, rows: Bytes, float_type: str, into: PackedMatrix, importance: Floats | None = None

@@ -10,7 +10,6 @@ from firstword.devices.cpu.isa import Isa
 from firstword.devices.cpu.memory import allocate_blocks, by_layer
 from firstword.devices.cpu.stages import (
     HEAD_ROWS,
-    STEP_ROWS,
     buffer_bytes,
     buffer_shape,
     into_stages,
@@ -52,9 +51,10 @@ class CpuRunner(Runner):
         *,
         isa: Isa,
         pool: _native.ThreadPool,
+        step_rows: int,
     ) -> None:
         """`graph` must be lowered."""
-        super().__init__(groups, STEP_ROWS)
+        super().__init__(groups, step_rows)
         self._pools: list[Bytes] = []
         layers: dict[LayerCache, Bytes] = {}
         for group in groups:
@@ -63,15 +63,15 @@ class CpuRunner(Runner):
             layers |= by_layer(caches, self._pools[-1])
 
         stages = into_stages(graph)
-        offsets, scratch_bytes = place_values(stages, graph.output, buffer_bytes)
+        offsets, scratch_bytes = place_values(stages, graph.output, buffer_bytes, step_rows)
         scratch = reserve(scratch_bytes)
 
         def buffer(value: Value) -> Bytes:
-            rows, size = buffer_shape(value)
+            rows, size = buffer_shape(value, step_rows)
             return scratch[offsets[value] :][: rows * size].reshape(rows, size)
 
         binder = Binder(weights, groups, buffer, layers.__getitem__)
-        self._program = _native.Program(isa, pool, STEP_ROWS, HEAD_ROWS)
+        self._program = _native.Program(isa, pool, step_rows, HEAD_ROWS)
         for stage in stages:
             self._program.start_stage(stage_fanout(stage[0]))
             for call in stage:
@@ -112,7 +112,7 @@ class CpuRunner(Runner):
         draws = plan.draws[first : first + HEAD_ROWS]
         if first == 0:
             rows = plan.tokens, plan.positions, plan.row_offsets
-            self._program.run(*rows, plan.tables, logit_rows, draws)
+            self._program.run(*rows, plan.tables, logit_rows, draws, plan.token_types)
         else:
             self._program.run_head(logit_rows, draws)
         for pause in self._pauses:

@@ -46,10 +46,10 @@ def row_bytes(value: Value) -> int:
     return (-(-4 * value.width // _LINE_BYTES) | 1) * _LINE_BYTES
 
 
-def buffer_shape(value: Value) -> tuple[int, int]:
+def buffer_shape(value: Value, step_rows: int) -> tuple[int, int]:
     """The rows of a value's buffer, and the bytes of each."""
-    return HEAD_ROWS if value.in_head else STEP_ROWS * value.fanout, row_bytes(value)
+    return HEAD_ROWS if value.in_head else step_rows * value.fanout, row_bytes(value)
 
 
-def buffer_bytes(value: Value) -> int:
-    return -(-math.prod(buffer_shape(value)) // _LINE_BYTES) * _LINE_BYTES
+def buffer_bytes(value: Value, step_rows: int) -> int:
+    return -(-math.prod(buffer_shape(value, step_rows)) // _LINE_BYTES) * _LINE_BYTES

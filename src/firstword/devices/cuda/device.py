@@ -69,12 +69,12 @@ class CudaDevice(Device):
         def size(is_quantized: bool) -> int:
             lowered = lowered_for_gpu(graph, lambda _: is_quantized)
             stages = into_stages(lowered, layout_of=lambda _: "")
-            return place_values(stages, lowered.output, buffer_bytes)[1]
+            return place_values(stages, lowered.output, buffer_bytes, self.limits.step_rows)[1]
 
-        return max(size(False), size(True)) + spare_bytes(graph)
+        return max(size(False), size(True)) + spare_bytes(graph, self.limits.step_rows)
 
     def compile(self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup]) -> Runner:
-        runner = self._runner(graph, weights, groups)
+        runner = self._runner(graph, weights, groups, self.limits.step_rows)
         self._library.load(runner.kernels())  # so that no request waits for the compiler
         self._check(Needs.of(graph, weights))
         for layout, tile in runner.product_tiles:
@@ -86,11 +86,18 @@ class CudaDevice(Device):
         graph: Graph,
         weights: Weights,
         groups: Sequence[CacheGroup],
+        step_rows: int = STEP_ROWS,
         tile: ProductTile | None = None,
     ) -> CudaRunner:
         graph = lowered_for_gpu(graph, weights.is_quantized)
         return CudaRunner(
-            graph, weights, groups, gpu=self.gpu, library=self._library, only_tile=tile
+            graph,
+            weights,
+            groups,
+            gpu=self.gpu,
+            library=self._library,
+            step_rows=step_rows,
+            only_tile=tile,
         )
 
     def _check(self, subject: Needs | str, tile: ProductTile | None = None) -> None:

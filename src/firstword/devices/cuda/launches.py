@@ -12,7 +12,6 @@ from firstword.devices.cuda.compiler import Kernel
 from firstword.devices.cuda.memory import Buffers, Constants, Pools, rows_at
 from firstword.devices.cuda.stages import (
     GROUP,
-    STEP_ROWS,
     buffer_bytes,
     divide_up,
     is_chain,
@@ -61,16 +60,16 @@ class Launch(NamedTuple):
 Launcher = Callable[[StepShape], Iterator[Launch]]
 
 
-def spare_bytes(graph: Graph) -> int:
+def spare_bytes(graph: Graph, step_rows: int) -> int:
     """The working memory of sampling, attention, DeltaNet and experts, which they use in turn."""
-    sizes = [2 * buffer_bytes(graph.output) if graph.output else 0]
+    sizes = [2 * buffer_bytes(graph.output, step_rows) if graph.output else 0]
     for attention, call in graph.calls_of(Attention):
         dim = attention.cache.head_dim
         sizes.append(4 * PARTIALS * call.output.width // dim * round_up(4 + dim, 4))
     for delta_net, _ in graph.calls_of(DeltaNet):
-        sizes.append(buffer_bytes(_tokens_of(delta_net.recurrence)))
+        sizes.append(buffer_bytes(_tokens_of(delta_net.recurrence), step_rows))
     for _, call in graph.calls_of(ExpertLinear):
-        sizes.append(16 * STEP_ROWS * call.output.fanout)  # the sorted rows, and a tile for each
+        sizes.append(16 * step_rows * call.output.fanout)  # the sorted rows, and a tile for each
     return max(sizes)
 
 
@@ -125,12 +124,14 @@ class Binder:
         raise NotImplementedError(f"The GPU has no kernel for {type(op).__name__}.")
 
     def sampling(self, logits: Value, results: Callable[[], int]) -> Launcher:
+        logit_bytes = buffer_bytes(logits, self._buffers.step_rows)
+
         def launches(shape: StepShape) -> Iterator[Launch]:
             arguments = struct(
                 "Sampling",
                 logits=self._buffers.rows(logits),
                 edited=rows_at(self._buffers.spare, logits),
-                candidates=rows_at(self._buffers.spare + buffer_bytes(logits), logits),
+                candidates=rows_at(self._buffers.spare + logit_bytes, logits),
                 results=results(),
             )
             yield Launch(SAMPLE, (shape.rows, 1), arguments)
@@ -243,7 +244,7 @@ class Binder:
         experts, choices = len(stage[0].matrices), stage[0].output.fanout
         outputs = sum(call.output.width for call in stage)
         arguments.sorted_rows = self._buffers.spare
-        arguments.tiles = self._buffers.spare + 4 * STEP_ROWS * choices
+        arguments.tiles = self._buffers.spare + 4 * self._buffers.step_rows * choices
         sorting = struct(
             "Sorting",
             routes=self._buffers.rows(stage[0].inputs[1]),
@@ -271,7 +272,8 @@ class Binder:
         group = call.output.width // cache.head_dim // cache.kv_heads
 
         def bind(kind: tiles.AttentionKind) -> tuple[tiles.AttentionTile, Kernel, Any]:
-            tile = tiles.attention_tile(cache, group, kind)
+            tile, biases = tiles.attention_tile(cache, group, kind), op.distance_biases
+            tasks = AttentionTasks(kind, group, tile.queries, cache.window, cache.bidirectional)
             arguments = struct(
                 "Attention",
                 queries=self._buffers.rows(call.inputs[0]),
@@ -281,7 +283,9 @@ class Binder:
                 sinks=self._constants.floats(op.sinks),
                 scale=op.scale,
                 soft_cap=op.soft_cap,
-                task_list=self._task_list(AttentionTasks(kind, group, tile.queries, cache.window)),
+                task_list=self._task_list(tasks),
+                distance_biases=self._constants.floats(biases),
+                reach=biases.taps // 2 if biases else 0,
             )
             return tile, tiles.attention_kernel(cache, group, tile, op.soft_cap > 0), arguments
 

@@ -89,9 +89,16 @@ class Buffers:
     """The values of a graph, and `spare_bytes` that any one stage may use as it likes."""
 
     def __init__(
-        self, gpu: Gpu, stages: list[Stage], output: Value | None, spare_bytes: int
+        self,
+        gpu: Gpu,
+        stages: list[Stage],
+        output: Value | None,
+        *,
+        spare_bytes: int,
+        step_rows: int,
     ) -> None:
-        self._offsets, size = place_values(stages, output, buffer_bytes)
+        self.step_rows = step_rows
+        self._offsets, size = place_values(stages, output, buffer_bytes, step_rows)
         self._memory = Memory(gpu, size + spare_bytes)
         self.spare = self._memory.address + size
         # Only what crosses to the host is ever touched. MPI needs it to stay at one address.

@@ -21,7 +21,7 @@ from firstword.devices.cuda.launches import (
 )
 from firstword.devices.cuda.library import KernelLibrary
 from firstword.devices.cuda.memory import Buffers, Constants, Pools
-from firstword.devices.cuda.stages import HEAD_ROWS, STEP_ROWS, into_stages
+from firstword.devices.cuda.stages import HEAD_ROWS, into_stages
 from firstword.devices.cuda.step_data import BodyEncoder, Head, Words
 from firstword.devices.cuda.structs import struct
 from firstword.devices.cuda.tiles import AttentionKind, ProductTile
@@ -70,15 +70,22 @@ class CudaRunner(Runner):
         *,
         gpu: Gpu,
         library: KernelLibrary,
+        step_rows: int,
         only_tile: ProductTile | None = None,
     ) -> None:
         """`graph` must be lowered for the GPU. The self-check gives all products `only_tile`."""
-        super().__init__(groups, STEP_ROWS)
+        super().__init__(groups, step_rows)
         self._gpu, self._library, self._output = gpu, library, graph.output
         # Blocks are copied on a stream of their own, since any thread may ask during a step.
         self._stream, self._side_stream = Stream(gpu), Stream(gpu)
         stages = into_stages(graph, lambda matrix: weights.matrices[matrix].layout)
-        self._buffers = Buffers(gpu, stages, graph.output, spare_bytes(graph))
+        self._buffers = Buffers(
+            gpu,
+            stages,
+            graph.output,
+            spare_bytes=spare_bytes(graph, step_rows),
+            step_rows=step_rows,
+        )
         self._pools = Pools(gpu, graph, groups)
         self._constants = Constants(gpu, self._stream, graph, weights)
         binder = Binder(gpu, self._constants, self._buffers, self._pools, only_tile)
@@ -104,7 +111,7 @@ class CudaRunner(Runner):
             launcher = binder.sampling(graph.output, lambda: growing["results"].address)
             self._sampling.launchers.append((len(self._stages), launcher))
             self._stages.append(("sampling", None))
-        self._encoder = BodyEncoder(graph, groups, binder.task_lists)
+        self._encoder = BodyEncoder(graph, groups, binder.task_lists, step_rows)
 
         self._clocks = Memory(gpu, 8 * len(self._stages))
         self._stream.upload(self._clocks.address, np.zeros(len(self._stages), np.int64))
@@ -116,7 +123,7 @@ class CudaRunner(Runner):
         """Every kernel that some step would launch."""
         found, kinds = {STOP_CLOCK}, get_args(AttentionKind)
         for segment in self._segments():
-            most = HEAD_ROWS if segment.in_head else STEP_ROWS
+            most = HEAD_ROWS if segment.in_head else _power_of_two(self.step_rows)
             for shape in (StepShape(1 << power, kinds) for power in range(most.bit_length())):
                 found |= {each.kernel for _, stage in segment.launchers for each in stage(shape)}
         return found
@@ -175,7 +182,7 @@ class CudaRunner(Runner):
         """Starts the head, and any draws, on the logit rows from `first` on."""
         assert self._output
         rows, draws = plan.logit_rows[first:][:HEAD_ROWS], plan.draws[first:][:HEAD_ROWS]
-        head = Head(rows, draws, self._output.width)
+        head = Head(rows, draws, self._output.width, plan.row_offsets)
         self._reserve("results", 4 * head.result_words)
         self._send("head", head.words)
         self._run_parts(plan, len(rows), True, ())

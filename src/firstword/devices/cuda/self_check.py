@@ -20,6 +20,7 @@ from firstword.graph.layouts import panels_shape
 from firstword.graph.ops.attention import Attention
 from firstword.graph.ops.base import Value
 from firstword.graph.ops.columns import Concatenate, Constant, Repeat
+from firstword.graph.ops.control import Pooling, Select
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import ExpertLinear
 from firstword.graph.ops.routing import Route, SigmoidRoute
@@ -132,7 +133,8 @@ class _Model:
             parts.append(ops.head_linear(x, [self._matrix(8, _WIDTH // 3) for _ in range(3)]))
         for part in parts:
             x = ops.add(x, self._project(ops, part))
-        return self._project(ops, ops.logit_rows(x))
+        is_encoder = any(cache.bidirectional for cache, *_ in needs.attention)
+        return self._project(ops, ops.apply(Pooling("mean") if is_encoder else Select(), x))
 
     def long_product(self, ops: Ops) -> Value:
         x = ops.embed(self._matrix(16, _LONG_PRODUCT_COLUMNS))
@@ -142,12 +144,13 @@ class _Model:
         stored = self._project(ops, x, cache.head_dim)
         ops.store_kv(stored, stored, cache)
         queries = self._project(ops, x, heads * cache.head_dim)
-        return ops.attend(queries, cache, 0.01, soft_cap, sinks=self._vector(heads))
+        biases = self._filter(heads, taps=2 * _CHUNKS[-1].stop + 1) if cache.bidirectional else None
+        return ops.attend(queries, cache, 0.01, soft_cap, self._vector(heads), biases)
 
-    def _filter(self, channels: int) -> Filter:
-        taps = Filter(f"filter {len(self.weights.vectors)}", channels, taps=4)
-        self.weights.vectors[taps] = self._floats(taps.rows, taps.taps)
-        return taps
+    def _filter(self, channels: int, taps: int = 4) -> Filter:
+        weights = Filter(f"filter {len(self.weights.vectors)}", channels, taps=taps)
+        self.weights.vectors[weights] = self._floats(channels, taps)
+        return weights
 
     def _scan(self, ops: Ops, x: Value, head_dim: int, state_dim: int) -> Value:
         one, sizes = self._vector(1), {"head_dim": head_dim, "state_dim": state_dim}

@@ -144,5 +144,5 @@ def row_bytes(value: Value) -> int:
     return round_up(4 * value.width, SLICE_BYTES)
 
 
-def buffer_bytes(value: Value) -> int:
-    return (HEAD_ROWS if value.in_head else STEP_ROWS * value.fanout) * row_bytes(value)
+def buffer_bytes(value: Value, step_rows: int) -> int:
+    return (HEAD_ROWS if value.in_head else step_rows * value.fanout) * row_bytes(value)

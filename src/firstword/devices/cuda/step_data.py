@@ -4,6 +4,7 @@ The kernels take every count and block table from here, so one captured graph se
 """
 
 import struct
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from firstword.devices.cuda.stages import STEP_ROWS
 from firstword.devices.cuda.structs import capacity, packer
 from firstword.devices.cuda.tiles import SPAN_TOKENS, AttentionKind
 from firstword.graph.graph import Graph
-from firstword.graph.ops.rows import Embed
+from firstword.graph.ops.attention import Attention
+from firstword.graph.ops.rows import Embed, EmbedIndex
 from firstword.step import CacheGroup, Draw, LogitEdits, Sample, StepPlan, blocks_for
 
 Words = NDArray[np.int32]
@@ -43,6 +44,7 @@ class AttentionTasks(NamedTuple):
     group: int  # the query heads of a KV head
     tile_queries: int
     window: int
+    bidirectional: bool
 
 
 TaskList = AttentionTasks | None  # None has a task for each sequence
@@ -61,18 +63,32 @@ def _require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
+def _limit(graph: Graph, index: EmbedIndex) -> int:
+    """The first value of an index that one of the graph's tables has no entry for."""
+    sizes = [op.table.rows for op, _ in graph.calls_of(Embed) if op.index == index]
+    if index == "position":
+        biases = filter(None, (op.distance_biases for op, _ in graph.calls_of(Attention)))
+        sizes += [each.taps // 2 + 1 for each in biases]
+    return min(sizes, default=1 << 31)
+
+
 class BodyEncoder:
-    def __init__(self, graph: Graph, groups: Sequence[CacheGroup], lists: list[TaskList]) -> None:
-        self._groups, self._lists = groups, lists
-        tables = [(op.by_position, op.table.rows) for op, _ in graph.calls_of(Embed)]
-        self._tokens = min((rows for by, rows in tables if not by), default=1 << 31)
-        self._positions = min((rows for by, rows in tables if by), default=_MOST_POSITIONS)
+    def __init__(
+        self, graph: Graph, groups: Sequence[CacheGroup], lists: list[TaskList], step_rows: int
+    ) -> None:
+        self._groups, self._lists, self._step_rows = groups, lists, step_rows
+        self._tokens, self._token_types = _limit(graph, "token"), _limit(graph, "token_type")
+        self._positions = min(_limit(graph, "position"), _MOST_POSITIONS)
+        # MergeSpans knows only causal attention, and an encoder's step has blocks enough.
+        is_encoder = any(tasks and tasks.bidirectional for tasks in lists)
+        self._split_chunk_rows = 0 if is_encoder else _SPLIT_CHUNK_ROWS
 
     def encode(self, plan: StepPlan) -> Body:
         """The GPU is idle while this runs, so whatever can be is checked for all rows at once."""
         tokens, positions, offsets = plan.tokens, plan.positions, plan.row_offsets
         self._check(plan)
         rows = len(tokens)
+        types = plan.token_types or [0] * rows
         ends = [positions[end - 1] + 1 for end in offsets[1:]]
         lengths = [blocks_for(end) + 1 for end in ends]  # a state's table needs two entries
         tables = self._tables(plan, lengths)
@@ -83,13 +99,14 @@ class BodyEncoder:
         group_words = sum(lengths)
         for (first, end), stop, length in zip(pairwise(offsets), ends, lengths, strict=True):
             count, spans = end - first, (stop - 1) // SPAN_TOKENS + 1
-            has_room = count <= _SPLIT_CHUNK_ROWS and partials + count * spans <= PARTIALS
+            has_room = count <= self._split_chunk_rows and partials + count * spans <= PARTIALS
             is_split = has_room and spans > 1
             for row in range(first, end):
                 if (position := positions[row]) != stop - end + row:
                     raise ValueError("a sequence's positions are not consecutive")
                 first_partial = partials if is_split else -1
                 records += tokens[row], position, at, group_words, first_partial, first
+                records += types[row], stop
                 partials += spans * is_split
             is_short = count <= _SHORT_CHUNK_ROWS
             (short if is_short else long).append((first, end, stop - count, is_split))
@@ -118,10 +135,12 @@ class BodyEncoder:
     def _check(self, plan: StepPlan) -> None:
         tokens, positions, offsets = plan.tokens, plan.positions, list(plan.row_offsets)
         rows = len(tokens)
-        _require(0 < rows <= STEP_ROWS, "the step has no rows or too many")
+        _require(0 < rows <= self._step_rows, "the step has no rows or too many")
         _require(len(positions) == rows, "each token needs a position")
         _require(_all_below(tokens, self._tokens), "a token is out of range")
         _require(_all_below(positions, self._positions), "a position is out of range")
+        _require(len(plan.token_types) in (0, rows), "each token needs a type")
+        _require(_all_below(plan.token_types, self._token_types), "a token type is out of range")
         _require(_all_below(plan.logit_rows, rows), "a logit row is out of range")
         _require(offsets[:1] + offsets[-1:] == [0, rows], "the offsets do not cover the step")
         _require(offsets == sorted(set(offsets)), "a sequence has no rows")
@@ -153,14 +172,17 @@ def _sequence_tasks(plan: StepPlan) -> list[int]:
 
 
 def _attention_tasks(wanted: AttentionTasks, chunks: list[_Chunk]) -> list[int]:
-    _, group, tile_queries, window = wanted
+    _, group, tile_queries, window, bidirectional = wanted
     words: list[int] = []
     for first_row, end_row, position, is_split in chunks:
         start, end, offset = first_row * group, end_row * group, position - first_row
         while end > start:  # the last queries see the most, so they go first
             first = end - 1 - (end - 1 - start) % tile_queries
             hidden = max(0, first // group + offset + 1 - window) if window else 0
-            spans = hidden // SPAN_TOKENS, ((end - 1) // group + offset) // SPAN_TOKENS + 1
+            last_row = (end - 1) // group  # the last that any of these queries sees
+            if bidirectional:
+                last_row = min(end_row, last_row + (window or end_row)) - 1
+            spans = hidden // SPAN_TOKENS, (last_row + offset) // SPAN_TOKENS + 1
             if is_split:
                 for span in range(*spans):
                     words += first, end, span, span + 1
@@ -173,7 +195,9 @@ def _attention_tasks(wanted: AttentionTasks, chunks: list[_Chunk]) -> list[int]:
 class Head:
     """One slice of a step's logit rows, with their draws."""
 
-    def __init__(self, rows: Sequence[int], draws: Sequence[Draw], width: int) -> None:
+    def __init__(
+        self, rows: Sequence[int], draws: Sequence[Draw], width: int, row_offsets: Sequence[int]
+    ) -> None:
         data = bytearray(4 * _HEADER_WORDS + _DRAW.size * len(rows))
         struct.pack_into("i", data, 0, len(rows))
         self._starts = [0]  # of each draw's result
@@ -191,7 +215,7 @@ class Head:
                 -1 if wanted is None else min(wanted, size),
                 -1 if given is None else given,
                 _add_edits(data, edits, size) if edits else 0,
-                0,
+                row_offsets[bisect_right(row_offsets, row)],
             )
             self._starts.append(self._starts[-1] + 3 + 2 * min(wanted or 0, size))
         self.words: Words = np.frombuffer(data, np.int32)

@@ -176,6 +176,7 @@ def attention_kernel(
         is_sparse=int(tile.is_sparse),
         is_latent=int(cache.is_latent),
         is_capped=int(is_capped),
+        is_bidirectional=int(cache.bidirectional),
     )
 
 

@@ -10,7 +10,7 @@ from firstword.arrays import Floats
 from firstword.graph.caches import KVCache
 from firstword.graph.ops.base import CacheOp, ReferenceStep
 from firstword.graph.ops.split_rules import ByKVHead, SplitRule
-from firstword.graph.weights import Vector
+from firstword.graph.weights import Filter, Vector
 from firstword.step import BLOCK_TOKENS
 
 # The positive Lloyd-Max levels for a standard Gaussian.
@@ -62,15 +62,19 @@ class StoreKV(KVOp):
 
 @dataclass(frozen=True)
 class Attention(KVOp):
-    """Each row's queries attend causally to the stored keys and values of its sequence."""
+    """Each row's queries attend to the stored keys and values of its sequence."""
 
     scale: float  # on the scores
     soft_cap: float = 0  # on the scaled scores; 0 for none
     sinks: Vector | None = None  # each query head's softmax has this score too, with no value
+    # Bidirectional attention may add these to each head's scores, by the distance from the query
+    # to the key. The middle one is for a distance of 0.
+    distance_biases: Filter | None = None
 
     def for_columns(self, columns: range) -> Self:
         heads = range(columns.start // self.cache.head_dim, columns.stop // self.cache.head_dim)
-        return replace(self, sinks=self.sinks and self.sinks.part(heads))
+        biases = self.distance_biases and self.distance_biases.part(heads)
+        return replace(self, sinks=self.sinks and self.sinks.part(heads), distance_biases=biases)
 
     def reference(self, step: ReferenceStep, queries: Floats) -> Floats:
         cache, out = self.cache, np.empty_like(queries)
@@ -87,7 +91,11 @@ class Attention(KVOp):
             if self.soft_cap:
                 scores = np.tanh(scores / self.soft_cap) * self.soft_cap
             ages = positions[:, None] - seen
-            scores[..., (ages < 0) | (ages >= window)] = -np.inf
+            if self.distance_biases:
+                biases = step.weights[self.distance_biases]
+                scores += biases[:, biases.shape[1] // 2 - ages].reshape(scores.shape)
+            is_too_early = False if cache.bidirectional else ages < 0
+            scores[..., is_too_early | (abs(ages) >= window)] = -np.inf
             sinks = step.weights[self.sinks] if self.sinks else None
             mixed = attention_weights(scores, sinks) @ values
             out[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1)

@@ -1,7 +1,9 @@
-"""The operations that steer a step and compute nothing: choosing logit rows, and calling Python."""
+"""The operations that steer a step: going from tokens to logit rows, and calling Python."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from firstword.step import StepPlan
 
 # It gets the step's plan, the step's rows of the inputs, and the output to fill.
 HostFunction = Callable[[StepPlan, Sequence[Floats], Floats], None]
+PoolingMode = Literal["mean", "max", "mean_sqrt_len_tokens"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,22 @@ class Select(Op):
 
     def reference(self, step: ReferenceStep, x: Floats) -> Floats:
         return x[list(step.plan.logit_rows)]
+
+
+@dataclass(frozen=True)
+class Pooling(Select):
+    """Starts the head with one row that sums up the rows from a logit row to its sequence's end."""
+
+    mode: PoolingMode
+
+    def reference(self, step: ReferenceStep, x: Floats) -> Floats:
+        offsets = step.plan.row_offsets
+        pooled = np.empty((len(step.plan.logit_rows), x.shape[1]), np.float32)
+        for first, out in zip(step.plan.logit_rows, pooled, strict=True):
+            rows = x[first : offsets[bisect_right(offsets, first)]]
+            divisor = len(rows) if self.mode == "mean" else len(rows) ** 0.5
+            out[:] = rows.max(axis=0) if self.mode == "max" else rows.sum(axis=0) / divisor
+        return pooled
 
 
 @dataclass(frozen=True)

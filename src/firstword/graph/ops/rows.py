@@ -12,6 +12,7 @@ from firstword.graph.ops.split_rules import ByColumn, ByHead, SplitRule
 from firstword.graph.weights import Matrix, Vector
 
 Activation = Literal["silu", "gelu_tanh", "gelu", "sigmoid", "relu", "relu2", "identity"]
+EmbedIndex = Literal["token", "position", "token_type"]
 
 
 def sigmoid(x: Floats) -> Floats:
@@ -21,17 +22,19 @@ def sigmoid(x: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Embed(RowOp):
-    """Looks up the table's row for each token, or for each position."""
+    """Looks up the table's row for each token, by its id, its position or its type."""
 
     table: Matrix
-    by_position: bool = False
+    index: EmbedIndex = "token"
 
     def output_width(self, *widths: int) -> int:
         return self.table.columns
 
     def reference(self, step: ReferenceStep) -> Floats:
-        indices = step.plan.positions if self.by_position else step.plan.tokens
-        return step.weights[self.table][list(indices)]
+        plan = step.plan
+        types = plan.token_types or [0] * len(plan.tokens)
+        indices = {"token": plan.tokens, "position": plan.positions, "token_type": types}
+        return step.weights[self.table][list(indices[self.index])]
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ enum class Layout { f32, f16, bf16, q8, q6k, q5, q4, q4_offset, q4k,
 // clang-format on
 enum class KVFormat { f16, q8, turbo4, turbo3 };
 enum class Activation { silu, gelu_tanh, gelu, sigmoid, relu, relu2, identity };
+enum class EmbedIndex { token, position, token_type };
+enum class PoolingMode { mean, max, mean_sqrt_len_tokens };
 
 // A product takes its input in slices: 32 floats, or the codes of four groups. A quantized row is
 // all of its slices, and then their factors: four scales and four times scale * sum(codes).
@@ -61,6 +63,7 @@ struct StepRow {
   int tables_at, group_stride;  // the sequence's block table, and those of later cache groups
   int first_partial;            // of its spans' results in attention, or -1 if it has none
   int first_row;                // of its sequence
+  int token_type, length;       // the length counts its sequence's positions up to this step's end
 };
 
 // Some queries against some spans. With g query heads to a KV head, query i is head i % g of row
@@ -79,7 +82,7 @@ struct Draw {
   int top_k, vocab_size;
   int top_logprobs, given_token;  // -1 for none
   int edits_at;                   // 0 for none
-  int padding;
+  int end_row;                    // of the body: where the rows of its sequence end
 };
 
 // Each list of ids is followed by its floats, if it has any.
@@ -101,7 +104,7 @@ struct Launch {
 
 struct Embed {
   Matrix table;
-  int by_position;
+  EmbedIndex index;
   Rows out;
 };
 
@@ -211,6 +214,11 @@ struct Select {
   Rows x, out;
 };
 
+struct Pooling {
+  Rows x, out;
+  PoolingMode mode;
+};
+
 struct Combine {
   Rows x, routes, out;
 };
@@ -275,8 +283,9 @@ struct Attention {
   Pages cache;
   float* partials;
   const float* sinks;
+  const float* distance_biases;  // [head][reach + key's position - query's position], or null
   float scale, soft_cap;
-  int task_list;
+  int task_list, reach;
 };
 
 // A recurrent layer's part of the states, and the list that has a task for each sequence.

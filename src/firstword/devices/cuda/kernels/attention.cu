@@ -1,4 +1,4 @@
-// Causal attention over the paged KV cache, in fp32 and in the CPU's order of arithmetic.
+// Attention over the paged KV cache, in fp32 and in the CPU's order of arithmetic.
 //
 // A block takes a task's queries against one KV head, a span at a time. The span's keys and then
 // its values stream through a ring of chunks in shared memory, still in their format. A thread has
@@ -11,7 +11,7 @@ namespace firstword::cuda {
 
 constexpr KVFormat kKeys = KVFormat::KEY_FORMAT, kValues = KVFormat::VALUE_FORMAT;
 constexpr int kDim = HEAD_DIM, kPaddedDim = round_up(kDim, kLanes);
-constexpr bool kLatent = IS_LATENT, kCapped = IS_CAPPED;
+constexpr bool kLatent = IS_LATENT, kCapped = IS_CAPPED, kBidirectional = IS_BIDIRECTIONAL;
 constexpr int kSpanBlocks = kSpanTokens / kLanes;
 
 constexpr int kSharing = SHARING_THREADS;  // these threads have the same queries
@@ -37,7 +37,7 @@ struct Shared {
   const uint8_t* pages[kSpanBlocks];                // null if no query sees the block
   Levels levels;
   Softmax softmax[kQueries];
-  int positions[kQueries];  // queries past the task's end repeat its last
+  int positions[kQueries];                       // queries past the task's end repeat its last
   float weighed[kLatent ? kQueries * kDim : 1];  // a span's outputs, on their way to their threads
 };
 
@@ -45,9 +45,12 @@ struct Shared {
 struct Seen {
   int begin, end;
 
-  FW_INLINE Seen(int window, int position, int span)
-      : begin(max(0, first_seen(window, position) - span * kSpanTokens)),
-        end(min(kSpanTokens, position + 1 - span * kSpanTokens)) {}
+  FW_INLINE Seen(int window, int position, int length, int span) {
+    int stop = position + 1;
+    if (kBidirectional) stop = window ? min(length, position + window) : length;
+    begin = max(0, first_seen(window, position) - span * kSpanTokens);
+    end = min(kSpanTokens, stop - span * kSpanTokens);
+  }
   FW_INLINE bool has(int position) const { return begin <= position && position < end; }
 };
 
@@ -63,10 +66,11 @@ struct Span {
   const Attention& op;
   Shared& shared;
   int number, first_block, end_block;
+  int length;  // of the sequence
   bool works;  // whether any of this thread's queries belongs to the task
 
   FW_INLINE Seen seen(int query) const {
-    return {op.cache.window, shared.positions[query], number};
+    return {op.cache.window, shared.positions[query], length, number};
   }
 
   FW_INLINE void copy(int chunk) const {
@@ -155,13 +159,18 @@ struct Span {
   }
 
   // A half-warp turns one query's scores into weights. A compressed value's scale is folded in.
-  FW_INLINE void soften(int query) const {
+  FW_INLINE void soften(int query, int head) const {
     const Seen visible = seen(query);
     const int lane = thread() % kLanes;
     float* own = shared.scores[query] + lane;
     float scores[kSpanBlocks], top = -kInfinity, total = 0;
     FW_UNROLL for (int b = 0; b < kSpanBlocks; ++b) {
       scores[b] = visible.has(b * kLanes + lane) ? own[b * kLanes] : -kInfinity;
+      if (kBidirectional && op.distance_biases && visible.has(b * kLanes + lane)) {
+        const int distance = number * kSpanTokens + b * kLanes + lane - shared.positions[query];
+        const float bias = op.distance_biases[head * (2 * op.reach + 1) + op.reach + distance];
+        scores[b] = fma(bias, 1.44269504f, scores[b]);
+      }
       top = fmaxf(top, scores[b]);
     }
     top = max_of(top);
@@ -274,7 +283,8 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
   const auto head_at = [&](int query) -> int {
     return kv_head * group + (task.first_query + query) % group;
   };
-  const int last_position = record.position + row_at(count - 1) - first_row;
+  const int window = op.cache.window,
+            last_position = record.position + row_at(count - 1) - first_row;
 
   Outputs outputs = {};
   Softmax softmax[kOwnQueries] = {};
@@ -282,8 +292,9 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
     const Span span{op,
                     shared,
                     number,
-                    Seen(op.cache.window, record.position, number).begin / kLanes,
-                    divide_up(Seen(op.cache.window, last_position, number).end, kLanes),
+                    Seen(window, record.position, record.length, number).begin / kLanes,
+                    divide_up(Seen(window, last_position, record.length, number).end, kLanes),
+                    record.length,
                     first_own_query() < count};
     __syncthreads();
     if (const int b = thread(); b < kSpanBlocks) {
@@ -320,7 +331,7 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
     __syncthreads();
 #pragma unroll 1
     for (int query = thread() / kLanes; query < count; query += THREADS / kLanes)
-      span.soften(query);
+      span.soften(query, head_at(query));
     Outputs sums = {};
     span.weigh(sums);
 
@@ -336,7 +347,7 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
           if (first_own_dim() + d < kDim)
             partial[kPartialHeader + first_own_dim() + d] = sums[q][d];
         }
-      } else if (number == first_seen(op.cache.window, shared.positions[query]) / kSpanTokens) {
+      } else if (number == first_seen(window, shared.positions[query]) / kSpanTokens) {
         softmax[q] = shared.softmax[query];
         FW_UNROLL for (int d = 0; d < kOwnDims; ++d) outputs[q][d] = sums[q][d];
       } else {

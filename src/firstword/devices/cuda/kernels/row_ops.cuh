@@ -81,7 +81,9 @@ struct Piece : Row {
 FW_INLINE float* shared_floats() { return reinterpret_cast<float*>(shared_memory()); }
 
 FW_INLINE void run(const Embed& op, const auto& piece) {
-  const int index = op.by_position ? piece.record.position : piece.record.token;
+  const int index = op.index == EmbedIndex::token      ? piece.record.token
+                    : op.index == EmbedIndex::position ? piece.record.position
+                                                       : piece.record.token_type;
   float* out = row_of(op.out, piece.row);
   piece.each_column(op.out.width, [&](int i) { out[i] = weight_at(op.table, index, i); });
 }
@@ -91,13 +93,11 @@ FW_INLINE void run(const Constant& op, const auto& piece) {
 }
 
 FW_INLINE void run(const Add& op, const auto& piece) {
-  piece.map(
-      op.out, [](float a, float b) { return a + b; }, op.a, op.b);
+  piece.map(op.out, [](float a, float b) { return a + b; }, op.a, op.b);
 }
 
 FW_INLINE void run(const Scale& op, const auto& piece) {
-  piece.map(
-      op.out, [&](float x) { return x * op.gain; }, op.x);
+  piece.map(op.out, [&](float x) { return x * op.gain; }, op.x);
 }
 
 FW_INLINE void run(const SoftCap& op, const auto& piece) {
@@ -199,12 +199,10 @@ FW_INLINE float activated(Activation function, float x) {
 
 FW_INLINE void run(const Activate& op, const auto& piece) {
   if (!op.factor.data) {
-    piece.map(
-        op.out, [&](float x) { return activated(op.function, x); }, op.x);
+    piece.map(op.out, [&](float x) { return activated(op.function, x); }, op.x);
   } else if (op.x.width == 1) {
     const float gate = activated(op.function, *row_of(op.x, piece.row));
-    piece.map(
-        op.out, [&](float factor) { return gate * factor; }, op.factor);
+    piece.map(op.out, [&](float factor) { return gate * factor; }, op.factor);
   } else {
     const auto gated = [&](float x, float factor) { return activated(op.function, x) * factor; };
     piece.map(op.out, gated, op.x, op.factor);
@@ -300,8 +298,22 @@ FW_INLINE void run(const Quantize& op, const auto& piece) {
 
 FW_INLINE void run(const Select& op, const auto& piece) {
   const Rows chosen{row_of(op.x, record_of<Draw>(piece.step, piece.row).row), op.x.width, 0};
-  piece.map(
-      op.out, [](float x) { return x; }, chosen);
+  piece.map(op.out, [](float x) { return x; }, chosen);
+}
+
+FW_INLINE void run(const Pooling& op, const auto& piece) {
+  const Draw& rows = record_of<Draw>(piece.step, piece.row);
+  const auto tokens = static_cast<float>(rows.end_row - rows.row);
+  const bool takes_max = op.mode == PoolingMode::max;
+  const float divisor = takes_max ? 1 : op.mode == PoolingMode::mean ? tokens : sqrtf(tokens);
+  piece.each_column(op.out.width, [&](int i) {
+    float pooled = row_of(op.x, rows.row)[i];
+    for (int other = rows.row + 1; other < rows.end_row; ++other) {
+      const float x = row_of(op.x, other)[i];
+      pooled = takes_max ? (x > pooled ? x : pooled) : pooled + x;
+    }
+    row_of(op.out, piece.row)[i] = pooled / divisor;
+  });
 }
 
 FW_INLINE void run(const StoreKV& op, const auto& piece) {
@@ -362,9 +374,7 @@ FW_INLINE void merge_spans(const MergeSpans& op, const auto& piece) {
 
 // Finishes attention for a row whose spans several blocks took. Other rows are finished already.
 FW_INLINE void run(const MergeSpans& op, const auto& piece) {
-  if (piece.record.first_partial < 0)
-    return piece.map(
-        op.out, [](float x) { return x; }, op.x);
+  if (piece.record.first_partial < 0) return piece.map(op.out, [](float x) { return x; }, op.x);
   piece.kWholeGroups || op.head_dim % 4 == 0 ? merge_spans<4>(op, piece)
                                              : merge_spans<1>(op, piece);
 }
