@@ -15,3 +15,15 @@ for repo, others in {
 }.items():
     for name in FILES + others:
         hf_hub_download(repo, name)
+
+PIPELINE = ["modules.json", "sentence_bert_config.json", "1_Pooling/config.json"]
+for repo, others in {
+    "sentence-transformers/all-MiniLM-L6-v2": [*PIPELINE, "vocab.txt"],
+    "sentence-transformers/all-mpnet-base-v2": PIPELINE,
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": PIPELINE,
+    "intfloat/e5-small-v2": PIPELINE,
+    "FacebookAI/xlm-roberta-base": [],
+    "cross-encoder/ms-marco-MiniLM-L6-v2": [],
+}.items():
+    for name in FILES + others:
+        hf_hub_download(repo, name)

@@ -4,7 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from firstword.errors import EngineError, FirstwordError, ModelError, OptionError, RequestError
-from firstword.request import Logprob, Piece, Result, SamplingParams, Timings, ToolCall
+from firstword.request import (
+    Logprob,
+    Piece,
+    RerankResult,
+    Result,
+    SamplingParams,
+    Timings,
+    ToolCall,
+)
 
 if TYPE_CHECKING:
     from firstword.async_llm import AsyncLLM
@@ -21,6 +29,7 @@ __all__ = [
     "OptionError",
     "Piece",
     "RequestError",
+    "RerankResult",
     "Result",
     "SamplingParams",
     "Timings",

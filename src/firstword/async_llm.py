@@ -2,14 +2,18 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from functools import partial
 from typing import Self
 
-from firstword.request import Piece, Result, SamplingParams
+from firstword.arrays import Floats
+from firstword.request import Piece, RerankResult, Result, SamplingParams
+from firstword.service.budget import Account
+from firstword.service.opening import generating, open_service
 from firstword.service.preparation import Params, one_chat
-from firstword.service.service import Service
+from firstword.service.ranking import best_first, check_top_n
 from firstword.text.messages import Message
-from firstword.text.prompts import Prompt
+from firstword.text.prompts import Prompt, listed
 
 
 class AsyncLLM:
@@ -19,7 +23,11 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: object) -> None:
-        self._service = Service(os.fspath(model), options)
+        self._service = open_service(os.fspath(model), options)
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self._service.setup.fingerprint)
 
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None
@@ -34,9 +42,38 @@ class AsyncLLM:
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Piece, None]:
-        with await self._service.submit_async(prompt, params, streamed=True) as pieces:
+        with await generating(self._service).submit_async(prompt, params, streamed=True) as pieces:
             async for piece in pieces:
                 yield piece
+
+    async def embed(
+        self,
+        texts: str | Iterable[str] | Iterable[Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Floats:
+        account = Account()
+        start = partial(
+            self._service.embed,
+            listed(texts),
+            prompt_name=prompt_name,
+            dimensions=dimensions,
+            truncate=truncate,
+            account=account,
+        )
+        vectors, _ = await self._service.encode_async(start, account)
+        return vectors
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], top_n: int | None = None
+    ) -> list[RerankResult]:
+        check_top_n(top_n)
+        account = Account()
+        start = partial(self._service.rerank, query, listed(documents), account=account)
+        scores, _ = await self._service.encode_async(start, account)
+        return best_first(scores, top_n)
 
     def close(self) -> None:
         self._service.close()
@@ -54,5 +91,5 @@ class AsyncLLM:
         self.close()
 
     async def _results(self, prompts: object, params: Params) -> list[Result]:
-        submission = await self._service.submit_async(prompts, params)
+        submission = await generating(self._service).submit_async(prompts, params)
         return await submission.results_async()

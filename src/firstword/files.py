@@ -48,13 +48,17 @@ def refuse_placeholder(path: Path, start: bytes) -> None:
         )
 
 
-def read_model_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     text = read_text(path, ModelError)
     refuse_placeholder(path, text[:64].encode())
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as cause:
         raise ModelError(f"{path} is not valid JSON: {cause}.") from None
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    value = read_json(path)
     if not isinstance(value, dict):
         raise ModelError(f"{path} must hold a JSON object.")
     return value

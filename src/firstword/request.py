@@ -243,6 +243,14 @@ class Result:
     stop_string: str | None = None  # the one of `stop` that ended the answer
 
 
+@dataclass(frozen=True, slots=True)
+class RerankResult:
+    """A document's place in the list that was given, and how well it fits the query."""
+
+    index: int
+    score: float
+
+
 class Piece(str):
     """Streamed text, possibly empty, with the tokens made since the piece before.
 

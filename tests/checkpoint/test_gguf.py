@@ -11,10 +11,10 @@ from firstword.checkpoint.gguf.blocks import KEPT
 from firstword.checkpoint.gguf.families import FAMILIES
 from firstword.checkpoint.gguf.settings import GGUFContents
 from firstword.checkpoint.locate import locate
+from firstword.checkpoint.settings import Settings
 from firstword.config import EngineOptions
 from firstword.devices.cpu.isa import runnable_isas
 from firstword.models import build_model
-from firstword.models.settings import Settings
 from firstword.worker.weights import WeightLoader
 from support.checkpoints import SMOL, save_tiny
 from support.gguf_files import Type, convert, random_blocks

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from firstword.checkpoint.gguf.blocks import KEPT
+from firstword.checkpoint.settings import Settings
 from firstword.devices.cpu.device import CpuDevice, ThreadPool
 from firstword.devices.reference import ReferenceDevice
 from firstword.graph.caches import cache_groups
@@ -14,7 +15,6 @@ from firstword.graph.packed import PackedMatrix, Weights
 from firstword.graph.tracer import trace
 from firstword.graph.weights import Filter, Matrix, Vector
 from firstword.models import build_model
-from firstword.models.settings import Settings
 from firstword.step import BLOCK_TOKENS
 from support.checkpoints import FAMILIES, VOCAB
 from support.gguf_files import random_blocks

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import tokenizers
 
+from firstword.checkpoint.pipeline import Pipeline
 from firstword.checkpoint.tensors import StoredTensor
 
 
@@ -31,6 +32,9 @@ class Checkpoint(Protocol):
         """The model's settings in the files' own words, which no release of ours can change."""
 
     def generation_config(self) -> dict[str, Any]: ...
+
+    def pipeline(self) -> Pipeline | None:
+        """Says how the model embeds or reranks. It is None if the model only generates text."""
 
     def vocabulary(self) -> Vocabulary: ...
 

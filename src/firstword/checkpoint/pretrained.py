@@ -1,19 +1,21 @@
 """Reads a model in the format that transformers saves: JSON files beside safetensors."""
 
-import json
 import logging
-import re
+from functools import cached_property
 from typing import Any
 
 import tokenizers
 
 from firstword.checkpoint.bpe import start_with_bos
 from firstword.checkpoint.checkpoint import Vocabulary
+from firstword.checkpoint.pipeline import Pipeline
 from firstword.checkpoint.quantized import join_scales
 from firstword.checkpoint.safetensors import read_safetensors
+from firstword.checkpoint.sentence_transformers import dense_tensors, read_pipeline
 from firstword.checkpoint.source import Source
 from firstword.checkpoint.tekken import TEKKEN_ROLES, read_tekken
 from firstword.checkpoint.tensors import StoredTensor
+from firstword.checkpoint.wordpiece import with_separators, word_piece
 from firstword.errors import ModelError
 from firstword.files import read_model_json, read_text, refuse_placeholder
 
@@ -49,13 +51,21 @@ class Pretrained:
     def generation_config(self) -> dict[str, Any]:
         return self._source.optional_json("generation_config.json")
 
+    def pipeline(self) -> Pipeline | None:
+        return self._pipeline
+
+    @cached_property
+    def _pipeline(self) -> Pipeline | None:
+        return read_pipeline(self._source, self.config())
+
     def listed_tensors(self) -> None:
         return None
 
     def tensors(self) -> dict[str, StoredTensor]:
         if _ADAPTER in self._source.filenames():
             log.warning("%s also holds an adapter, which is not applied. %s", self.name, _MERGE)
-        return join_scales(read_safetensors(self._source), self.config(), self.name)
+        tensors = join_scales(read_safetensors(self._source), self.config(), self.name)
+        return tensors | dense_tensors(self._source, self._pipeline) if self._pipeline else tensors
 
     def vocabulary(self) -> Vocabulary:
         config = self._source.optional_json("tokenizer_config.json")
@@ -70,6 +80,8 @@ class Pretrained:
         names = self._source.filenames()
         if "tokenizer.json" not in names and "tekken.json" in names:
             backend, named = read_tekken(self._source.get("tekken.json")), TEKKEN_ROLES | named
+        elif "tokenizer.json" not in names and "vocab.txt" in names:
+            backend = self._word_piece(config, named)
         else:
             backend = self._tokenizer()
         # Gemma 4 needs BOS, although some of its tokenizers leave that to the chat template.
@@ -86,15 +98,28 @@ class Pretrained:
         text = read_text(path, ModelError)
         refuse_placeholder(path, text[:64].encode())
         try:
-            backend = tokenizers.Tokenizer.from_str(text)
+            return tokenizers.Tokenizer.from_str(text)
         except Exception as cause:  # the library raises nothing more specific
             raise ModelError(f"{path} is not a valid tokenizer: {cause}.") from None
-        decoder = backend.decoder.__getstate__().decode() if backend.decoder else "{}"
-        if not re.search("ByteLevel|Metaspace|\u2581", decoder):
-            raise ModelError(
-                f"{path} has the decoder {json.loads(decoder).get('type')!r}. "
-                "Only byte-level BPE and SentencePiece are supported."
-            )
+
+    def _word_piece(self, config: dict[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer:
+        """Older BERT models have only a list of their tokens."""
+        path, kind = self._source.get("vocab.txt"), config.get("tokenizer_class") or "BertTokenizer"
+        if kind.removesuffix("Fast") not in ("BertTokenizer", "DistilBertTokenizer"):
+            return self._tokenizer()  # it names the file that is missing
+        tokens = read_text(path, ModelError).removesuffix("\n").split("\n")
+        roles = {r: named.get(f"{r}_token", f"[{r.upper()}]") for r in _TOKEN_ROLES[2:]}
+        if missing := [roles[r] for r in ("unk", "cls", "sep") if roles[r] not in tokens]:
+            raise ModelError(f"{path} lacks the token {missing[0]}. Download it again.")
+        backend = word_piece(
+            tokens,
+            unknown=roles["unk"],
+            lowercase=bool(config.get("do_lower_case", True)),
+            strip_accents=config.get("strip_accents"),
+            splits_chinese=bool(config.get("tokenize_chinese_chars", True)),
+        )
+        backend.add_special_tokens([token for token in roles.values() if token in tokens])
+        with_separators(backend, first=roles["cls"], separator=roles["sep"])
         return backend
 
     def _chat_template(self, config: dict[str, Any]) -> str | None:

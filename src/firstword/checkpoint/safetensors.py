@@ -39,7 +39,7 @@ def read_safetensors(source: Source) -> dict[str, StoredTensor]:
         remedy = "Consolidated weights are not read: give the transformers version or a GGUF file."
     if any(map(_is_shard, names)):
         remedy = f"Its shards need {_INDEX}: download that too."
-    return by_name(_read_header(source.get(_SINGLE, remedy)))
+    return by_name(read_header(source.get(_SINGLE, remedy)))
 
 
 def _is_shard(filename: str) -> bool:
@@ -56,13 +56,13 @@ def _read_shards(source: Source) -> dict[str, StoredTensor]:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise ModelError(f"{index} names a shard outside the model's folder: {name!r}.")
     paths = {name: source.get(name, "Download every shard.") for name in shards}
-    tensors = [tensor for path in paths.values() for tensor in _read_header(path)]
+    tensors = [tensor for path in paths.values() for tensor in read_header(path)]
     # A tool that replaces a tensor may leave the old copy in another shard, so the index decides.
     indexed = {t.name: t for t in tensors if t.path == paths.get(shard_of.get(t.name, ""))}
     return by_name(tensor for tensor in tensors if indexed.get(tensor.name, tensor) is tensor)
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def read_header(path: Path) -> list[StoredTensor]:
     """Lists the tensors of one file with their byte offsets.
 
     The safetensors library only validates the header. We read the data ourselves, because the

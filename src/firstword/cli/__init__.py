@@ -16,6 +16,7 @@ import typer
 from firstword import __version__
 from firstword.cli.bench import bench
 from firstword.cli.cache import cache
+from firstword.cli.embed import embed
 from firstword.cli.eval import evaluate
 from firstword.cli.explain import explain
 from firstword.cli.plan import plan
@@ -36,6 +37,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run,
     "serve": serve,
+    "embed": embed,
     "bench": bench,
     "eval": evaluate,
     "plan": plan,

@@ -8,8 +8,7 @@ from firstword.errors import FirstwordError
 @with_engine_options
 def pull(model: Model, **options: object) -> None:
     """Download MODEL, or its newest version, and pack it so that later starts are quick."""
-    from firstword.service.drafting import open_with_drafters
+    from firstword.service.opening import pack_ahead
 
-    opened, _ = open_with_drafters(model, EngineOptions.resolve(options), refresh=True)
-    if not opened.kept_on_disk:
+    if not pack_ahead(model, EngineOptions.resolve(options)):
         raise FirstwordError("The packed weights were not kept. Give a writable --cache-dir.")

@@ -62,14 +62,14 @@ def serve(
 
     from firstword.server.launch import Server
     from firstword.server.state import ServerOptions
-    from firstword.service.service import Service
+    from firstword.service.opening import open_service
 
     settings = ServerOptions(
         host, port, api_key, tuple(cors_origin or ()), max_queue, drain_timeout, request_bytes
     )
     # The engine takes the GIL back after each native call, and by default would wait 5 ms for it.
     sys.setswitchinterval(0.001)
-    server = Server(settings, lambda: Service(model, options))
+    server = Server(settings, lambda: open_service(model, options))
     server.serve_until_stopped()
     if server.state.service is None:
         os._exit(0)  # a normal exit would wait for the download or the packing

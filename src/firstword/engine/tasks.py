@@ -61,3 +61,24 @@ class Score:
         self, job: Job, samples: list[Sample], draft_tokens: list[int]
     ) -> FinishReason | None:
         return "length"
+
+
+@dataclass(frozen=True)
+class Compare:
+    """Reports the log-probability of a candidate for the next token. Each choice takes one."""
+
+    candidates: tuple[int, ...]
+
+    def for_choice(self, choice: int) -> Self:
+        return replace(self, candidates=self.candidates[choice:][:1])
+
+    def draws(self, draft_tokens: list[int]) -> list[Draw]:
+        return [Draw(top_logprobs=0, given_token=self.candidates[0])]
+
+    def advance(
+        self, job: Job, samples: list[Sample], draft_tokens: list[int]
+    ) -> FinishReason | None:
+        require_finite(sample := samples[0])
+        job.sequence.tokens.append(sample.token)
+        job.listener.take(sample.token, as_logprob(sample))
+        return "length"

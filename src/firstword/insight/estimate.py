@@ -15,6 +15,7 @@ import numpy as np
 
 from firstword import hardware
 from firstword.arrays import Bytes
+from firstword.checkpoint.settings import Settings
 from firstword.config import EngineOptions, KVMemory
 from firstword.devices.device import Runner
 from firstword.graph.caches import KVCache
@@ -32,7 +33,6 @@ from firstword.insight.limits import Limits, fill_randomly
 from firstword.insight.shapes import Shape
 from firstword.insight.speed import Work
 from firstword.models import llama
-from firstword.models.settings import Settings
 from firstword.worker.building import build_runner
 from firstword.worker.fingerprint import Fingerprint
 from firstword.worker.work import StepWork

@@ -19,6 +19,7 @@ from firstword.graph.tracer import trace
 from firstword.graph.weights import Matrix
 from firstword.models import build_model, text_settings
 from firstword.models.decoder import Decoder
+from firstword.worker.model_files import require_generator
 from firstword.worker.packing import choose_layouts
 from firstword.worker.resources import resources
 from firstword.worker.work import StepWork
@@ -66,6 +67,7 @@ def read_shape(name: str, options: EngineOptions, weights: str) -> Shape:
         values = read_model_json(path)
     else:
         checkpoint = locate(name, options)
+        require_generator(checkpoint)
         values = checkpoint.config()
     config = text_settings(values, name)
     model = build_model(config)

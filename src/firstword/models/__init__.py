@@ -4,10 +4,14 @@ A model is a frozen description that is built from a config, and whose `forward`
 graph. This package imports `graph` and the naming of `checkpoint`, and knows no device.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from firstword.checkpoint.pipeline import Pipeline
+from firstword.checkpoint.settings import Settings
 from firstword.models import (
+    bert,
     deepseek_v3,
     gemma2,
     gemma3,
@@ -21,7 +25,10 @@ from firstword.models import (
     llama,
     ministral3,
     mistral,
+    modernbert,
+    mpnet,
     nemotron_h,
+    nomic_bert,
     olmo2,
     phi3,
     qwen2,
@@ -31,8 +38,8 @@ from firstword.models import (
     smollm3,
 )
 from firstword.models.decoder import Decoder
+from firstword.models.encoder import Encoder, float_linear
 from firstword.models.rope import with_rope_base
-from firstword.models.settings import Settings
 
 _FAMILIES = {
     "deepseek_v3": deepseek_v3.build,
@@ -69,6 +76,17 @@ _FAMILIES = {
     "qwen3_vl_moe": qwen3.build_vl_moe,
     "smollm3": smollm3.build,
 }
+# These give an encoder with its family's reranking head, which an embedding model then replaces.
+_ENCODERS: dict[str, Callable[[Settings], Encoder]] = {
+    "bert": bert.build,
+    "camembert": bert.build_roberta,
+    "distilbert": bert.build_distilbert,
+    "modernbert": modernbert.build,
+    "mpnet": mpnet.build,
+    "nomic_bert": nomic_bert.build,
+    "roberta": bert.build_roberta,
+    "xlm-roberta": bert.build_roberta,
+}
 _MULTIMODAL = (
     "gemma3",
     "gemma4",
@@ -99,8 +117,28 @@ def text_settings(
 
 def build_model(config: Settings) -> Decoder:
     family = str(config.get("model_type"))
+    if family in _ENCODERS:
+        config.refuse(f"the architecture {family!r} embeds or reranks, and generates no text.")
     if family.removesuffix("_text") not in _FAMILIES:
-        config.refuse(
-            f"the architecture {family!r} is not supported. These are: {', '.join(_FAMILIES)}."
-        )
+        supported = ", ".join([*_FAMILIES, *_ENCODERS])
+        config.refuse(f"the architecture {family!r} is not supported. These are: {supported}.")
     return _FAMILIES[family.removesuffix("_text")](with_rope_base(config))
+
+
+def build_encoder(config: Settings, pipeline: Pipeline) -> Encoder:
+    if (family := str(config.get("model_type"))) in _ENCODERS:
+        encoder = _ENCODERS[family](config)
+    else:
+        encoder = Encoder.of_decoder(build_model(config))
+        # llama.cpp's converter gives a judge two outputs: the logits of "yes" and "no".
+        outputs = config.size("score_outputs", 1, most=2)
+        score = float_linear("score", encoder.embedding.columns, outputs, bias=False)
+        encoder = replace(encoder, pooling="lasttoken", head=score)
+    if pipeline.task == "rerank":
+        return encoder
+    width = encoder.embedding.columns
+    for dense in pipeline.dense:
+        if dense.inputs != width:
+            config.refuse(f"{dense.name} takes {dense.inputs} numbers, but would get {width}.")
+        width = dense.outputs
+    return encoder.for_vectors(pipeline)

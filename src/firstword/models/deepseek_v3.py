@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.models.decoder import Decoder
 from firstword.models.latent_attention import LatentParts
 from firstword.models.layers import Layer, Sum
 from firstword.models.parts import Parts
-from firstword.models.settings import Settings
 
 
 def build(config: Settings) -> Decoder:

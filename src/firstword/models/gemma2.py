@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.models.decoder import Decoder
 from firstword.models.gemma3 import gemma_block, gemma_decoder, with_gemma_defaults
 from firstword.models.layers import Chain
 from firstword.models.parts import Parts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 _DEFAULTS = {
     "max_position_embeddings": 8192,

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.models.decoder import Decoder
 from firstword.models.layers import Chain, Layer, Residual, Scale
 from firstword.models.parts import FULL, SLIDING, Parts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 _DEFAULTS = {  # the multimodal checkpoints leave these out
     "vocab_size": 262208,
@@ -21,7 +21,12 @@ _DEFAULTS = {  # the multimodal checkpoints leave these out
 
 
 def build(config: Settings) -> Decoder:
-    config = with_gemma_defaults(config).with_defaults(sliding_window=4096)
+    config = config.with_defaults(sliding_window=4096)
+    # EmbeddingGemma looks both ways, and its window is centred on the query.
+    if both_ways := config.flag("use_bidirectional_attention", False):
+        window = config.size("sliding_window") // 2 + 1
+        config = config.with_values(sliding_window=window, use_bidirectional_attention=False)
+    config = with_gemma_defaults(config)
     parts, period = Parts(config, plus_one=True), config.size("sliding_window_pattern", 6)
     usual = [SLIDING if (layer + 1) % period else FULL for layer in parts.layers]
     kinds = config.listed("layer_types", usual, (FULL, SLIDING))
@@ -38,14 +43,15 @@ def build(config: Settings) -> Decoder:
         window = parts.window() if kinds[layer] == SLIDING else 0
         attention = parts.attention(layer, ropes[kinds[layer]], window, normed=True)
         mlp = Chain(parts.norm(f"model.layers.{layer}.pre_feedforward_layernorm"), parts.mlp(layer))
-        return gemma_block(parts, layer, replace(attention, scale=scale), mlp)
+        cache = replace(attention.cache, bidirectional=both_ways)
+        return gemma_block(parts, layer, replace(attention, scale=scale, cache=cache), mlp)
 
     return gemma_decoder(parts, [block(layer) for layer in parts.layers])
 
 
 def with_gemma_defaults(config: Settings) -> Settings:
     if config.get("use_bidirectional_attention") in (True, "all"):
-        config.refuse("its attention is bidirectional: it makes embeddings, and no text.")
+        config.refuse("bidirectional attention is not supported in this family.")
     activation = config.get("hidden_activation", "gelu_pytorch_tanh")
     return config.with_defaults(**_DEFAULTS).with_values(hidden_act=activation)
 

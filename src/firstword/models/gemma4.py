@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.graph.caches import KVCache
 from firstword.graph.ops.base import Value
 from firstword.graph.ops.routing import Route
@@ -17,7 +18,6 @@ from firstword.models.gemma3 import gemma_block, gemma_decoder, with_gemma_defau
 from firstword.models.layers import Attention, Chain, Layer, Linear, RMSNorm, Scale, Sum
 from firstword.models.parts import FULL, SLIDING, Parts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 _ROPES = {
     SLIDING: {"rope_theta": 10000},

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.models.decoder import Decoder
 from firstword.models.deepseek_v3 import latent_decoder, sparse_decoder
 from firstword.models.layers import Layer
 from firstword.models.parts import Parts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 
 def build(config: Settings) -> Decoder:

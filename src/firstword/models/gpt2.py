@@ -1,23 +1,12 @@
 """GPT-2: LayerNorm, learned positions, biases and GELU. Its matrices are stored transposed."""
 
 import math
-from dataclasses import dataclass
 
+from firstword.checkpoint.settings import Settings
 from firstword.graph.caches import KVCache
-from firstword.graph.ops.base import Value
-from firstword.graph.tracer import Ops
 from firstword.graph.weights import Matrix
 from firstword.models.decoder import MAX_HEAD_DIM, MAX_LAYERS, Decoder
-from firstword.models.layers import MLP, Attention, Chain, LayerNorm, Linear, Residual
-from firstword.models.settings import Settings
-
-
-@dataclass(frozen=True)
-class _AddPositions:
-    table: Matrix
-
-    def __call__(self, ops: Ops, x: Value) -> Value:
-        return ops.add(x, ops.embed(self.table, by_position=True))
+from firstword.models.layers import MLP, AddEmbedding, Attention, Chain, LayerNorm, Linear, Residual
 
 
 def build(config: Settings) -> Decoder:
@@ -49,8 +38,8 @@ def build(config: Settings) -> Decoder:
 
     return Decoder(
         embedding=Matrix("transformer.wte.weight", config.size("vocab_size"), columns=width),
-        on_embedding=_AddPositions(
-            Matrix("transformer.wpe.weight", context, columns=width, keep_floats=True)
+        on_embedding=AddEmbedding(
+            Matrix("transformer.wpe.weight", context, columns=width, keep_floats=True), "position"
         ),
         blocks=[block(i) for i in range(config.size("n_layer", most=MAX_LAYERS))],
         final_norm=LayerNorm("transformer.ln_f", width, epsilon),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.checkpoint.tensor_rules import Rename, SplitRows, Unstack
 from firstword.graph.ops.rows import ClampedGLU
 from firstword.graph.weights import Vector
@@ -9,7 +10,6 @@ from firstword.models.decoder import Decoder
 from firstword.models.layers import Chain
 from firstword.models.parts import Parts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 _DEFAULTS = {
     "head_dim": 64,

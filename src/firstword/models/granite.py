@@ -6,13 +6,13 @@ Later ones have experts, perhaps beside a shared MLP. Granite 4 may have Mamba-2
 from collections.abc import Sequence
 from dataclasses import replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.checkpoint.tensor_rules import Rename, halves
 from firstword.models.decoder import Decoder
 from firstword.models.layers import Chain, Layer, Scale, Sum
 from firstword.models.mamba import MAMBA, OLD_LAYER_TYPES, mamba
 from firstword.models.parts import FULL, Parts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 _RENAMED = (
     Rename(r"\.mlp\.input_linear\.weight$", ".mlp.experts.gate_up_proj"),

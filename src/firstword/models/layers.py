@@ -7,9 +7,9 @@ from typing import Protocol
 from firstword.graph.caches import KVCache
 from firstword.graph.ops.base import Value
 from firstword.graph.ops.routing import Routing
-from firstword.graph.ops.rows import Activation, ClampedGLU
+from firstword.graph.ops.rows import Activation, ClampedGLU, EmbedIndex
 from firstword.graph.tracer import Ops, Rope
-from firstword.graph.weights import Matrix, Vector
+from firstword.graph.weights import Filter, Matrix, Vector
 
 
 class Layer(Protocol):
@@ -95,10 +95,20 @@ class LayerNorm:
     name: str
     width: int
     epsilon: float
+    bias: bool = True
 
     def __call__(self, ops: Ops, x: Value) -> Value:
         weight, bias = (Vector(f"{self.name}.{part}", self.width) for part in ("weight", "bias"))
-        return ops.layer_norm(x, weight, bias, self.epsilon)
+        return ops.layer_norm(x, weight, bias if self.bias else None, self.epsilon)
+
+
+@dataclass(frozen=True)
+class AddEmbedding:
+    table: Matrix
+    index: EmbedIndex
+
+    def __call__(self, ops: Ops, x: Value) -> Value:
+        return ops.add(x, ops.embed(self.table, self.index))
 
 
 @dataclass(frozen=True)
@@ -114,12 +124,13 @@ class Attention:
     on_value: Layer = Chain()
     soft_cap: float = 0
     sinks: Vector | None = None
+    distance_biases: Filter | None = None
 
     def __call__(self, ops: Ops, x: Value) -> Value:
         return self.out(ops, self.attend(ops, x, self.query(ops, x)))
 
     def attend(self, ops: Ops, x: Value, q: Value) -> Value:
-        scoring = self.scale, self.soft_cap, self.sinks
+        scoring = self.scale, self.soft_cap, self.sinks, self.distance_biases
         if not self.key:
             return ops.attend(self.on_query(ops, q), self.cache, *scoring)
         k = self.key(ops, x)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.checkpoint.tensor_rules import Rename
 from firstword.graph.caches import Convolution
 from firstword.graph.ops.base import Value
@@ -12,7 +13,6 @@ from firstword.models.decoder import Decoder
 from firstword.models.layers import Layer, Linear
 from firstword.models.parts import FULL, Parts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 CONV = "conv"
 RENAMED = (

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.checkpoint.tensor_rules import Rename
 from firstword.graph.ops.base import Value
 from firstword.graph.ops.columns import Repeat
@@ -11,7 +12,6 @@ from firstword.models.layers import Attention, Chain, Layer, Linear
 from firstword.models.lfm2 import CONV, RENAMED, lfm_parts, short_convolution
 from firstword.models.parts import FULL, SLIDING
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 _DEFAULTS = {
     "head_dim": 128,

@@ -1,9 +1,9 @@
 """Llama 2 and 3, SmolLM2, TinyLlama: RMSNorm, RoPE, grouped-query attention and SwiGLU."""
 
+from firstword.checkpoint.settings import Settings
 from firstword.models.decoder import Decoder
 from firstword.models.parts import Parts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 
 def build(config: Settings) -> Decoder:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.graph.ops.base import Value
 from firstword.graph.ops.rows import PositionGain
 from firstword.graph.tracer import Ops
@@ -9,7 +10,6 @@ from firstword.models.decoder import Decoder
 from firstword.models.layers import Chain
 from firstword.models.parts import Parts
 from firstword.models.rope import read_rope, rope_section
-from firstword.models.settings import Settings
 
 _DEFAULTS = {
     "head_dim": 128,

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from firstword.checkpoint.settings import Settings
 from firstword.models.decoder import Decoder
 from firstword.models.layers import Layer
 from firstword.models.parts import Parts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 
 def build(config: Settings) -> Decoder:

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.checkpoint.tensor_rules import Rename
 from firstword.models.decoder import Decoder
 from firstword.models.layers import MLP, Chain, Layer, Linear, Residual, Sum
 from firstword.models.mamba import MAMBA, OLD_LAYER_TYPES, mamba
 from firstword.models.parts import FULL, Parts
-from firstword.models.settings import Settings
 
 _LETTERS = {"M": MAMBA, "*": FULL, "-": "mlp", "E": "moe"}
 _RENAMED = (

@@ -6,12 +6,12 @@ OLMo 3 has three sliding-window layers to one full layer, and scales RoPE only i
 from collections.abc import Sequence
 from dataclasses import replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.graph.tracer import Rope
 from firstword.models.decoder import Decoder
 from firstword.models.layers import Chain, Residual
 from firstword.models.parts import FULL, SLIDING, Parts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 
 def build(config: Settings) -> Decoder:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.graph.caches import Convolution, KVCache
 from firstword.graph.ops.routing import Route, SigmoidRoute
 from firstword.graph.tracer import Rope
@@ -21,7 +22,6 @@ from firstword.models.layers import (
     Rotate,
 )
 from firstword.models.rope import extended_context
-from firstword.models.settings import Settings
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _MAX_EXPERTS_IN_ALL = 1 << 16

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.models.decoder import Decoder
 from firstword.models.layers import Chain, Linear
 from firstword.models.parts import Parts
 from firstword.models.rope import read_rope, rope_section
-from firstword.models.settings import Settings
 
 
 def build(config: Settings) -> Decoder:

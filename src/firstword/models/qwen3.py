@@ -6,13 +6,13 @@ Qwen3-VL's text models are the same two.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.checkpoint.tensor_rules import Unstack, halves
 from firstword.models.decoder import Decoder
 from firstword.models.layers import Layer
 from firstword.models.parts import Parts
 from firstword.models.qwen2 import late_windows
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 
 def build(config: Settings) -> Decoder:

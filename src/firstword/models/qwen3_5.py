@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from firstword.checkpoint.settings import Settings
 from firstword.graph.caches import Recurrence
 from firstword.graph.ops.base import Value
 from firstword.graph.tracer import Ops
@@ -12,7 +13,6 @@ from firstword.models.layers import Attention, Chain, Layer, Linear, RMSNorm, Su
 from firstword.models.parts import FULL, Parts
 from firstword.models.qwen3 import has_experts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 _LINEAR = "linear_attention"
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
+from firstword.checkpoint.settings import Settings
 from firstword.checkpoint.tensor_rules import SplitRows, halves
 from firstword.models import qwen3_5
 from firstword.models.decoder import Decoder
-from firstword.models.settings import Settings
 
 
 def build(config: Settings) -> Decoder:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from decimal import Context, Decimal
 
+from firstword.checkpoint.settings import Settings
 from firstword.graph.tracer import Rope
-from firstword.models.settings import Settings
 
 _DECIMAL = Context(prec=24)
 _MAX_CONTEXT = 1 << 24

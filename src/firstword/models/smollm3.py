@@ -1,9 +1,9 @@
 """SmolLM3: Llama with no RoPE in every fourth layer."""
 
+from firstword.checkpoint.settings import Settings
 from firstword.models.decoder import Decoder
 from firstword.models.parts import Parts
 from firstword.models.rope import read_rope
-from firstword.models.settings import Settings
 
 
 def build(config: Settings) -> Decoder:

@@ -20,7 +20,7 @@ async def generate(
     A bad request or a full queue raises here, while the client can still be sent an error status.
     """
     state = state_of(request)
-    service = state.ready()
+    service = state.generator()
     if not 0 < len(prompts) * params.n <= MAX_ANSWERS:
         raise RequestError(f"prompt times n must ask for 1 to {MAX_ANSWERS} answers.", "prompt")
 

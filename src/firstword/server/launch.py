@@ -15,7 +15,7 @@ from firstword.errors import OptionError, UnavailableError
 from firstword.server.app import create_app
 from firstword.server.connection import Connection
 from firstword.server.state import ServerOptions, State
-from firstword.service.service import Service
+from firstword.service.base import BaseService
 
 log = logging.getLogger("firstword")
 
@@ -42,7 +42,7 @@ def _bind(options: ServerOptions) -> socket.socket:
 class Server(uvicorn.Server):
     """Listens at once and calls `load` in the background, so that /live answers meanwhile."""
 
-    def __init__(self, options: ServerOptions, load: Callable[[], Service]) -> None:
+    def __init__(self, options: ServerOptions, load: Callable[[], BaseService]) -> None:
         self.state, self._load = State(options), load
         self._listener = _bind(options)
         self._failure: Exception | None = None

@@ -7,7 +7,9 @@ from starlette.requests import Request
 from firstword.errors import UnavailableError
 from firstword.server.monitor.live import Live
 from firstword.server.monitor.metrics import Metrics
+from firstword.service.base import BaseService
 from firstword.service.budget import Account, Budget
+from firstword.service.opening import generating
 from firstword.service.service import Service
 
 ACCOUNT = "firstword.account"  # a key in a request's ASGI scope
@@ -27,7 +29,7 @@ class ServerOptions:
 @dataclass
 class State:
     options: ServerOptions
-    service: Service | None = None  # None while the model loads
+    service: BaseService | None = None  # None while the model loads
     is_loopback: bool = False  # only this machine can reach the port
     draining: bool = False  # the server finishes its open requests, and takes no new ones
     open_requests: int = 0
@@ -38,7 +40,7 @@ class State:
     def __post_init__(self) -> None:
         self.budget = Budget(self.options.request_memory_bytes)
 
-    def ready(self) -> Service:
+    def ready(self) -> BaseService:
         """Returns the service, or raises if it cannot take requests."""
         if self.service is None:
             raise UnavailableError("The model is still loading.")
@@ -46,6 +48,10 @@ class State:
             raise UnavailableError("The server is shutting down.")
         self.service.require_running()
         return self.service
+
+    def generator(self) -> Service:
+        """Like `ready`, but it also raises if the model generates no text."""
+        return generating(self.ready())
 
 
 def account_of(request: Request) -> Account:

@@ -26,7 +26,7 @@ async def chat_tokens(request: Request, chat: Chat, params: SamplingParams) -> l
 
     It may be longer than the context, since clients count tokens to learn how much to cut.
     """
-    service = state_of(request).ready()
+    service = state_of(request).generator()
     limit = max(service.setup.max_context, _MOST_COUNTED_TOKENS)
     prompts = replace(service.prompts, max_context=limit)
     require_room = partial(account_of(request).require_room, running=True)

@@ -4,8 +4,8 @@ import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
+from firstword.checkpoint.settings import Settings
 from firstword.errors import RequestError
-from firstword.models.settings import Settings
 from firstword.request import SamplingParams
 from firstword.sampling.sampler import Suppressed
 from firstword.text.turn_ends import TurnEnds

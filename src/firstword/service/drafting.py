@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from functools import partial
 
+from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.config import EngineOptions, KVMemory
 from firstword.service.model import OpenModel, Rewrite, open_model
 from firstword.speculation.draft_model import ModelDrafter
@@ -21,10 +22,16 @@ _NO_DRAFTS = (
 
 
 def open_with_drafters(
-    name: str, options: EngineOptions, refresh: bool = False, rewrite: Rewrite | None = None
+    name: str,
+    options: EngineOptions,
+    refresh: bool = False,
+    rewrite: Rewrite | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> tuple[OpenModel, list[Drafter]]:
     """Gives a drafter for each replica that decodes, or none if speculation is off."""
-    open_target = partial(open_model, name, options, refresh, rewrite=rewrite)
+    open_target = partial(
+        open_model, name, options, refresh, rewrite=rewrite, checkpoint=checkpoint
+    )
     if options.draft in ("off", "lookup"):
         model = open_target()
         if options.draft == "off":

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from firstword.checkpoint.checkpoint import Checkpoint
+from firstword.checkpoint.pipeline import Pipeline
 from firstword.config import EngineOptions
 from firstword.devices.device import Runner
 from firstword.errors import OptionError
@@ -38,6 +40,7 @@ class OpenModel:
     grant: GroupGrant | None  # its pools ask this before they grow
     cluster: "Cluster | None"
     kept_on_disk: bool  # its packed weights could be written to the cache
+    pipeline: Pipeline | None  # it has one if it can rerank too
 
     @property
     def runner(self) -> Runner:
@@ -51,10 +54,11 @@ def open_model(
     *,
     draft: OpenModel | None = None,
     rewrite: Rewrite | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> OpenModel:
     """`draft` must share the model's tokenizer. `rewrite` changes the graph of a local runner."""
     warm_up()
-    began, files = time.perf_counter(), read_model(name, options, refresh)
+    began, files = time.perf_counter(), read_model(name, options, refresh, checkpoint)
     tokenizer, vocab_size = files.tokenizer, files.decoder.vocab_size
     if draft and not tokenizer.has_the_tokens_of(draft.prompts.tokenizer):
         raise OptionError(
@@ -97,6 +101,7 @@ def open_model(
         grant=grant,
         cluster=cluster,
         kept_on_disk=kept_on_disk,
+        pipeline=files.checkpoint.pipeline(),
     )
 
 

@@ -1,61 +1,60 @@
-"""The one way in to a loaded model: prepare requests, submit them, and read statistics."""
+"""The one way in to a language model: prepare requests, submit them, and read statistics."""
 
 import asyncio
 import heapq
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
-from typing import TypeVar
+from typing import Any
 
+from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.config import EngineOptions
 from firstword.disk_cache.cache import DiskCache
 from firstword.disk_cache.store import KVStore
 from firstword.engine.engine import Engine
 from firstword.engine.job import Job
 from firstword.engine.router import Router
-from firstword.errors import UnavailableError
-from firstword.lanes import Lane
 from firstword.request import SamplingParams
 from firstword.scheduling import sequence
 from firstword.scheduling.scheduler import DEFAULT_SLOWDOWN, Scheduler
 from firstword.service.answer import Answer
+from firstword.service.base import BaseService, Encoding
 from firstword.service.budget import Account
 from firstword.service.drafting import open_with_drafters
+from firstword.service.judging import Judge
 from firstword.service.model import OpenModel, Rewrite
 from firstword.service.preparation import Params, Preparer, Request
+from firstword.service.ranking import NO_LIMITS, PairLimits
 from firstword.service.stats import Stats
 from firstword.service.submission import LoopWaker, Submission
 
 # With replicas for prefill, the others see only the ends of prompts, which need not slow them.
 _DECODER_SLOWDOWN = 1.1
-# Requests with a grammar and those with much data each have a lane, so that others pass them.
-# Lanes are narrow, since each thread that runs Python makes the engine wait longer for the GIL.
-_QUICK_THREADS, _LANE_WIDTH = 16, 4
-_MUCH_DATA_BYTES = 1 << 20
-
-T = TypeVar("T")
 
 
-class Service:
-    """Every method is safe on any thread. `close` fails whatever is still open."""
+class Service(BaseService):
+    purpose = "is a language model"
 
     def __init__(
-        self, model: str, given_options: Mapping[str, object], rewrite: Rewrite | None = None
+        self,
+        model: str,
+        given_options: Mapping[str, object],
+        rewrite: Rewrite | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         """`rewrite` changes the model's graph before it is compiled, as `explain` does."""
-        self.name, self.options = model, EngineOptions.resolve(given_options)
-        opened, drafters = open_with_drafters(model, self.options, rewrite=rewrite)
-        self.prompts, self.defaults, self.setup = opened.prompts, opened.defaults, opened.setup
-        self.tokenizer, self._cluster = opened.prompts.tokenizer, opened.cluster
+        options = EngineOptions.resolve(given_options)
+        opened, drafters = open_with_drafters(
+            model, options, rewrite=rewrite, checkpoint=checkpoint
+        )
+        super().__init__(model, options, opened.prompts, opened.setup)
+        self.defaults, self._cluster = opened.defaults, opened.cluster
         self._preparer = Preparer(self.prompts, self.defaults, self.options, self.setup.max_context)
-        self._quick_threads = ThreadPoolExecutor(_QUICK_THREADS, "firstword-prepare")
-        self._grammar_lane = Lane(_LANE_WIDTH, "firstword-prepare-grammar")
-        self._data_lane = Lane(_LANE_WIDTH, "firstword-prepare-data")
-        self._preparing: set[Account] = set()  # these requests count as waiting
+        self._judge = opened.pipeline and Judge(opened.pipeline, self.prompts, self._preparer)
         self._waker = LoopWaker()
         self._disk_cache = _open_disk_cache(opened, self.options)
         engines = [
@@ -67,9 +66,8 @@ class Service:
         # These run in reverse. The cluster must close first, as an engine may be waiting for it.
         closing = ExitStack()
         closing.callback(self._preparer.close)
-        closing.callback(self._quick_threads.shutdown, wait=False)
-        closing.callback(self._grammar_lane.shutdown, wait=False)
-        closing.callback(self._data_lane.shutdown, wait=False)
+        for executor in self._executors:
+            closing.callback(executor.shutdown, wait=False)
         if self._disk_cache:
             closing.callback(self._disk_cache.close)
         closing.callback(self._router.close)
@@ -78,16 +76,35 @@ class Service:
         # It also runs at exit: the interpreter must not end under a thread that is in native code.
         self.close = weakref.finalize(self, closing.close)
 
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        return self.defaults.sampling
+
     def warm_up_grammars(self) -> None:
-        """Does now what the first request with a grammar would do, while streams waited."""
         if self.defaults.eos_ids:
             self._preparer.guidance()
 
     def require_running(self) -> None:
-        """Raises if the service has stopped for good."""
         if self._cluster:
             self._cluster.require_open()
         self._router.require_room(max_queue=None)
+
+    def _require_room(self, max_queue: int | None, preparing: int = 0) -> None:
+        self._router.require_room(max_queue, preparing)
+
+    def rerank(
+        self,
+        query: object,
+        documents: object,
+        *,
+        limits: PairLimits = NO_LIMITS,
+        account: Account | None = None,
+    ) -> Encoding:
+        if not self._judge:
+            return super().rerank(query, documents)
+        self.require_running()
+        requests = self._judge.prepare(query, documents, limits, account or Account())
+        return self._judge.start(requests, partial(self.submit, read_only=True, account=account))
 
     def prepare(
         self, prompts: object, params: Params, account: Account | None = None
@@ -195,24 +212,6 @@ class Service:
         finally:
             self._preparing.discard(account)
             del submitted  # its error refers to this frame, and that cycle would keep the prompts
-
-    async def run_async(self, work: Callable[[], T], account: Account) -> T:
-        """Does other work for a request, such as tokenizing, on the threads that prepare."""
-        return await asyncio.wrap_future(self._hand_over(work, account, has_grammar=False))
-
-    def _hand_over(self, work: Callable[[], T], account: Account, has_grammar: bool) -> Future[T]:
-        def work_if_wanted() -> T:
-            account.require_open()
-            return work()
-
-        try:
-            if account.held_bytes > _MUCH_DATA_BYTES:
-                return self._data_lane.submit(work_if_wanted)
-            if has_grammar:
-                return self._grammar_lane.submit(work_if_wanted)
-            return self._quick_threads.submit(work_if_wanted)
-        except RuntimeError:
-            raise UnavailableError("The engine has been shut down.") from None
 
     def stats(self) -> Stats:
         return Stats(self._router, self._cluster, self._disk_cache, len(self._preparing))

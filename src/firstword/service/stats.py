@@ -6,12 +6,19 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from firstword.disk_cache.cache import DiskCache
+from firstword.engine.encoder import EncoderEngine
 from firstword.engine.router import Router
 from firstword.scheduling.blocks import BlockPool
 from firstword.scheduling.cost import StepSize
 
 if TYPE_CHECKING:
     from firstword.parallel.cluster import Cluster
+
+_NOT_IN_ENCODERS = (
+    *("kv_used_bytes", "kv_cached_bytes", "kv_capacity_bytes", "kv_usage", "preemptions"),
+    *("disk_hit_tokens", "disk_written_bytes", "restarts"),
+    *("kv_transfer_bytes", "kv_transfer_seconds"),
+)
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,26 @@ class Stats:
     def seconds_by_operation(self) -> dict[str, float]:
         """Profiles all the first replica's steps so far. It waits for a step that is running."""
         return self._engines[0].runner.seconds_by_operation()
+
+
+class EncoderStats(Stats):
+    """An encoder has no pools, drafts or ranks, so those figures are 0."""
+
+    def __init__(self, engine: EncoderEngine, num_preparing: int) -> None:
+        self._engines, self._engine = [], engine
+        self.totals = {
+            **dict.fromkeys(_NOT_IN_ENCODERS, 0),
+            **asdict(engine.counters),
+            "running": engine.num_running,
+            "waiting": engine.num_waiting + num_preparing,
+        }
+        self.largest_batch, self.trouble = engine.num_running, None
+
+    def batch_slowdown(self, batch_size: int) -> float:
+        return 1.0
+
+    def seconds_by_operation(self) -> dict[str, float]:
+        return self._engine.runner.seconds_by_operation()
 
 
 def _block_map(pool: BlockPool, cells: int) -> BlockMap:

@@ -3,7 +3,7 @@
 import copy
 import numbers
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -40,6 +40,13 @@ def as_chat(prompt: object) -> Chat | None:
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
         return Chat(prompt)
     return prompt if isinstance(prompt, Chat) else None
+
+
+def listed(texts: object) -> object:
+    """Turns a generator, an array or a data frame's column into a list, and leaves all else."""
+    if isinstance(texts, Iterable) and not isinstance(texts, str | bytes | Mapping):
+        return list(texts)
+    return texts
 
 
 def as_list(prompts: object) -> list[object]:

@@ -1,16 +1,19 @@
 """Turns text into token ids, and each id into its bytes."""
 
 import functools
+import json
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import TypeVar
 
 import tokenizers
+from tokenizers import normalizers
 
 from firstword.checkpoint.bpe import BYTE_OF
+from firstword.errors import ModelError
 
 _LONG_TEXT_CHARS, _HUGE_TEXT_CHARS = 2000, 50_000
 _CUT_TOKENS = 32  # cutting a text in two is taken to add no more tokens than this
@@ -28,7 +31,12 @@ class Tokenizer:
     them that are special.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer, named: Mapping[str, str]) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, named: Mapping[str, str], lowercase: bool = False
+    ) -> None:
+        if lowercase:
+            own = [backend.normalizer] if backend.normalizer else []
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
         backend.no_truncation()
         backend.no_padding()
         self._backend, self.named = backend, named
@@ -37,10 +45,32 @@ class Tokenizer:
         self.control = {
             token_id: token.content for token_id, token in added.items() if token.special
         }
-        self._byte_level = b"ByteLevel" in backend.decoder.__getstate__()
+        self._decoder: str = backend.decoder.__getstate__().decode() if backend.decoder else "{}"
+        self._byte_level = "ByteLevel" in self._decoder
         self._bytes: dict[int, bytes] = {}
         self._sentinel = f"\ufdd0{secrets.randbits(64)}"
         self._huge_texts = ThreadPoolExecutor(1, "firstword-tokenize")
+
+    def require_token_bytes(self, origin: str) -> None:
+        """Generating needs each token to stand for fixed bytes, which WordPiece's do not."""
+        if not re.search("ByteLevel|Metaspace|\u2581", self._decoder):
+            raise ModelError(
+                f"{origin} has the decoder {json.loads(self._decoder).get('type')!r}. "
+                "Only byte-level BPE and SentencePiece are supported."
+            )
+
+    def surroundings(self, count: int) -> list[tuple[int | None, int]]:
+        """Lists the id and the type of each token that goes around one text, or around two.
+
+        The id None stands for a text.
+        """
+        encoding = self._backend.encode("a", "a" if count == 2 else None)
+        slots = zip(encoding.sequence_ids, encoding.ids, encoding.type_ids, strict=True)
+        found: list[tuple[int | None, int]] = []
+        for text, run in groupby(slots, key=lambda slot: slot[0]):
+            tokens = [(token, token_type) for _, token, token_type in run]
+            found += tokens if text is None else [(None, tokens[0][1])]
+        return found
 
     def end_thread(self) -> None:
         """Ends the thread for huge texts once it is idle. A later text would start another."""

@@ -34,6 +34,7 @@ from firstword.graph.tracer import trace
 from firstword.graph.weights import Matrix, Weight
 from firstword.hardware import format_bytes
 from firstword.models.decoder import Decoder
+from firstword.models.encoder import Encoder
 from firstword.progress import progress
 from firstword.worker import packing
 from firstword.worker.fingerprint import (
@@ -59,11 +60,17 @@ class WeightLoader:
     """The `WeightSource` of a checkpoint."""
 
     def __init__(
-        self, checkpoint: Checkpoint, model: Decoder, options: EngineOptions, encode: Encode
+        self,
+        checkpoint: Checkpoint,
+        model: Decoder | Encoder,
+        options: EngineOptions,
+        encode: Encode,
     ) -> None:
         self._checkpoint, self._model, self._options = checkpoint, model, options
         self.name, self._encode = checkpoint.name, encode
         self._settings = checkpoint.stored_settings()
+        if isinstance(model, Encoder) and (pipeline := checkpoint.pipeline()):
+            self._settings = self._settings | {"pipeline": pipeline.for_fingerprint()}
         self.store = Store(options.cache_folder)
         self.graph, self.max_context = trace(model.forward), model.max_context
         self._format = options.weights
@@ -84,7 +91,9 @@ class WeightLoader:
     def _tensors(self) -> dict[Weight, StoredTensor]:
         stored, model = self._checkpoint.tensors(), self._model
         tensors = match_tensors(self.graph.weights, stored, model.naming, self.name)
-        if has_own_head(model, tensors[model.embedding], stored, self.store, self.name):
+        if isinstance(model, Decoder) and has_own_head(
+            model, tensors[model.embedding], stored, self.store, self.name
+        ):
             log.info("%s has an output layer of its own, though its config ties it.", self.name)
             self._model = replace(model, tied=False)
             self.graph = trace(self._model.forward)

@@ -61,7 +61,7 @@ def _fused_rows(
         return {"ssm_beta": rows // 2, "ssm_alpha": rows - rows // 2}
     if stem == "attn_qkv_gate" and (out := stored.get(f"{layer}.ssm_out.weight")):
         return {"attn_qkv": rows - out.shape[-1], "attn_gate": out.shape[-1]}
-    is_fused_in_the_original = config["model_type"] in ("gpt2", "phi3")
+    is_fused_in_the_original = config["model_type"] in ("gpt2", "phi3", "modernbert", "nomic_bert")
     out = stored.get(f"{layer}.attn_output.weight")
     if stem == "attn_qkv" and out and not is_fused_in_the_original:
         # Beside DeltaNet layers, the queries' projection also gives a gate for each of them.

@@ -6,7 +6,7 @@ Values are passed on unchecked, for the model's own file to refuse.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from firstword.checkpoint.gguf import hybrids, names
+from firstword.checkpoint.gguf import encoders, hybrids, names
 from firstword.checkpoint.gguf.names import Names
 from firstword.checkpoint.gguf.settings import (
     FULL,
@@ -121,6 +121,10 @@ def _gemma3(file: GGUFContents) -> Config:
     return _with_query_scale(config, layers_of_27b=62)
 
 
+def _gemma_embedding(file: GGUFContents) -> Config:
+    return _gemma3(file) | {"model_type": "gemma3", "use_bidirectional_attention": True}
+
+
 def _gemma4(file: GGUFContents) -> Config:
     config = _gemma3(file) | file.renamed(
         head_dim="attention.key_length_swa",
@@ -154,7 +158,9 @@ class Family:
 
 
 FAMILIES = {
+    "bert": Family("bert", encoders.bert_or_distilbert, names.BERT),
     "deepseek2": Family("deepseek_v3", _deepseek2, names.DEEPSEEK),
+    "gemma-embedding": Family("gemma3", _gemma_embedding, names.GEMMA3),
     "gemma2": Family("gemma2", _gemma2, names.GEMMA3),
     "gemma3": Family("gemma3", _gemma3, names.GEMMA3),
     "gemma4": Family("gemma4", _gemma4, names.GEMMA4),
@@ -171,14 +177,16 @@ FAMILIES = {
     "lfm3": Family("lfm3", hybrids.lfm3, names.LFM),
     "llama": Family("llama", _llama, interleaved=True),
     "mistral3": Family("mistral", _mistral3, interleaved=True),
+    "modern-bert": Family("modernbert", encoders.modern_bert, names.MODERN_BERT),
     "nemotron_h": Family("nemotron_h", hybrids.nemotron_h, names.NEMOTRON, interleaved=True),
     "nemotron_h_moe": Family("nemotron_h", hybrids.nemotron_h, names.NEMOTRON, interleaved=True),
+    "nomic-bert": Family("nomic_bert", encoders.bert, names.NOMIC_BERT),
     "olmo2": Family("olmo2", _olmo2, names.GEMMA3),
     "phi3": Family(
         "phi3", lambda file: with_partial_rotary_factor(file, standard(file)), names.PHI3
     ),
     "qwen2": Family("qwen2"),
-    "qwen3": Family("qwen3"),
+    "qwen3": Family("qwen3", encoders.qwen3),
     "qwen35": Family("qwen3_5", hybrids.qwen35, names.QWEN35),
     "qwen35moe": Family("qwen3_5_moe", hybrids.qwen35, names.QWEN35),
     "qwen3moe": Family("qwen3_moe", _qwen3_moe),

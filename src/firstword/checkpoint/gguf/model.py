@@ -6,11 +6,13 @@ from typing import Any
 
 from firstword.checkpoint.checkpoint import Vocabulary
 from firstword.checkpoint.gguf.arranging import arrange
+from firstword.checkpoint.gguf.encoders import read_pipeline
 from firstword.checkpoint.gguf.factors import join_factors
 from firstword.checkpoint.gguf.families import FAMILIES
 from firstword.checkpoint.gguf.header import read_header
 from firstword.checkpoint.gguf.settings import GGUFContents
 from firstword.checkpoint.gguf.tokenizer import read_end_ids, read_vocabulary
+from firstword.checkpoint.pipeline import Pipeline
 from firstword.checkpoint.source import Source
 from firstword.checkpoint.tensors import StoredTensor, by_name
 from firstword.errors import ModelError
@@ -59,6 +61,7 @@ class GGUFModel:
                 f"These are: {', '.join(FAMILIES)}."
             )
         self._family = FAMILIES[self._architecture]
+        self._pipeline = read_pipeline(self._contents, self._architecture, name)
 
     def _read_headers(self, paths: list[Path]) -> None:
         headers = [read_header(path) for path in paths]
@@ -73,13 +76,20 @@ class GGUFModel:
         kind = self._metadata.get("general.file_type")
         return (isinstance(kind, int) and names.get(kind)) or "GGUF"
 
+    @property
+    def _contents(self) -> GGUFContents:
+        prefix = f"{self._architecture}."
+        settings = {key.removeprefix(prefix): value for key, value in self._metadata.items()}
+        return GGUFContents(settings, self._stored)
+
+    def pipeline(self) -> Pipeline | None:
+        return self._pipeline
+
     def config(self) -> dict[str, Any]:
         if "token_embd.weight" not in self._stored:
             raise ModelError(f"{self.name} lacks the tensor token_embd.weight. Give a whole model.")
-        prefix = f"{self._architecture}."
-        settings = {key.removeprefix(prefix): value for key, value in self._metadata.items()}
         try:
-            own = self._family.configure(GGUFContents(settings, self._stored))
+            own = self._family.configure(self._contents)
         except (LookupError, TypeError, ValueError, ArithmeticError) as cause:
             raise ModelError(
                 f"{self.name} has a missing or damaged setting ({cause}). Download it again."
@@ -104,7 +114,7 @@ class GGUFModel:
         }
 
     def vocabulary(self) -> Vocabulary:
-        return read_vocabulary(self._metadata, self.name)
+        return read_vocabulary(self._metadata, self.name, encodes=bool(self._pipeline))
 
     def tensors(self) -> dict[str, StoredTensor]:
         paths = [self._source.get(part, _EVERY_PART) for part in self._parts]

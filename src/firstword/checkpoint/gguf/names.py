@@ -55,6 +55,7 @@ LLAMA = Names(
         "token_embd": "model.embed_tokens",
         "output_norm": "model.norm",
         "output": "lm_head",
+        "cls.output": "score",
         "per_layer_token_embd": "model.embed_tokens_per_layer",
         "per_layer_model_proj": "model.per_layer_model_projection",
         "per_layer_proj_norm": "model.per_layer_projection_norm",
@@ -141,4 +142,57 @@ LFM = replace(_SIGMOID_EXPERTS, outer={**LLAMA.outer, "token_embd_norm": "model.
     post_attention_norm="post_operator_norm",
     post_ffw_norm="post_ffn_norm",
     **{f"shortconv.{x}": f"conv.{x}" for x in ("conv", "in_proj", "out_proj")},
+)
+BERT = Names(
+    {
+        "token_embd": "embeddings.word_embeddings",
+        "token_types": "embeddings.token_type_embeddings",
+        "position_embd": "embeddings.position_embeddings",
+        "token_embd_norm": "embeddings.LayerNorm",
+        "cls": "pooler.dense",
+        "cls.output": "classifier",
+    },
+    "encoder.layer",
+    {
+        "attn_q": "attention.self.query",
+        "attn_k": "attention.self.key",
+        "attn_v": "attention.self.value",
+        "attn_output": "attention.output.dense",
+        "attn_output_norm": "attention.output.LayerNorm",
+        "ffn_up": "intermediate.dense",
+        "ffn_down": "output.dense",
+        "layer_output_norm": "output.LayerNorm",
+    },
+)
+NOMIC_BERT = Names(
+    BERT.outer,
+    "encoder.layers",
+    {
+        "attn_qkv": "attn.Wqkv",
+        "attn_output": "attn.out_proj",
+        "attn_output_norm": "norm1",
+        "ffn_up": "mlp.fc11",
+        "ffn_gate": "mlp.fc12",
+        "ffn_down": "mlp.fc2",
+        "layer_output_norm": "norm2",
+    },
+)
+MODERN_BERT = Names(
+    {
+        "token_embd": "model.embeddings.tok_embeddings",
+        "token_embd_norm": "model.embeddings.norm",
+        "output_norm": "model.final_norm",
+        "cls": "head.dense",
+        "cls.norm": "head.norm",
+        "cls.output": "classifier",
+    },
+    "model.layers",
+    {
+        "attn_norm": "attn_norm",
+        "attn_qkv": "attn.Wqkv",
+        "attn_output": "attn.Wo",
+        "ffn_norm": "mlp_norm",
+        "ffn_up": "mlp.Wi",
+        "ffn_down": "mlp.Wo",
+    },
 )

@@ -84,7 +84,7 @@ def standard(file: GGUFContents) -> Config:
         final_logit_softcapping="final_logit_softcapping",
     )
     if file.settings.get("attention.causal") is False:
-        config["model_type"] = "an embedding model"
+        config["model_type"] = "a decoder with bidirectional attention"
     kv_heads = file.settings.get("attention.head_count_kv")
     if isinstance(pattern := file.settings.get("attention.sliding_window_pattern"), list):
         config["layer_types"] = [SLIDING if slides else FULL for slides in pattern]

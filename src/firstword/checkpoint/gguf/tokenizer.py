@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from firstword.checkpoint import bpe
 from firstword.checkpoint.checkpoint import Vocabulary
+from firstword.checkpoint.wordpiece import with_separators, word_piece
 from firstword.errors import ModelError
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
@@ -54,6 +55,7 @@ _PATTERNS = {
     name: patterns
     for names, patterns in (
         (("gpt-2", "phi-2", "mpt", "olmo", "granite-docling"), [_GPT2]),
+        (("roberta-bpe", "modern-bert"), [_GPT2]),
         (("smollm", "starcoder", "refact", "command-r"), [r"\p{N}", _GPT2]),
         ((*_LLAMA3, "smaug-bpe", "dbrx", "glm4", "glm5"), [_gpt4_like("{1,3}")]),
         (("minicpm5",), [_THREE_DIGITS, _gpt4_like("+")]),
@@ -74,13 +76,15 @@ _ADD_BOS = (*_LLAMA3, *_TEKKEN, "tekken-num3")
 _WHOLE_WORDS_FIRST = (*_ADD_BOS, "smaug-bpe", "glm4", "glm5", "minicpm5")
 
 
-def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
+def read_vocabulary(metadata: Mapping[str, Any], origin: str, encodes: bool = False) -> Vocabulary:
+    """`encodes` says that the model embeds or reranks, so that tokens may end its texts too."""
     prefix = "tokenizer.ggml."
     values = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
     kind, pre_tokenizer = values.get("model"), str(values.get("pre"))
-    if kind not in ("gpt2", "llama", "gemma4"):
+    if kind not in ("gpt2", "llama", "gemma4", "bert", "t5"):
         raise ModelError(
-            f"{origin} has the tokenizer {kind!r}. Only byte-level BPE and SentencePiece are read."
+            f"{origin} has the tokenizer {kind!r}. Only byte-level BPE, SentencePiece and "
+            "WordPiece are read."
         )
     if kind == "gpt2" and pre_tokenizer not in _PATTERNS:
         raise ModelError(
@@ -94,9 +98,10 @@ def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
     try:
         tokens = values["tokens"]
         types = values.get("token_type") or [_NORMAL] * len(tokens)
-        backend = (
-            _byte_level(values, pre_tokenizer) if kind == "gpt2" else _sentencepiece(values, types)
-        )
+        if kind == "gpt2":
+            backend = _byte_level(values, pre_tokenizer)
+        else:
+            backend = {"bert": _word_piece, "t5": _unigram}.get(kind, _sentencepiece)(values, types)
         # Phi-3's special tokens absorb the spaces after them, which its file does not record.
         strips = kind == "llama" and architecture == "phi3"
         backend.add_tokens(
@@ -117,7 +122,9 @@ def read_vocabulary(metadata: Mapping[str, Any], origin: str) -> Vocabulary:
         named = {f"{role}_token": tokens[i] for role, i in ids.items() if 0 <= i < len(tokens)}
         adds_bos = values.get("add_bos_token", kind != "gpt2" or pre_tokenizer in _ADD_BOS)
         # Gemma 4 needs BOS, although some of its files ask for none.
-        if (adds_bos or kind == "gemma4") and "bos_token" in named:
+        if encodes:
+            _separate(backend, values, architecture, named.get("bos_token") if adds_bos else None)
+        elif (adds_bos or kind == "gemma4") and "bos_token" in named:
             bpe.start_with_bos(backend, named["bos_token"])
     except Exception as cause:  # the library raises nothing more specific
         raise ModelError(f"{origin} has a damaged tokenizer: {cause!r:.200}.") from None
@@ -179,3 +186,51 @@ def _sentencepiece(values: Mapping[str, Any], types: list[int]) -> Tokenizer:
     backend.normalizer = normalizers.Sequence(encoding)
     backend.decoder = decoders.Sequence(decoding)
     return backend
+
+
+def _word_piece(values: Mapping[str, Any], types: list[int]) -> Tokenizer:
+    """The converter marks the pieces that start a word, where WordPiece marks the others."""
+
+    def spelled(token: str, token_type: int) -> str:
+        if token_type in (_UNKNOWN, _CONTROL):
+            return token
+        return token[1:] if token.startswith(_SPACE) else f"##{token}"
+
+    tokens = list(map(spelled, values["tokens"], types))
+    return word_piece(
+        tokens,
+        unknown=tokens[values.get("unknown_token_id", 100)],
+        lowercase=values.get("normalizer.lowercase", True),
+        strip_accents=values.get("normalizer.strip_accents"),
+    )
+
+
+def _unigram(values: Mapping[str, Any], types: list[int]) -> Tokenizer:
+    scored = list(zip(values["tokens"], values["scores"], strict=True))
+    backend = Tokenizer(models.Unigram(scored, types.index(_UNKNOWN)))
+    if charsmap := values.get("precompiled_charsmap"):
+        backend.normalizer = normalizers.Precompiled(bytes(charsmap))
+    marking = pre_tokenizers.Metaspace()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marking])
+    backend.decoder = decoders.Metaspace()
+    return backend
+
+
+def _separate(
+    backend: Tokenizer, values: Mapping[str, Any], architecture: str, bos: str | None
+) -> None:
+    """Gives the tokenizer the tokens that go around a text, and around a pair."""
+
+    def token(*roles: str) -> str | None:
+        ids = (values.get(f"{role}_token_id") for role in roles)
+        return next((values["tokens"][index] for index in ids if index is not None), None)
+
+    if values["model"] == "bert":  # the format misspells "separator"
+        first, separator = token("cls", "bos") or "[CLS]", token("seperator") or "[SEP]"
+        with_separators(backend, first=first, separator=separator)
+    elif architecture.endswith("bert"):
+        end = token("seperator", "eos")
+        with_separators(backend, first=token("bos"), separator=end, doubled=architecture == "bert")
+    else:
+        eos = token("eos") if values.get("add_eos_token") else None
+        with_separators(backend, first=bos, separator=eos)

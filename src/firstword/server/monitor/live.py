@@ -9,7 +9,7 @@ from dataclasses import asdict
 from firstword.request import Result
 from firstword.server.json_text import Json
 from firstword.server.monitor.diagnosis import Pressure, Sample, diagnose
-from firstword.service.service import Service
+from firstword.service.base import BaseService
 
 _RECENT_S, _RECENT_ANSWERS = 300, 120
 _MAP_CELLS = 512
@@ -24,7 +24,7 @@ class Live:
         self._totals_before = 0, 0
         self.refusals = 0  # requests that were turned away from a full queue
 
-    def observe(self, results: Iterable[Result], service: Service) -> None:
+    def observe(self, results: Iterable[Result], service: BaseService) -> None:
         stats = service.stats()
         for result in results:
             sample = Sample(
@@ -40,7 +40,7 @@ class Live:
             self._samples.append((sample, *self._totals_before))
         self._totals_before = int(stats.totals["preemptions"]), self.refusals
 
-    def snapshot(self, service: Service) -> Json:
+    def snapshot(self, service: BaseService) -> Json:
         now, stats, setup = time.monotonic(), service.stats(), service.setup
         status = stats.totals
         recent = [entry for entry in self._samples if now - entry[0].at < _RECENT_S]
@@ -59,7 +59,7 @@ class Live:
             "now": now,
             "model": service.name,
             "about": f"{setup.weight_format} weights, {service.options.kv_cache} KV",
-            "sampling": service.defaults.sampling,
+            "sampling": service.sampling_defaults,
             "trouble": stats.trouble,
             "maps": list(map(asdict, stats.block_maps(_MAP_CELLS))),
             "answers": [[sample.ttft_s, sample.tpot_s] for sample in samples],

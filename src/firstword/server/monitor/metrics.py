@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from firstword.request import Result
-from firstword.service.service import Service
+from firstword.service.base import BaseService
 
 _BUCKETS_S = [0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2, 5, 10]
 _BUCKETS_S += [20, 40, 80, 160, 320, 640]
@@ -63,7 +63,7 @@ class Metrics:
             "firstword_http_responses", "Responses by status.", ["status"], registry=registry
         )
 
-    def watch(self, service: Service) -> None:
+    def watch(self, service: BaseService) -> None:
         """Adds the engine's counters and gauges, once the model has loaded."""
         self.registry.register(_EngineCollector(service))
 
@@ -79,7 +79,7 @@ class Metrics:
 
 
 class _EngineCollector(Collector):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: BaseService) -> None:
         self._service = service
 
     def collect(self) -> Iterator[Metric]:

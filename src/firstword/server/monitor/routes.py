@@ -10,7 +10,7 @@ from firstword.errors import UnavailableError
 from firstword.server.json_text import Json
 from firstword.server.monitor.live import Live
 from firstword.server.monitor.metrics import Metrics
-from firstword.service.service import Service
+from firstword.service.base import BaseService
 
 router = APIRouter()
 
@@ -21,7 +21,7 @@ class Monitored(Protocol):
     metrics: Metrics
     live: Live
 
-    def ready(self) -> Service: ...
+    def ready(self) -> BaseService: ...
 
 
 def monitored(request: Request) -> Monitored:

@@ -44,7 +44,7 @@ async def _generate(
 )
 async def chat_completions(request: Request) -> Response:
     body = await read_body(request, ChatBody)
-    reply = ChatReply(state_of(request).ready(), body)
+    reply = ChatReply(state_of(request).generator(), body)
     return await _generate(request, body, [Chat(body.messages)], reply)
 
 
@@ -54,7 +54,7 @@ async def chat_completions(request: Request) -> Response:
 )
 async def responses(request: Request) -> Response:
     body = await read_body(request, ResponsesBody)
-    reply = ResponsesReply(state_of(request).ready(), body)
+    reply = ResponsesReply(state_of(request).generator(), body)
     chat = Chat(body.messages(), truncate=body.truncation == "auto")
     return await _generate(request, body, [chat], reply)
 
@@ -68,7 +68,7 @@ async def completions(request: Request) -> Response:
     prompts = as_list(body.prompt)
     if any(map(as_chat, prompts)):
         raise RequestError("prompt must be text or token ids.", "prompt")
-    reply = CompletionReply(state_of(request).ready(), body)
+    reply = CompletionReply(state_of(request).generator(), body)
     return await _generate(request, body, prompts, reply)
 
 

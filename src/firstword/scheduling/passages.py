@@ -1,0 +1,74 @@
+"""Chooses the texts that share an encoder's next step.
+
+Requests take turns by tokens, as in self-clocked fair queueing. Each has a due mark, which is the
+clock at its arrival plus the tokens of its texts up to the next one, and the lowest mark goes next.
+So a short query passes a bulk job at once, and no stream of queries can stop that job.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from firstword.step import Passage, most_passages
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class _Waiting(Generic[T]):
+    request: T
+    passages: Sequence[Passage]
+    due: int
+    index: int = 0  # of the next passage
+
+    @property
+    def rows(self) -> int:
+        return len(self.passages[self.index].tokens)
+
+    @property
+    def remaining(self) -> int:
+        return len(self.passages) - self.index
+
+
+class PassageQueue(Generic[T]):
+    """A step is filled up to `step_rows`, but a longer text gets a step of its own."""
+
+    def __init__(self, step_rows: int) -> None:
+        self._step_rows, self._clock = step_rows, 0
+        self._waiting: dict[T, _Waiting[T]] = {}
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, request: T, passages: Sequence[Passage]) -> None:
+        self._waiting[request] = _Waiting(request, passages, self._clock + len(passages[0].tokens))
+
+    def remove(self, request: T) -> None:
+        self._waiting.pop(request, None)
+
+    def take_step(self, longest: int) -> list[tuple[T, int]]:
+        """Gives the request and the index of each text. Those over `longest` tokens must wait."""
+        step: list[tuple[T, int]] = []
+        rows, ends_a_request = 0, False
+        while len(step) < most_passages(self._step_rows):
+            room = min(longest, self._step_rows - rows) if step else longest
+            # A request that this step completes is not held up by texts of one that it does not.
+            fitting = [
+                each
+                for each in self._waiting.values()
+                if each.rows <= room and (each.remaining == 1 or not ends_a_request)
+            ]
+            if not fitting:
+                break
+            chosen = min(fitting, key=lambda each: each.due)
+            if not step:  # those that only fill a step up may be far ahead of their turn
+                self._clock = max(self._clock, chosen.due)
+            step.append((chosen.request, chosen.index))
+            rows += chosen.rows
+            if chosen.remaining == 1:
+                ends_a_request = True
+                self.remove(chosen.request)
+            else:
+                chosen.index += 1
+                chosen.due += chosen.rows
+        return step

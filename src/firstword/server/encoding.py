@@ -1,0 +1,49 @@
+"""Runs the embedding or reranking that a route asks for, and sends its reply."""
+
+import asyncio
+from collections.abc import Callable
+from itertools import chain
+from typing import Annotated
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import Field, StrictInt
+
+from firstword.arrays import Floats
+from firstword.server.bodies import Body
+from firstword.server.delivery import while_connected
+from firstword.server.gate import add_to_log_line
+from firstword.server.json_text import Json, to_json_parts
+from firstword.server.state import account_of, state_of
+from firstword.service.base import Encoding
+
+MAX_TEXTS = 2048
+_PART_CHARS = 1 << 18  # a longer reply is sent in parts, and is never in memory whole
+_FEW_NUMBERS = 4096  # writing more as JSON would stall the event loop
+
+
+class EncodingBody(Body):
+    model: str | None = None
+    # This is vLLM's field. It asks for truncation to so many tokens, or with -1 to the limit.
+    truncate_prompt_tokens: Annotated[StrictInt, Field(ge=-1)] | None = None
+
+    @property
+    def max_tokens(self) -> int | None:
+        return max(self.truncate_prompt_tokens or 0, 0) or None
+
+
+async def encode(
+    request: Request, start: Callable[[], Encoding], reply: Callable[[Floats, int], Json]
+) -> Response:
+    """`reply` is given the rows and the count of tokens. Every reply names the real model."""
+    state = state_of(request)
+    service = state.ready()
+    work = service.encode_async(start, account_of(request), state.options.max_queue)
+    rows, tokens = await while_connected(request.receive, work)
+    add_to_log_line(request, f"{len(rows)} texts, {tokens} tokens")
+    names = {"model": service.name, "system_fingerprint": str(service.setup.fingerprint)}
+    parts = to_json_parts(reply(rows, tokens) | names, _PART_CHARS)
+    first = next(parts) if rows.size <= _FEW_NUMBERS else await asyncio.to_thread(next, parts, "")
+    if len(first) < _PART_CHARS:
+        return Response(first, media_type="application/json")
+    return StreamingResponse(chain([first], parts), media_type="application/json")

@@ -1,0 +1,72 @@
+"""Reranks with a whole language model, which is asked whether each document fits the query."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from firstword.arrays import Floats
+from firstword.checkpoint.pipeline import Pipeline
+from firstword.engine.tasks import Compare
+from firstword.errors import ModelError
+from firstword.request import Result, SamplingParams
+from firstword.service.base import Encoding
+from firstword.service.budget import Account
+from firstword.service.preparation import Preparer, Request
+from firstword.service.ranking import PairLimits, build_pairs, sigmoid
+from firstword.text.passages import PassageBuilder
+from firstword.text.prompts import PromptBuilder
+
+if TYPE_CHECKING:
+    from firstword.service.submission import Submission
+
+# The two choices share their prompt, and one reports "yes" and the other "no".
+_PARAMS = SamplingParams(n=2, max_tokens=1, logprobs=0, seed=0, ignore_eos=True)
+
+
+class Judge:
+    """The documents of a query share its KV, since they go through the prefix cache."""
+
+    def __init__(self, pipeline: Pipeline, prompts: PromptBuilder, preparer: Preparer) -> None:
+        limit = min(pipeline.max_tokens or prompts.max_context, prompts.max_context - 1)
+        self._builder = PassageBuilder(replace(prompts, max_context=limit), pipeline)
+        self._preparer, self._has_sigmoid = preparer, pipeline.sigmoid
+        ids = pipeline.answer_ids or map(prompts.tokenizer.id_of_text, ("yes", "no"))
+        self._answers = tuple(i for i in ids if i is not None and i < prompts.vocab_size)
+
+    def prepare(
+        self, query: object, documents: object, limits: PairLimits, account: Account
+    ) -> list[Request]:
+        if len(self._answers) != 2:
+            raise ModelError('This reranker lacks its tokens for "yes" and "no".')
+        pairs = build_pairs(self._builder, query, documents, limits, account)
+        requests = self._preparer.prepare([list(pair.tokens) for pair in pairs], _PARAMS, account)
+        return [replace(request, task=Compare(self._answers)) for request in requests]
+
+    def start(self, requests: list[Request], submit: Callable[..., "Submission"]) -> Encoding:
+        scores: Future[Floats] = Future()
+        submitted: Future[Submission] = Future()  # the answers may finish before `submit` returns
+
+        def settle(_: object) -> None:
+            with suppress(InvalidStateError):
+                try:
+                    scores.set_result(self._scores(submitted.result().results()))
+                except Exception as error:
+                    scores.set_exception(error)
+
+        if not requests:
+            scores.set_result(self._scores([]))
+            return Encoding(scores, tokens=0)
+        submission = submit(requests, on_done=lambda: submitted.add_done_callback(settle))
+        submitted.set_result(submission)
+        scores.add_done_callback(lambda _: submission.close())
+        return Encoding(scores, sum(len(request.tokens) for request in requests))
+
+    def _scores(self, results: list[Result]) -> Floats:
+        logprobs = [entry.logprob for result in results for entry in result.logprobs or ()]
+        logits = [yes - no for yes, no in zip(logprobs[::2], logprobs[1::2], strict=True)]
+        scores = list(map(sigmoid, logits)) if self._has_sigmoid else logits
+        return np.array(scores, np.float32).reshape(-1, 1)
