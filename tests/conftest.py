@@ -14,7 +14,7 @@ import pytest  # noqa: E402
 
 from firstword import LLM  # noqa: E402
 from firstword.devices.cpu.isa import runnable_isas  # noqa: E402
-from support import checkpoints  # noqa: E402
+from support import checkpoints, encoders  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -59,3 +59,17 @@ def tiny_llama(tiny_of):
 @pytest.fixture(params=list(checkpoints.FAMILIES))
 def tiny(request, tiny_of):
     return tiny_of(request.param)
+
+
+@pytest.fixture(scope="session")
+def embedder_of(tmp_path_factory):
+    """A family's tiny embedding model, made once."""
+    return functools.cache(
+        lambda family: encoders.save_embedder(family, tmp_path_factory.mktemp("embedder"))
+    )
+
+
+@pytest.fixture(scope="session")
+def mini():
+    with LLM(encoders.MINI) as llm:
+        yield llm

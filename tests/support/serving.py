@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from firstword.errors import UnavailableError
 from firstword.server.launch import Server
 from firstword.server.state import ServerOptions
+from firstword.service.opening import open_service
 from firstword.service.service import Service
 from support.commands import FIRSTWORD
 from support.waiting import wait_until
@@ -57,7 +58,9 @@ class Endpoint:
 def serving(model, settings=None, may_load=None, rewrite=None, **options):
     def load():
         assert may_load is None or may_load.wait(60)
-        return Service(str(model), options, rewrite)
+        return (
+            Service(str(model), options, rewrite) if rewrite else open_service(str(model), options)
+        )
 
     server = Server(ServerOptions(port=0, drain_timeout_s=0, **settings or {}), load)
 
@@ -74,7 +77,8 @@ def serving(model, settings=None, may_load=None, rewrite=None, **options):
         if may_load is None:
             wait_until(lambda: server.state.service or server.should_exit)
             endpoint.service = server.state.service
-            endpoint.engine = endpoint.service._router.engine
+            if isinstance(endpoint.service, Service):
+                endpoint.engine = endpoint.service._router.engine
         yield endpoint
     finally:
         server.should_exit = True

@@ -23,8 +23,8 @@ from firstword.service.budget import Account
 from firstword.service.ranking import NO_LIMITS, PairLimits
 from firstword.service.stats import EncoderStats, Stats
 from firstword.step import Passage
-from firstword.text.passages import PassageBuilder
-from firstword.text.prompts import PromptBuilder, as_list
+from firstword.text.passages import PassageBuilder, as_texts
+from firstword.text.prompts import PromptBuilder
 from firstword.text.template import ChatTemplate
 from firstword.worker.encoding import build_encoder_runners
 from firstword.worker.model_files import read_encoder
@@ -110,7 +110,7 @@ class EncoderService(BaseService):
             truncate=truncate,
             require_room=partial(account.require_room, running=True),
         )
-        for index, text in enumerate(as_list(texts)):
+        for index, text in enumerate(as_texts(texts)):
             account.require_open()
             passages.append(build(text, index=index))
             held = ranking.TOKEN_BYTES * len(passages[-1].tokens) + 4 * self.dimensions

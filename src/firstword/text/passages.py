@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from numbers import Number
 
 from firstword.checkpoint.pipeline import Pipeline
 from firstword.errors import ModelError, RequestError
@@ -28,6 +29,13 @@ class TextTooLongError(RequestError):
         self.index, self.sizes = index, f"has {size} tokens, but the model's limit is {limit}"
         message = f"The text at index {index} {self.sizes}. Split it, or ask for truncation."
         super().__init__(message, param, code="context_length_exceeded")
+
+
+def as_texts(given: object) -> list[object]:
+    """Returns a list of texts, given one or several. A list of numbers is one text's token ids."""
+    if not isinstance(given, list | tuple) or (given and isinstance(given[0], Number)):
+        return [given]
+    return list(given)
 
 
 @dataclass(frozen=True)

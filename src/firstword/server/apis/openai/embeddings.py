@@ -13,7 +13,7 @@ from firstword.server.bodies import describe_body, read_body
 from firstword.server.encoding import MAX_TEXTS, EncodingBody, encode
 from firstword.server.json_text import Json
 from firstword.server.state import account_of, state_of
-from firstword.text.prompts import as_list
+from firstword.text.passages import as_texts
 
 # Other providers name a model's prompts so, in `input_type`.
 _PROMPT_NAMES = {"search_query": "query", "search_document": "document", "passage": "document"}
@@ -47,7 +47,7 @@ class EmbeddingsBody(EncodingBody):
 async def embeddings(request: Request) -> Response:
     """Gives a vector for each text."""
     body = await read_body(request, EmbeddingsBody)
-    texts = as_list(body.input)
+    texts = as_texts(body.input)
     if not 0 < len(texts) <= MAX_TEXTS:
         raise RequestError(f"input must hold 1 to {MAX_TEXTS} texts.", "input")
     start = partial(
