@@ -11,7 +11,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from firstword import LLM, ModelError
 from firstword.checkpoint.quantized import join_scales, require_readable
-from firstword.checkpoint.safetensors import _read_header
+from firstword.checkpoint.safetensors import read_header
 from firstword.checkpoint.tensors import by_name
 from firstword.config import EngineOptions
 from firstword.insight.shapes import read_shape
@@ -37,7 +37,7 @@ def compressed(strategy, **changes):
 
 def joined(folder, tensors, settings):
     save_file(tensors, folder / "model.safetensors")
-    stored = by_name(_read_header(folder / "model.safetensors"))
+    stored = by_name(read_header(folder / "model.safetensors"))
     return join_scales(stored, {"quantization_config": settings}, "config.json")
 
 

@@ -19,6 +19,8 @@ FILES = {
     "strings.jsonl": "\n".join(map(json.dumps, TEXTS)),
     "a.CSV": 'id,Text\n1,Größe; naïve\n2,"He said ""hi"", and left"\n3,東京 🙂\n,\n',
     "b.csv": 'text;id\n"Größe; naïve";1\n"He said ""hi"", and left";2\n東京 🙂;3',
+    "c.csv": 'sep=;\ntext\n"Größe; naïve"\n"He said ""hi"", and left"\n東京 🙂',
+    "b.tsv": 'text\nGröße; naïve\n"He said ""hi"", and left"\n東京 🙂',
     "a.tsv": "id\ttext\n" + "".join(f"1\t{text}\n" for text in TEXTS),
 }
 
@@ -47,6 +49,15 @@ def test_a_file_gives_the_same_texts_however_it_was_saved(name, encoding, line_e
 def test_a_bad_file_is_refused_with_its_cause(name, data, message):
     with pytest.raises(RequestError, match=message):
         list(read_texts(io.BytesIO(data), name, None))
+
+
+def test_no_row_of_a_table_is_lost():
+    def texts(name, data):
+        return [each.text for each in read_texts(io.BytesIO(data), name, None)]
+
+    assert texts("a.tsv", b'id\ttext\n1\t"Open\n2\tb\n3\t5"') == ['"Open', "b", '5"']
+    assert texts("a.csv", b'text\na\n""\nb\n\n') == ["a", "", "b"]
+    assert texts("a.csv", b"") == []
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firstword import LLM, ModelError, SamplingParams
-from firstword.checkpoint.safetensors import _read_header
+from firstword.checkpoint.safetensors import read_header
 from firstword.graph.graph import rewritten
 from firstword.graph.ops.control import HostCall
 from firstword.structured.guide import Guide
@@ -135,7 +135,7 @@ def test_any_safetensors_header_is_read_or_refused(tmp_path_factory, changes, to
         text = json.dumps(header).encode()
         path.write_bytes(len(text).to_bytes(8, "little") + text + bytes(8))
         try:
-            tensors = _read_header(path)
+            tensors = read_header(path)
         except ModelError as error:
             assert path.name in str(error)
         else:

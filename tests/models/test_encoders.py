@@ -92,6 +92,50 @@ def test_dense_layers_and_prompts(tmp_path, pooling, include_prompt):
         assert_same_vectors(our_vectors(model, prompt_name=name), expected)
 
 
+@pytest.mark.parametrize(
+    ("family", "filename", "change"),
+    [
+        ("qwen3", "config.json", {"is_causal": False}),
+        ("bert", "config_sentence_transformers.json", {"truncate_dim": 16}),
+        ("bert", "tokenizer_config.json", {"truncation_side": "left"}),
+        (
+            "bert",
+            "tokenizer_config.json",
+            {"tokenizer_class": "BertTokenizer", "do_lower_case": False},
+        ),
+        ("bert", "sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}),
+    ],
+)
+def test_a_saved_setting_is_followed(embedder_of, tmp_path, family, filename, change):
+    model = copy_of(embedder_of(family), tmp_path)
+    edit_json(model / filename, **change)
+    ours = our_vectors(model)
+    assert cosines(ours, their_vectors(model)).min() > 0.99999
+    assert not np.array_equal(ours, our_vectors(embedder_of(family)))
+
+
+def test_a_prompt_of_the_very_name_wins_over_an_alias(embedder_of, tmp_path):
+    model = copy_of(embedder_of("bert"), tmp_path)
+    edit_json(model / "config_sentence_transformers.json", prompts={"query": "q ", "passage": "p "})
+    for name, prefix in {"passage": "p ", "search_query": "q ", "document": ""}.items():
+        assert_array_equal(our_vectors(model, ["on"], name), our_vectors(model, [prefix + "on"]))
+
+
+def test_an_embedding_model_with_an_output_layer_generates_too(embedder_of, tmp_path):
+    model = copy_of(embedder_of("qwen3"), tmp_path)
+    save_transformer("qwen3", model, "AutoModelForCausalLM", tie_word_embeddings=False)
+    with LLM(model, weights="full") as llm:
+        [result] = llm.generate("the", SamplingParams(max_tokens=3, ignore_eos=True))
+        assert len(result.token_ids) == 3
+        assert_same_vectors(llm.embed(TEXTS, truncate=True), their_vectors(model))
+
+
+def test_a_language_model_loads_despite_a_damaged_list_of_modules(tiny_llama, tmp_path):
+    (copy_of(tiny_llama, tmp_path) / "modules.json").write_text("{")
+    with LLM(tmp_path / "model") as llm:
+        assert llm.generate("the", SamplingParams(max_tokens=1))[0].token_ids
+
+
 def test_texts_may_go_through_the_chat_template(embedder_of, tmp_path):
     model = copy_of(embedder_of("qwen3"), tmp_path)
     template = "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}</s>{% endfor %}"

@@ -33,3 +33,13 @@ def test_a_stream_of_queries_does_not_stop_a_bulk_job():
         queue.add(number, passages([10]))
         bulk_steps += any(request == "bulk" for request, _ in queue.take_step(longest=256))
     assert bulk_steps >= 10
+
+
+def test_a_bulk_job_passes_a_long_text_only_for_its_share():
+    queue = PassageQueue(step_rows=256)
+    queue.add("long", passages([600]))
+    assert queue.take_step(longest=1000) == [("long", 0)]
+    queue.add("bulk", passages([100] * 100))
+    assert sum(len(queue.take_step(512, passing_rows=600)) for _ in range(40)) == 6
+    queue.add("query", passages([10]))
+    assert queue.take_step(512, passing_rows=600) == [("query", 0)]

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -138,7 +139,7 @@ def test_texts_may_come_in_any_collection_or_as_token_ids(mini):
     expected = mini.embed(["hello", "world"])
     for texts in (("hello", "world"), iter(["hello", "world"]), np.array(["hello", "world"])):
         assert_array_equal(mini.embed(texts), expected)
-    assert_array_equal(mini.embed([[101, 7592, 102], [101, 2088, 102]]), expected)
+    assert_array_equal(mini.embed(np.array([[101, 7592, 102], [101, 2088, 102]])), expected)
     assert_array_equal(mini.embed([101, 7592, 102]), expected[:1])
     assert mini.embed([]).shape == (0, 384)
 
@@ -152,6 +153,8 @@ def test_fewer_dimensions_are_normalized_again(mini):
     ("texts", "settings", "message"),
     [
         (["a", None], {}, "index 1 must be text or token ids"),
+        ([float("nan"), "a"], {}, "index 0 must be text"),
+        (SimpleNamespace(columns=["text"]), {}, "one column of the data frame"),
         (b"bytes", {}, "must be text or token ids"),
         (["a", "\ud800"], {}, "index 1 holds a lone surrogate"),
         ([[15339, 1917]], {}, "check_embedding_ctx_length=False"),

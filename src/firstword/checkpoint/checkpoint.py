@@ -36,7 +36,8 @@ class Checkpoint(Protocol):
     def pipeline(self) -> Pipeline | None:
         """Says how the model embeds or reranks. It is None if the model only generates text."""
 
-    def vocabulary(self) -> Vocabulary: ...
+    def vocabulary(self, encodes: bool = False) -> Vocabulary:
+        """`encodes` asks for the tokenizer that embeds or reranks, which may end texts too."""
 
     def listed_tensors(self) -> dict[str, StoredTensor] | None:
         """Gives the tensors' types and shapes, if they are known without downloading the weights.
@@ -44,5 +45,8 @@ class Checkpoint(Protocol):
         These tensors must not be read.
         """
 
-    def tensors(self) -> dict[str, StoredTensor]:
-        """Returns where each tensor is stored. For a hub model, this may download the weights."""
+    def tensors(self, encodes: bool = False) -> dict[str, StoredTensor]:
+        """Returns where each tensor is stored. For a hub model, this may download the weights.
+
+        `encodes` asks for those of the pipeline's dense layers too.
+        """

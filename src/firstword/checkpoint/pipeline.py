@@ -40,6 +40,7 @@ class ChatFormat:
 class Pipeline:
     task: Literal["embed", "rerank"]
     max_tokens: int | None = None  # it may be less than the transformer's own limit
+    truncates_start: bool = False  # a text that is too long loses its start, and not its end
     lowercase: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)  # by name; one goes before a text
     default_prompt_name: str | None = None
@@ -51,11 +52,13 @@ class Pipeline:
     pools_prompt: bool = True
     dense: tuple[Dense, ...] = ()
     normalize: bool = False
+    dimensions: int | None = None  # only so many of a vector's first numbers are kept
 
     sigmoid: bool = True  # on a reranker's score
-    # A whole language model may rerank. Its score is the logit of "yes" minus that of "no".
-    is_judge: bool = False
-    answer_ids: tuple[int, int] | None = None  # of those two tokens, if its files name them
+    # The model has its output layer, and so generates too. If it reranks, it is a judge, whose
+    # score is the logit of "yes" minus that of "no".
+    generates: bool = False
+    answer_ids: tuple[int, ...] | None = None  # of those two tokens, if its files name them
 
     def for_fingerprint(self) -> list[object]:
         """Lists what shapes the results. Users keep fingerprints, so the form must not change."""

@@ -61,13 +61,17 @@ class Pretrained:
     def listed_tensors(self) -> None:
         return None
 
-    def tensors(self) -> dict[str, StoredTensor]:
+    def tensors(self, encodes: bool = False) -> dict[str, StoredTensor]:
         if _ADAPTER in self._source.filenames():
             log.warning("%s also holds an adapter, which is not applied. %s", self.name, _MERGE)
         tensors = join_scales(read_safetensors(self._source), self.config(), self.name)
-        return tensors | dense_tensors(self._source, self._pipeline) if self._pipeline else tensors
+        return (
+            tensors | dense_tensors(self._source, self._pipeline)
+            if encodes and self._pipeline
+            else tensors
+        )
 
-    def vocabulary(self) -> Vocabulary:
+    def vocabulary(self, encodes: bool = False) -> Vocabulary:
         config = self._source.optional_json("tokenizer_config.json")
         if "eos_token" not in config:
             config = {**self._source.optional_json("special_tokens_map.json"), **config}
@@ -84,6 +88,9 @@ class Pretrained:
             backend = self._word_piece(config, named)
         else:
             backend = self._tokenizer()
+            # As in transformers, BERT's settings win over those that tokenizer.json was saved with.
+            if isinstance(normalizer := backend.normalizer, tokenizers.normalizers.BertNormalizer):
+                normalizer.lowercase = bool(config.get("do_lower_case", normalizer.lowercase))
         # Gemma 4 needs BOS, although some of its tokenizers leave that to the chat template.
         is_gemma4 = str(self.config().get("model_type")).startswith("gemma4")
         bos = named.get("bos_token", "<bos>")

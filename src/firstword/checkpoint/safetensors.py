@@ -23,6 +23,14 @@ def has_safetensors(source: Source) -> bool:
     return _SINGLE in names or (_INDEX in names and any(n.endswith(".safetensors") for n in names))
 
 
+def has_output_layer(source: Source) -> bool:
+    """An index spares downloading the shards for this."""
+    names = source.optional_json(_INDEX).get("weight_map")
+    if not isinstance(names, dict) or _SINGLE in source.filenames():
+        names = read_safetensors(source)
+    return "lm_head.weight" in names
+
+
 def read_safetensors(source: Source) -> dict[str, StoredTensor]:
     """Reads model.safetensors, or else the shards that the index names, and no other file."""
     names = source.filenames()

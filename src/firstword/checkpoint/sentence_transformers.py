@@ -12,7 +12,7 @@ from firstword.checkpoint.pipeline import (
     Pipeline,
     TextPooling,
 )
-from firstword.checkpoint.safetensors import read_header
+from firstword.checkpoint.safetensors import has_output_layer, read_header
 from firstword.checkpoint.settings import Settings
 from firstword.checkpoint.source import Source
 from firstword.checkpoint.tensors import StoredTensor
@@ -41,31 +41,44 @@ _OLDER_POOLING_KEYS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 _DENSE_ACTIVATIONS = ("identity", "tanh", "gelu", "relu", "silu", "sigmoid")
+_CONFIG_KINDS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _NO_LIMIT = 1 << 24  # a tokenizer without a limit records an enormous one
 _Modules = list[tuple[str, str]]  # the class name and the folder of each
 
 
 def read_pipeline(source: Source, config: dict[str, Any]) -> Pipeline | None:
     """Returns None for a model that only generates text."""
-    family, modules = config.get("model_type"), _modules(source)
-    kinds = [kind for kind, _ in modules]
-    settings = Settings(config, f"config.json of {source.name}")
-    is_encoder = family in _ENCODERS or config.get("use_bidirectional_attention") in (True, "all")
+    family, settings = config.get("model_type"), Settings(config, f"config.json of {source.name}")
+    is_plain_decoder = family in _DECODERS_THAT_ENCODE
+    is_encoder = (
+        family in _ENCODERS
+        or config.get("use_bidirectional_attention") in (True, "all")
+        or (is_plain_decoder and config.get("is_causal") is False)
+    )
+    try:
+        modules = _modules(source)
+    except ModelError as error:
+        if is_encoder:
+            raise
+        log.warning("%s It is ignored.", error)
+        modules = []
+    kinds, classes = [kind for kind, _ in modules], str(config.get("architectures"))
     # A decoder that brings its own code may attend in ways that its config does not show.
-    may_encode = is_encoder or (family in _DECODERS_THAT_ENCODE and "auto_map" not in config)
-    if "LogitScore" in kinds:
+    may_encode = is_encoder or (is_plain_decoder and "auto_map" not in config)
+    if "LogitScore" in kinds and not is_encoder:
         pipeline = _judge(source, modules)
     elif may_encode and "Pooling" in kinds:
-        pipeline = _embedder(source, modules)
-    elif may_encode and "ForSequenceClassification" in str(config.get("architectures")):
+        generates = not is_encoder and "ForCausalLM" in classes and has_output_layer(source)
+        pipeline = replace(_embedder(source, modules), generates=generates)
+    elif may_encode and "ForSequenceClassification" in classes:
         _require_kinds(source, kinds[1:], allowed=())
         pipeline = _classifier(settings)
     elif is_encoder:
         _require_kinds(source, kinds[1:], allowed=())
-        log.warning("%s does not say how to pool its tokens, so their mean is taken.", source.name)
+        log.warning("%s has no modules.json with a pooling, so it takes the mean.", source.name)
         pipeline = Pipeline(task="embed")
     elif family == "qwen3" and "qwen3-reranker" in source.name.lower():
-        return Pipeline(task="rerank", is_judge=True, frame=QWEN3_RERANKER_FRAME)
+        return Pipeline(task="rerank", generates=True, frame=QWEN3_RERANKER_FRAME)
     else:
         return None
     return _with_text_settings(source, settings, pipeline)
@@ -170,12 +183,15 @@ def _classifier(config: Settings) -> Pipeline:
 def _judge(source: Source, modules: _Modules) -> Pipeline:
     folder = next(folder for kind, folder in modules if kind == "LogitScore")
     settings = _settings(source, f"{folder}/config.json", required=True)
-    ids = settings.count("true_token_id", -1), settings.count("false_token_id", -1)
-    return Pipeline(task="rerank", is_judge=True, answer_ids=ids)
+    ids = map(settings.get, ("true_token_id", "false_token_id"))
+    known = tuple(token for token in ids if type(token) is int and token >= 0)
+    return Pipeline(task="rerank", generates=True, answer_ids=known)
 
 
 def _with_text_settings(source: Source, config: Settings, pipeline: Pipeline) -> Pipeline:
-    transformer = _settings(source, "sentence_bert_config.json")
+    names = (f"sentence_{kind}_config.json" for kind in _CONFIG_KINDS)
+    transformer = _settings(source, next(filter(source.find, names), "sentence_bert_config.json"))
+    tokenizer = _settings(source, "tokenizer_config.json")
     whole = _settings(source, "config_sentence_transformers.json")
     prompts = whole.get("prompts", {})
     if not isinstance(prompts, dict) or not all(
@@ -187,7 +203,9 @@ def _with_text_settings(source: Source, config: Settings, pipeline: Pipeline) ->
         whole.refuse(f"default_prompt_name is {default_name!r:.40}, but no prompt has that name.")
     return replace(
         pipeline,
-        max_tokens=_max_tokens(source, transformer),
+        max_tokens=_max_tokens(transformer, tokenizer),
+        truncates_start=tokenizer.get("truncation_side") == "left",
+        dimensions=whole.count("truncate_dim", 0) or None,
         lowercase=transformer.flag("do_lower_case", False),
         prompts={name: prompt or "" for name, prompt in prompts.items()},
         default_prompt_name=default_name,
@@ -196,10 +214,11 @@ def _with_text_settings(source: Source, config: Settings, pipeline: Pipeline) ->
     )
 
 
-def _max_tokens(source: Source, transformer: Settings) -> int | None:
-    if transformer.get("max_seq_length"):
-        return transformer.size("max_seq_length")
-    limit = _settings(source, "tokenizer_config.json").get("model_max_length")
+def _max_tokens(transformer: Settings, tokenizer: Settings) -> int | None:
+    texts = transformer.section("processing_kwargs").section("text")
+    if limit := texts.count("max_length", 0) or transformer.count("max_seq_length", 0):
+        return limit
+    limit = tokenizer.get("model_max_length")
     return limit if type(limit) is int and 0 < limit < _NO_LIMIT else None
 
 

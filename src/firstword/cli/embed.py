@@ -79,10 +79,11 @@ def _open(model: str, given_options: Mapping[str, object]) -> "EncoderService":
     from firstword.checkpoint.locate import locate
     from firstword.config import EngineOptions
     from firstword.service.encoder import EncoderService
-    from firstword.worker.model_files import is_encoder
 
     options = EngineOptions.resolve(given_options)
-    if not is_encoder(checkpoint := locate(model, options)):
+    checkpoint = locate(model, options)
+    pipeline = checkpoint.pipeline()
+    if not pipeline or (pipeline.generates and pipeline.task != "embed"):
         raise RequestError(
             f"{model} is a language model. It makes no embeddings: that needs an embedding model, "
             "such as sentence-transformers/all-MiniLM-L6-v2."

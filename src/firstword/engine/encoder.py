@@ -37,6 +37,7 @@ class EncoderEngine:
         self.num_running = 0  # the texts of the present step
         # It is reentrant because a future's callbacks run wherever it is settled or cancelled.
         self._changed = threading.Condition(threading.RLock())
+        self._long_rows = 0  # of the latest text that the long runner took
         self._jobs: set[_Job] = set()
         self._stopped: str | None = None
         self._pid = os.getpid()
@@ -90,7 +91,7 @@ class EncoderEngine:
         """The long runner calls this between its stages, on the engine's thread."""
         if self._stopped:
             raise UnavailableError(self._stopped)
-        self._step(self.runner.step_rows)
+        self._step(self.runner.step_rows, passing_rows=self._long_rows)
 
     def _run(self) -> None:
         try:
@@ -108,17 +109,17 @@ class EncoderEngine:
             self._changed.wait_for(lambda: len(self._queue) or self._stopped)
             return self._stopped is None
 
-    def _step(self, longest: int) -> None:
+    def _step(self, longest: int, passing_rows: int | None = None) -> None:
         with self._changed:
             for job in [job for job in self._jobs if job.future.cancelled()]:
                 self.counters.aborted += 1
                 self._end(job)
-            step = self._queue.take_step(longest)
+            step = self._queue.take_step(longest, passing_rows)
         if not step:
             return
         runner, passages = self.runner, [job.passages[index] for job, index in step]
         if self._long_runner and len(passages[0].tokens) > runner.step_rows:
-            runner = self._long_runner
+            runner, self._long_rows = self._long_runner, len(passages[0].tokens)
         self.num_running += len(step)
         try:
             plan = StepPlan.of_passages(runner.groups, passages)

@@ -1,7 +1,7 @@
 """Runs a model's forward pass once without data, to record its graph."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from firstword.graph.caches import KVCache, Recurrence
@@ -38,6 +38,7 @@ class Ops(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
         self._num_experts: dict[Value, int] = {}  # for each output of `route`
+        self.bidirectional = False  # it makes all attention so, whatever the layers say
 
     def layers(self, blocks: Iterable[T]) -> Iterator[T]:
         """Yields each transformer layer, and gives the calls made meanwhile that layer's number."""
@@ -84,7 +85,7 @@ class Ops(GraphBuilder):
         return self.apply(rows.Rotate(len(rope.frequencies), rope.head_dim), x, angles)
 
     def store_kv(self, keys: Value, values: Value, cache: KVCache) -> None:
-        self.apply(StoreKV(cache), keys, values)
+        self.apply(StoreKV(self._directed(cache)), keys, values)
 
     def attend(
         self,
@@ -95,7 +96,12 @@ class Ops(GraphBuilder):
         sinks: Vector | None = None,
         distance_biases: Filter | None = None,
     ) -> Value:
-        return self.apply(Attention(cache, scale, soft_cap, sinks, distance_biases), queries)
+        return self.apply(
+            Attention(self._directed(cache), scale, soft_cap, sinks, distance_biases), queries
+        )
+
+    def _directed(self, cache: KVCache) -> KVCache:
+        return replace(cache, bidirectional=True) if self.bidirectional else cache
 
     def route(self, logits: Value, routing: Routing) -> Value:
         routes = self.apply(routing, logits)

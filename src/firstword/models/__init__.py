@@ -10,6 +10,7 @@ from typing import Any
 
 from firstword.checkpoint.pipeline import Pipeline
 from firstword.checkpoint.settings import Settings
+from firstword.graph.tracer import trace
 from firstword.models import (
     bert,
     deepseek_v3,
@@ -130,6 +131,10 @@ def build_encoder(config: Settings, pipeline: Pipeline) -> Encoder:
         encoder = _ENCODERS[family](config)
     else:
         encoder = Encoder.of_decoder(build_model(config))
+        if not config.flag("is_causal", True):
+            if any(cache.window for cache in trace(encoder.forward).caches):
+                config.refuse("is_causal must be true in a model with a sliding window.")
+            encoder = replace(encoder, opens_attention=True)
         # llama.cpp's converter gives a judge two outputs: the logits of "yes" and "no".
         outputs = config.size("score_outputs", 1, most=2)
         score = float_linear("score", encoder.embedding.columns, outputs, bias=False)

@@ -23,6 +23,7 @@ class Encoder:
     pooling: TextPooling = "mean"
     head: Layer = Chain()  # on the pooled vector
     max_context: int
+    opens_attention: bool = False  # its blocks are a decoder's, but are to look both ways
     token_types: int = 0  # how many it tells apart
     naming: Naming
 
@@ -48,6 +49,7 @@ class Encoder:
         return replace(self, pooling=pipeline.pooling, head=head)
 
     def forward(self, ops: Ops) -> Value:
+        ops.bidirectional = self.opens_attention
         x = self.on_embedding(ops, ops.embed(self.embedding))
         if self.pooling not in ("cls", "lasttoken"):
             for block in ops.layers(self.blocks):

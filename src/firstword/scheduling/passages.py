@@ -5,6 +5,7 @@ clock at its arrival plus the tokens of its texts up to the next one, and the lo
 So a short query passes a bulk job at once, and no stream of queries can stop that job.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -46,8 +47,12 @@ class PassageQueue(Generic[T]):
     def remove(self, request: T) -> None:
         self._waiting.pop(request, None)
 
-    def take_step(self, longest: int) -> list[tuple[T, int]]:
-        """Gives the request and the index of each text. Those over `longest` tokens must wait."""
+    def take_step(self, longest: int, passing_rows: int | None = None) -> list[tuple[T, int]]:
+        """Gives the request and the index of each text. Those over `longest` tokens must wait.
+
+        While a long text of `passing_rows` runs, each other request may get as many rows.
+        """
+        latest = math.inf if passing_rows is None else self._clock + passing_rows
         step: list[tuple[T, int]] = []
         rows, ends_a_request = 0, False
         while len(step) < most_passages(self._step_rows):
@@ -56,12 +61,15 @@ class PassageQueue(Generic[T]):
             fitting = [
                 each
                 for each in self._waiting.values()
-                if each.rows <= room and (each.remaining == 1 or not ends_a_request)
+                if each.rows <= room
+                and each.due <= latest
+                and (each.remaining == 1 or not ends_a_request)
             ]
             if not fitting:
                 break
             chosen = min(fitting, key=lambda each: each.due)
-            if not step:  # those that only fill a step up may be far ahead of their turn
+            # Those that only fill a step up, or that pass a long text, may be ahead of their turn.
+            if not step and passing_rows is None:
                 self._clock = max(self._clock, chosen.due)
             step.append((chosen.request, chosen.index))
             rows += chosen.rows

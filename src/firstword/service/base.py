@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
 
 from firstword.arrays import Floats
 from firstword.config import EngineOptions
@@ -22,6 +22,14 @@ _QUICK_THREADS, _LANE_WIDTH = 16, 4
 _MUCH_DATA_BYTES = 1 << 20
 
 T = TypeVar("T")
+
+
+class EmbedSettings(TypedDict, total=False):
+    prompt_name: object
+    dimensions: int | None
+    truncate: bool
+    max_tokens: int | None  # it lowers the model's limit for these texts
+    account: Account
 
 
 class Encoding(NamedTuple):
@@ -71,20 +79,8 @@ class BaseService(ABC):
     def warm_up_grammars(self) -> None:  # noqa: B027 (an encoder has none)
         """Does now what the first request with a grammar would do, while streams waited."""
 
-    def embed(
-        self,
-        texts: object,
-        *,
-        prompt_name: object = None,
-        dimensions: int | None = None,
-        truncate: bool = False,
-        max_tokens: int | None = None,
-        account: Account | None = None,
-    ) -> Encoding:
-        """Checks and tokenizes every text, so that a bad one is refused before any is run.
-
-        `max_tokens` lowers the model's limit for these texts.
-        """
+    def embed(self, texts: object, **settings: Unpack[EmbedSettings]) -> Encoding:
+        """Checks and tokenizes every text, so that a bad one is refused before any is run."""
         raise self.wrong_model("makes no embeddings", "an embedding model")
 
     def rerank(

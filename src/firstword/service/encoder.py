@@ -2,11 +2,13 @@
 
 import logging
 import math
+import threading
 import time
 import weakref
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Unpack
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from firstword.errors import OptionError, RequestError
 from firstword.hardware import format_bytes
 from firstword.request import check_number
 from firstword.service import ranking
-from firstword.service.base import BaseService, Encoding
+from firstword.service.base import BaseService, EmbedSettings, Encoding
 from firstword.service.budget import Account
 from firstword.service.ranking import NO_LIMITS, PairLimits
 from firstword.service.stats import EncoderStats, Stats
@@ -59,7 +61,8 @@ class EncoderService(BaseService):
             prompts, files.pipeline, encoder.token_types, encoder.pooling == "lasttoken"
         )
         assert weights.graph.output
-        self.dimensions = weights.graph.output.width
+        width = weights.graph.output.width
+        self.dimensions = min(width, files.pipeline.dimensions or width)
         self.purpose = (
             "is an embedding model" if files.pipeline.task == "embed" else "is a reranker"
         )
@@ -88,25 +91,17 @@ class EncoderService(BaseService):
     def stats(self) -> Stats:
         return EncoderStats(self._engine, len(self._preparing))
 
-    def passages(
-        self,
-        texts: object,
-        *,
-        prompt_name: object = None,
-        truncate: bool = False,
-        max_tokens: int | None = None,
-        account: Account | None = None,
-    ) -> list[Passage]:
+    def passages(self, texts: object, **settings: Unpack[EmbedSettings]) -> list[Passage]:
         """Checks and tokenizes texts as `embed` does, and runs nothing."""
         if self._pipeline.task != "embed":
             super().embed(texts)
-        if not isinstance(truncate, bool):
+        if not isinstance(truncate := settings.get("truncate", False), bool):
             raise RequestError("truncate must be true or false.", "truncate")
-        account, passages = account or Account(), []
+        account, passages = settings.get("account") or Account(), []
         build = partial(
             self._builder.text,
-            prompt=self._builder.prompt_named(prompt_name),
-            limit=ranking.token_limit(self._builder, max_tokens),
+            prompt=self._builder.prompt_named(settings.get("prompt_name")),
+            limit=ranking.token_limit(self._builder, settings.get("max_tokens")),
             truncate=truncate,
             require_room=partial(account.require_room, running=True),
         )
@@ -117,24 +112,9 @@ class EncoderService(BaseService):
             account.charge(ranking.PASSAGE_BYTES + held)
         return passages
 
-    def embed(
-        self,
-        texts: object,
-        *,
-        prompt_name: object = None,
-        dimensions: int | None = None,
-        truncate: bool = False,
-        max_tokens: int | None = None,
-        account: Account | None = None,
-    ) -> Encoding:
+    def embed(self, texts: object, **settings: Unpack[EmbedSettings]) -> Encoding:
         self.require_running()
-        passages = self.passages(
-            texts,
-            prompt_name=prompt_name,
-            truncate=truncate,
-            max_tokens=max_tokens,
-            account=account,
-        )
+        passages, dimensions = self.passages(texts, **settings), settings.get("dimensions")
         if dimensions is not None:
             check_number(dimensions, "dimensions", True, 1, self.dimensions)
         width = int(dimensions or self.dimensions)
@@ -155,6 +135,25 @@ class EncoderService(BaseService):
         pairs = ranking.build_pairs(self._builder, query, documents, limits, account or Account())
         finish = partial(_finish_score, has_sigmoid=self._pipeline.sigmoid)
         return Encoding(self._engine.submit(pairs, finish, width=1), _count(pairs))
+
+
+class LazyEmbedder:
+    """Lets a language model embed too. That needs other weights, which load when first wanted."""
+
+    def __init__(self, name: str, options: EngineOptions, checkpoint: Checkpoint) -> None:
+        self._open = partial(EncoderService, name, options.in_one_process(), checkpoint)
+        self._service: EncoderService | None = None
+        self._opening = threading.Lock()
+
+    def service(self) -> EncoderService:
+        with self._opening:
+            self._service = self._service or self._open()
+            return self._service
+
+    def close(self) -> None:
+        with self._opening:
+            if self._service:
+                self._service.close()
 
 
 def _count(passages: list[Passage]) -> int:

@@ -1,5 +1,6 @@
 """Reranks with a whole language model, which is asked whether each document fits the query."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -11,7 +12,7 @@ import numpy as np
 from firstword.arrays import Floats
 from firstword.checkpoint.pipeline import Pipeline
 from firstword.engine.tasks import Compare
-from firstword.errors import ModelError
+from firstword.errors import RequestError
 from firstword.request import Result, SamplingParams
 from firstword.service.base import Encoding
 from firstword.service.budget import Account
@@ -34,14 +35,15 @@ class Judge:
         limit = min(pipeline.max_tokens or prompts.max_context, prompts.max_context - 1)
         self._builder = PassageBuilder(replace(prompts, max_context=limit), pipeline)
         self._preparer, self._has_sigmoid = preparer, pipeline.sigmoid
-        ids = pipeline.answer_ids or map(prompts.tokenizer.id_of_text, ("yes", "no"))
+        usual_ids = map(prompts.tokenizer.id_of_text, ("yes", "no"))
+        ids = usual_ids if pipeline.answer_ids is None else pipeline.answer_ids
         self._answers = tuple(i for i in ids if i is not None and i < prompts.vocab_size)
 
     def prepare(
         self, query: object, documents: object, limits: PairLimits, account: Account
     ) -> list[Request]:
         if len(self._answers) != 2:
-            raise ModelError('This reranker lacks its tokens for "yes" and "no".')
+            raise RequestError('The model must name a token for "yes" and one for "no".', "model")
         pairs = build_pairs(self._builder, query, documents, limits, account)
         requests = self._preparer.prepare([list(pair.tokens) for pair in pairs], _PARAMS, account)
         return [replace(request, task=Compare(self._answers)) for request in requests]
@@ -50,7 +52,11 @@ class Judge:
         scores: Future[Floats] = Future()
         submitted: Future[Submission] = Future()  # the answers may finish before `submit` returns
 
+        first_call = threading.Lock()  # each replica's engine may report that all is done
+
         def settle(_: object) -> None:
+            if not first_call.acquire(blocking=False):
+                return
             with suppress(InvalidStateError):
                 try:
                     scores.set_result(self._scores(submitted.result().results()))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from firstword.checkpoint.checkpoint import Checkpoint
-from firstword.checkpoint.pipeline import Pipeline
 from firstword.config import EngineOptions
 from firstword.devices.device import Runner
 from firstword.errors import OptionError
@@ -40,7 +39,7 @@ class OpenModel:
     grant: GroupGrant | None  # its pools ask this before they grow
     cluster: "Cluster | None"
     kept_on_disk: bool  # its packed weights could be written to the cache
-    pipeline: Pipeline | None  # it has one if it can rerank too
+    checkpoint: Checkpoint
 
     @property
     def runner(self) -> Runner:
@@ -101,7 +100,7 @@ def open_model(
         grant=grant,
         cluster=cluster,
         kept_on_disk=kept_on_disk,
-        pipeline=files.checkpoint.pipeline(),
+        checkpoint=files.checkpoint,
     )
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Unpack
 
 from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.config import EngineOptions
@@ -22,9 +22,10 @@ from firstword.request import SamplingParams
 from firstword.scheduling import sequence
 from firstword.scheduling.scheduler import DEFAULT_SLOWDOWN, Scheduler
 from firstword.service.answer import Answer
-from firstword.service.base import BaseService, Encoding
+from firstword.service.base import BaseService, EmbedSettings, Encoding
 from firstword.service.budget import Account
 from firstword.service.drafting import open_with_drafters
+from firstword.service.encoder import LazyEmbedder
 from firstword.service.judging import Judge
 from firstword.service.model import OpenModel, Rewrite
 from firstword.service.preparation import Params, Preparer, Request
@@ -54,7 +55,13 @@ class Service(BaseService):
         super().__init__(model, options, opened.prompts, opened.setup)
         self.defaults, self._cluster = opened.defaults, opened.cluster
         self._preparer = Preparer(self.prompts, self.defaults, self.options, self.setup.max_context)
-        self._judge = opened.pipeline and Judge(opened.pipeline, self.prompts, self._preparer)
+        self._judge: Judge | None = None
+        self._embedder: LazyEmbedder | None = None
+        if pipeline := opened.checkpoint.pipeline():
+            if pipeline.task == "rerank":
+                self._judge = Judge(pipeline, self.prompts, self._preparer)
+            else:
+                self._embedder = LazyEmbedder(model, options, opened.checkpoint)
         self._waker = LoopWaker()
         self._disk_cache = _open_disk_cache(opened, self.options)
         engines = [
@@ -68,6 +75,8 @@ class Service(BaseService):
         closing.callback(self._preparer.close)
         for executor in self._executors:
             closing.callback(executor.shutdown, wait=False)
+        if self._embedder:
+            closing.callback(self._embedder.close)
         if self._disk_cache:
             closing.callback(self._disk_cache.close)
         closing.callback(self._router.close)
@@ -91,6 +100,12 @@ class Service(BaseService):
 
     def _require_room(self, max_queue: int | None, preparing: int = 0) -> None:
         self._router.require_room(max_queue, preparing)
+
+    def embed(self, texts: object, **settings: Unpack[EmbedSettings]) -> Encoding:
+        if not self._embedder:
+            return super().embed(texts)
+        self.require_running()
+        return self._embedder.service().embed(texts, **settings)
 
     def rerank(
         self,

@@ -94,7 +94,7 @@ class EncoderStats(Stats):
     """An encoder has no pools, drafts or ranks, so those figures are 0."""
 
     def __init__(self, engine: EncoderEngine, num_preparing: int) -> None:
-        self._engines, self._engine = [], engine
+        self._engines = []
         self.totals = {
             **dict.fromkeys(_NOT_IN_ENCODERS, 0),
             **asdict(engine.counters),
@@ -105,9 +105,6 @@ class EncoderStats(Stats):
 
     def batch_slowdown(self, batch_size: int) -> float:
         return 1.0
-
-    def seconds_by_operation(self) -> dict[str, float]:
-        return self._engine.runner.seconds_by_operation()
 
 
 def _block_map(pool: BlockPool, cells: int) -> BlockMap:

@@ -5,7 +5,8 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from numbers import Number
+from numbers import Integral
+from typing import TypeVar
 
 from firstword.checkpoint.pipeline import Pipeline
 from firstword.errors import ModelError, RequestError
@@ -17,11 +18,15 @@ from firstword.text.prompts import PromptBuilder
 _FIRST_CHARS = 50_000
 _CUT_WORD_TOKENS = 128  # cutting a text changes no more than this many of its last tokens
 _TOKENIZING_BYTES_PER_CHAR = 200
-_DOCUMENT_PROMPTS = ("document", "passage", "corpus")
+# Other providers have these names for the two usual prompts.
+_PROMPT_ALIASES = {"search_query": "query", "search_document": "document", "passage": "document"}
 _LANGCHAIN = (
     "LangChain's OpenAIEmbeddings sends the ids of OpenAI's tokenizer unless it is given "
     "check_embedding_ctx_length=False."
 )
+
+
+Cuttable = TypeVar("Cuttable", str, list[int])
 
 
 class TextTooLongError(RequestError):
@@ -33,7 +38,7 @@ class TextTooLongError(RequestError):
 
 def as_texts(given: object) -> list[object]:
     """Returns a list of texts, given one or several. A list of numbers is one text's token ids."""
-    if not isinstance(given, list | tuple) or (given and isinstance(given[0], Number)):
+    if not isinstance(given, list | tuple) or (given and isinstance(given[0], Integral)):
         return [given]
     return list(given)
 
@@ -49,10 +54,10 @@ class PassageBuilder:
 
     def prompt_named(self, name: object) -> str:
         """As in sentence-transformers, every model has a "query" and a "document" prompt."""
-        prompts = self.pipeline.prompts
-        document = next((prompts[key] for key in _DOCUMENT_PROMPTS if key in prompts), "")
-        known = {"query": "", "document": document, **prompts}
+        known = {"query": "", "document": "", **self.pipeline.prompts}
         name = self.pipeline.default_prompt_name if name is None else name
+        if isinstance(name, str) and name not in known:
+            name = _PROMPT_ALIASES.get(name, name)
         if name is not None and (not isinstance(name, str) or name not in known):
             raise RequestError(
                 f"The model has no prompt named {name!r:.40}. It has: {', '.join(known)}.",
@@ -82,7 +87,7 @@ class PassageBuilder:
         if size > limit and (not truncate or len(start) + len(end) >= limit):
             counted = str(size) if is_whole else f"more than {size - _CUT_WORD_TOKENS}"
             raise TextTooLongError(index, counted, limit, "input")
-        tokens = array("i", start + body[: limit - len(start) - len(end)] + end)
+        tokens = array("i", start + self._cut(body, limit - len(start) - len(end)) + end)
         if not tokens:
             raise RequestError(f"The text at index {index} gives this model no tokens.", "input")
         self._require_known(tokens)
@@ -111,7 +116,7 @@ class PassageBuilder:
                 code="context_length_exceeded",
             )
         room = min(document_limit, limit - len(start) - len(end))
-        tokens = array("i", start + body[:room] + end)
+        tokens = array("i", start + self._cut(body, room) + end)
         self._require_known(tokens)
         types = b""
         if self.token_types > 1 and self._pair_slots[-1][1]:
@@ -119,6 +124,9 @@ class PassageBuilder:
             own = sum(token_type > 0 for _, token_type in self._pair_slots[:opening])
             types = bytes(len(start) - own).ljust(len(tokens), b"\1")
         return Passage(tokens, types, len(tokens) - 1 if self.takes_last_token else 0)
+
+    def _cut(self, whole: Cuttable, size: int) -> Cuttable:
+        return whole[-size:] if self.pipeline.truncates_start else whole[:size]
 
     def _parts(
         self, texts: Sequence[str], prompt: str, limit: int, require_room: Callable[[int], None]
@@ -137,7 +145,7 @@ class PassageBuilder:
                 )
 
             leading = [text[: _FIRST_CHARS + 32 * limit] for text in leading]
-            ids, is_whole = _leading_tokens(last, framed, limit, require_room)
+            ids, is_whole = self._enough_tokens(last, framed, limit, require_room)
             ending = len(tokenizer.encode(frame[-1], add_special_tokens=False))
             opening, closing = max(0, len(framed("")) - ending), len(ids) - ending
             opening = min(opening, closing)
@@ -154,7 +162,7 @@ class PassageBuilder:
         for token, _ in self._pair_slots if len(texts) == 2 else self._single_slots:
             if token is None:
                 before, after = before + body + after, []
-                body, is_whole = _leading_tokens(waiting.pop(0), plain, limit, require_room)
+                body, is_whole = self._enough_tokens(waiting.pop(0), plain, limit, require_room)
             else:
                 after.append(token)
         return before, body, after, is_whole
@@ -213,16 +221,19 @@ class PassageBuilder:
             raise ModelError("The model needs a chat template that shows each of its texts once.")
         return frame
 
-
-def _leading_tokens(
-    text: str, encode: Callable[[str], list[int]], limit: int, require_room: Callable[[int], None]
-) -> tuple[list[int], bool]:
-    """Tokenizes all of a text, or enough to be sure of `limit` tokens, and says if it was all."""
-    chars = _FIRST_CHARS
-    while True:
-        if len(text) > _FIRST_CHARS:
-            require_room(min(chars, len(text)) * _TOKENIZING_BYTES_PER_CHAR)
-        ids = encode(text[:chars])
-        if chars >= len(text) or len(ids) > limit + _CUT_WORD_TOKENS:
-            return ids, chars >= len(text)
-        chars *= 4
+    def _enough_tokens(
+        self,
+        text: str,
+        encode: Callable[[str], list[int]],
+        limit: int,
+        require_room: Callable[[int], None],
+    ) -> tuple[list[int], bool]:
+        """Tokenizes a text, or enough to be sure of `limit` tokens, and says if it was all."""
+        chars = _FIRST_CHARS
+        while True:
+            if len(text) > _FIRST_CHARS:
+                require_room(min(chars, len(text)) * _TOKENIZING_BYTES_PER_CHAR)
+            ids = encode(self._cut(text, chars))
+            if chars >= len(text) or len(ids) > limit + _CUT_WORD_TOKENS:
+                return ids, chars >= len(text)
+            chars *= 4

@@ -44,6 +44,10 @@ def as_chat(prompt: object) -> Chat | None:
 
 def listed(texts: object) -> object:
     """Turns a generator, an array or a data frame's column into a list, and leaves all else."""
+    if hasattr(texts, "columns"):  # iterating would give the columns' names
+        raise RequestError("Give one column of the data frame, and not all of it.", "input")
+    if hasattr(texts, "tolist"):
+        return texts.tolist()
     if isinstance(texts, Iterable) and not isinstance(texts, str | bytes | Mapping):
         return list(texts)
     return texts

@@ -45,7 +45,7 @@ class EncoderFiles:
 def is_encoder(checkpoint: Checkpoint) -> bool:
     """Whether the model embeds or reranks, and cannot generate."""
     pipeline = checkpoint.pipeline()
-    return pipeline is not None and not pipeline.is_judge
+    return pipeline is not None and not pipeline.generates
 
 
 def require_generator(checkpoint: Checkpoint) -> None:
@@ -94,7 +94,7 @@ def read_encoder(checkpoint: Checkpoint, options: EngineOptions) -> EncoderFiles
     config = text_settings(checkpoint.config(), origin, options.max_context)
     encoder = build_encoder(config, pipeline)
     require_readable(checkpoint.config(), origin)
-    vocabulary = checkpoint.vocabulary()
+    vocabulary = checkpoint.vocabulary(encodes=True)
     return EncoderFiles(
         checkpoint=checkpoint,
         pipeline=pipeline,

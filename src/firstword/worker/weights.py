@@ -89,7 +89,8 @@ class WeightLoader:
 
     @cached_property
     def _tensors(self) -> dict[Weight, StoredTensor]:
-        stored, model = self._checkpoint.tensors(), self._model
+        model = self._model
+        stored = self._checkpoint.tensors(encodes=isinstance(model, Encoder))
         tensors = match_tensors(self.graph.weights, stored, model.naming, self.name)
         if isinstance(model, Decoder) and has_own_head(
             model, tensors[model.embedding], stored, self.store, self.name
@@ -188,6 +189,8 @@ class WeightLoader:
             list(self.layouts.items()),  # their order is that of the packed bytes
             calibrates and (self.calibration_text, self._encode("")),  # with or without BOS
         )
+        if isinstance(self._model, Encoder):  # the same files may be packed for generating too
+            kind = f"encoder's {kind}"
         label = self._checkpoint.name, kind + (", own calibration" if own_text else "")
         return self.store.fetch(label, (paths, kind, own_text), stamp, size, fill)
 

@@ -102,4 +102,7 @@ def read_pipeline(file: GGUFContents, architecture: str, name: str) -> Pipeline 
             "cannot be mixed with those of the original model.",
             name,
         )
-    return Pipeline(task="embed", pooling=pooling or "mean", dense=dense, normalize=True)
+    generates = not always_embeds and "output.weight" in file.tensors and not dense
+    return Pipeline(
+        task="embed", pooling=pooling or "mean", dense=dense, normalize=True, generates=generates
+    )

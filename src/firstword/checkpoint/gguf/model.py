@@ -113,10 +113,10 @@ class GGUFModel:
             "suppress_tokens": get("tokenizer.ggml.suppress_tokens"),
         }
 
-    def vocabulary(self) -> Vocabulary:
-        return read_vocabulary(self._metadata, self.name, encodes=bool(self._pipeline))
+    def vocabulary(self, encodes: bool = False) -> Vocabulary:
+        return read_vocabulary(self._metadata, self.name, encodes=encodes)
 
-    def tensors(self) -> dict[str, StoredTensor]:
+    def tensors(self, encodes: bool = False) -> dict[str, StoredTensor]:
         paths = [self._source.get(part, _EVERY_PART) for part in self._parts]
         if paths != self._paths:
             expected = self.config()

@@ -15,9 +15,6 @@ from firstword.server.json_text import Json
 from firstword.server.state import account_of, state_of
 from firstword.text.passages import as_texts
 
-# Other providers name a model's prompts so, in `input_type`.
-_PROMPT_NAMES = {"search_query": "query", "search_document": "document", "passage": "document"}
-
 router = APIRouter()
 
 
@@ -53,7 +50,7 @@ async def embeddings(request: Request) -> Response:
     start = partial(
         state_of(request).ready().embed,
         texts,
-        prompt_name=body.prompt_name or _PROMPT_NAMES.get(body.input_type or "", body.input_type),
+        prompt_name=body.prompt_name or body.input_type,
         dimensions=body.dimensions,
         truncate=bool(body.truncate or body.truncate_prompt_tokens),
         max_tokens=body.max_tokens,
