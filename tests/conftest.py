@@ -14,7 +14,7 @@ import pytest  # noqa: E402
 
 from firstword import LLM  # noqa: E402
 from firstword.devices.cpu.isa import runnable_isas  # noqa: E402
-from support import checkpoints, encoders  # noqa: E402
+from support import adapters, checkpoints, encoders  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -73,3 +73,14 @@ def embedder_of(tmp_path_factory):
 def mini():
     with LLM(encoders.MINI) as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def tiny_adapters(tiny_llama, tmp_path_factory):
+    """Two adapters of the tiny Llama, with different ranks and layers."""
+    folder = tmp_path_factory.mktemp("adapters")
+    some = {"target_modules": ["q_proj", "down_proj", "lm_head"], "r": 17, "spread": 0.1}
+    return {
+        "all": str(adapters.save_adapter(tiny_llama, folder / "all", spread=0.1)),
+        "some": str(adapters.save_adapter(tiny_llama, folder / "some", seed=1, **some)),
+    }

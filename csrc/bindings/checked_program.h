@@ -180,11 +180,13 @@ class CheckedProgram {
   }
 
   void run(Ints tokens, Ints positions, Ints row_offsets, std::vector<std::vector<Ints>> tables,
-           Ints logit_rows, std::vector<PythonDraw> draws, Ints token_types) {
+           Ints logit_rows, std::vector<PythonDraw> draws, Ints token_types, Ints adapters) {
     auto checked = checked_draws(draws, logit_rows.size());
     if (token_types.empty()) token_types.resize(tokens.size());
-    StepArrays step{std::move(tokens),      std::move(positions),  std::move(token_types),
-                    std::move(row_offsets), std::move(logit_rows), std::move(tables)};
+    if (adapters.empty()) adapters.resize(tokens.size());
+    StepArrays step{std::move(tokens),   std::move(positions),   std::move(token_types),
+                    std::move(adapters), std::move(row_offsets), std::move(logit_rows),
+                    std::move(tables)};
     check(step);
     sealed_ = true;
     const nb::gil_scoped_release unlocked;
@@ -362,6 +364,8 @@ class CheckedProgram {
     require(all_below(step.positions, position_limit_), "a position is out of range");
     require(step.token_types.size() == rows && all_below(step.token_types, token_type_limit_),
             "a token type is missing or out of range");
+    require(step.adapters.size() == rows && all_below(step.adapters, kMaxDimension),
+            "an adapter is missing or out of range");
     check_logit_rows(step.logit_rows, rows);
 
     const Ints& starts = step.row_offsets;
@@ -404,6 +408,7 @@ class CheckedProgram {
   bool sealed_ = false;
   std::vector<nb::ndarray<nb::ro>> arrays_;
   std::deque<std::vector<float>> padded_copies_;
+  std::deque<Ints> rank_starts_;
   std::mutex running_;
   Program program_;
 };

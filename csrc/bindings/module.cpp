@@ -146,7 +146,7 @@ NB_MODULE(_native, m) {
       .def("take_samples", &P::take_samples)
       .def("start_stage", &P::start_stage)
       .def("run", &P::run, "tokens"_a, "positions"_a, "row_offsets"_a, "tables"_a, "logit_rows"_a,
-           "draws"_a, "token_types"_a = Ints{})
+           "draws"_a, "token_types"_a = Ints{}, "adapters"_a = Ints{})
       .def("pause", &P::pause)
       .def("resume", &P::resume)
       .def("run_head", &P::run_head)

@@ -53,6 +53,25 @@ class PythonArguments {
     }
     return copy.data();
   }
+  const uint16_t* halves(const char* name, size_t rows, size_t columns) {
+    const auto given = exactly<Dense<const uint16_t, 2>>(attribute_(name));
+    require(given.shape(0) == rows && given.shape(1) == panels_in(columns) * kLanes,
+            "a matrix has the wrong shape");
+    return program_.keep(given);
+  }
+  const int32_t* rank_starts(const char* name, size_t adapters) {
+    Ints& starts = program_.rank_starts_.emplace_back(nb::cast<Ints>(attribute_(name)));
+    require(starts.size() == adapters + 1 && starts[0] == 0, "each adapter needs a start");
+    for (size_t i = 0; i < adapters; ++i) {
+      const int64_t rank = int64_t{starts[i + 1]} - starts[i];
+      require(rank >= 0 && rank <= kMaxRank && rank % kRankGroup == 0, "a rank is out of range");
+    }
+    return starts.data();
+  }
+  bool in_head() {
+    require(program_.program_.fanout() == 1, "this takes a row for each token");
+    return program_.program_.in_head();
+  }
   Matrix embedding_table(const char* name, EmbedIndex index) {
     uses_positions();
     const nb::object table = attribute_(name);

@@ -10,6 +10,9 @@
 //   output(width), quantized_output(width)
 //   number(name), flag(name), choice(name, names), size(name, {samples})
 //   floats(name, count), optional_floats(name, count), padded_floats(name, rows, columns, stride)
+//   halves(name, rows, columns)           rows of f16, each padded to whole vectors
+//   rank_starts(name, adapters)           where each adapter's rows start, and the last one's end
+//   in_head()                             whether the rows are logit rows; refuses those of experts
 //   embedding_table(name, index)          also limits that index in a step
 //   uses_positions()                      refuses the operation among the logit rows
 //   require(condition, message)
@@ -37,6 +40,7 @@
   X(PositionGain, position_gain) \
   X(Rotate, rotate)              \
   X(MixHeads, mix_heads)         \
+  X(Adapt, adapt)                \
   X(Quantize, quantize)          \
   X(Route, route)                \
   X(SigmoidRoute, sigmoid_route)
@@ -258,6 +262,29 @@ struct MixHeads {
     out = from.output(int64_t{x.width} / from_dim * to_dim);
     matrix =
         from.padded_floats("matrix", from_dim, to_dim, (to_dim + kGroup - 1) / kGroup * kGroup);
+  }
+};
+
+// out = y + ((x down^T) * gains) up, over the rows of those three that the row's adapter owns.
+struct Adapt {
+  Rows y, x;
+  bool in_head;
+  int adapters;
+  const int32_t* starts;
+  const uint16_t *down, *up;
+  const float* gains;
+  Rows out;
+
+  void read(auto& from) {
+    y = from.input();
+    x = from.input();
+    in_head = from.in_head();
+    adapters = from.size("adapters", {3});
+    starts = from.rank_starts("starts", adapters);
+    down = from.halves("down", starts[adapters], x.width);
+    up = from.halves("up", starts[adapters], y.width);
+    gains = from.floats("gains", starts[adapters]);
+    out = from.output(y.width);
   }
 };
 

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, with FW_ISA as its namespace.
+#include "kernels/adapters.h"
 #include "kernels/attention.h"
 #include "kernels/delta_net.h"
 #include "kernels/experts.h"

@@ -17,6 +17,8 @@ constexpr int kMaxExperts = 1024;
 constexpr int kMaxStateDim = 256;
 constexpr int kMaxTaps = 8;
 constexpr int kConvolvedChannels = 256;  // in one task
+constexpr int kMaxRank = 1024;           // of a LoRA adapter
+constexpr int kRankGroup = 4;            // every rank is padded to a multiple of this
 
 // Declares an enum and an array of its names. The bindings look Python's strings up in that array
 // and the self-check loops over it, so neither has to be told of a new value.
@@ -48,6 +50,7 @@ struct Step {
   const int32_t* tokens;                // by row
   const int32_t* positions;             // by row
   const int32_t* token_types;           // by row
+  const int32_t* adapters;              // by row
   const int32_t* end_rows;              // by row: where the rows of its sequence end
   const int32_t* const* const* tables;  // [cache group][row]: the block table of the row's sequence
   const int32_t* logit_rows;

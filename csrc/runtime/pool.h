@@ -32,6 +32,27 @@ class Stage {
   double seconds = 0;  // summed over all runs
 };
 
+// Grants the lock in the order of asking. With std::mutex, a model whose steps follow each other
+// closely could take it again and again before the thread of another model has woken.
+class FairMutex {
+ public:
+  void lock() {
+    std::unique_lock guard(mutex_);
+    const uint64_t ticket = next_ticket_++;
+    changed_.wait(guard, [&] { return served_ == ticket; });
+  }
+  void unlock() {
+    const std::lock_guard guard(mutex_);
+    ++served_;
+    changed_.notify_all();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  uint64_t next_ticket_ = 0, served_ = 0;
+};
+
 class Pool {
  public:
   explicit Pool(int threads);
@@ -52,7 +73,7 @@ class Pool {
 
   const int threads_;
   std::vector<std::thread> workers_;
-  std::mutex caller_;
+  FairMutex caller_;
 
   // Written only while no tile is on offer or claimed.
   std::span<Stage* const> remaining_;

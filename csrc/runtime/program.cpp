@@ -75,8 +75,13 @@ void Program::run(StepArrays step, std::vector<Draw> draws) {
   }
   end_rows_.clear();
   for (const int32_t end : arrays_.row_offsets) end_rows_.resize(end, end);
-  current_.step = {arrays_.tokens.data(), arrays_.positions.data(), arrays_.token_types.data(),
-                   end_rows_.data(),      group_tables_.data(),     nullptr};
+  current_.step = {arrays_.tokens.data(),
+                   arrays_.positions.data(),
+                   arrays_.token_types.data(),
+                   arrays_.adapters.data(),
+                   end_rows_.data(),
+                   group_tables_.data(),
+                   nullptr};
   current_.row_offsets = arrays_.row_offsets;
   for (const auto& plan : attention_plans_) plan->update(current_);
   next_pause_ = 0;

@@ -12,7 +12,7 @@
 namespace firstword {
 
 struct StepArrays {
-  std::vector<int32_t> tokens, positions, token_types, row_offsets, logit_rows;
+  std::vector<int32_t> tokens, positions, token_types, adapters, row_offsets, logit_rows;
   std::vector<std::vector<std::vector<int32_t>>> tables;  // [cache group][sequence][block]
 };
 

@@ -79,6 +79,14 @@ class SampleArguments {
   const float* padded_floats(const char* name, int rows, int, int stride) {
     return floats(name, rows * stride);
   }
+  const uint16_t* halves(const char*, int rows, int columns) {
+    return reinterpret_cast<uint16_t*>(data_.bytes(2 * rows * (columns + kLanes)));
+  }
+  const int32_t* rank_starts(const char*, int) {
+    static constexpr int32_t kStarts[] = {0, kRankGroup, kRankGroup, 3 * kRankGroup};
+    return kStarts;
+  }
+  bool in_head() { return pick(2); }
   Matrix embedding_table(const char* name, EmbedIndex) {
     return data_.matrix(kernels_, static_cast<Layout>(choice(name, kLayoutNames)), rows_, width_);
   }
@@ -122,7 +130,7 @@ class Exercise {
     tables_.assign(rows, numbers_.data());
     only_group_ = tables_.data();
     const int32_t* numbers = numbers_.data();
-    step_ = {numbers, numbers, numbers, end_rows_.data(), &only_group_, numbers};
+    step_ = {numbers, numbers, numbers, numbers, end_rows_.data(), &only_group_, numbers};
   }
 
   void row_operations(int width) {

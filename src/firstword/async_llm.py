@@ -27,7 +27,7 @@ class AsyncLLM:
 
     @property
     def fingerprint(self) -> str:
-        return str(self._service.setup.fingerprint)
+        return self._service.fingerprint()
 
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None

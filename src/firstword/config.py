@@ -1,6 +1,7 @@
 """Declares each engine option once, for the CLI flag, `LLM` keyword and FIRSTWORD_* variable."""
 
 import difflib
+import json
 import math
 import os
 import re
@@ -105,6 +106,22 @@ def _hosts(text: str) -> tuple[str, ...]:
     return hosts
 
 
+def _adapters(text: str) -> dict[str, str] | None:
+    """A mapping arrives as JSON, and a variable as pairs with commas between them."""
+    wanted = "NAME=PATH or NAME=HUB_ID, with another name for each adapter"
+    try:
+        pairs = json.loads(text).items() if text.startswith("{") else None
+    except ValueError:
+        raise ValueError(wanted) from None
+    if pairs is None:
+        pairs = [each.strip().partition("=")[::2] for each in text.split(",") if each]
+    if not all(isinstance(place, str) and name and place for name, place in pairs):
+        raise ValueError(wanted)
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError(wanted)
+    return dict(pairs) or None
+
+
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
@@ -163,6 +180,9 @@ class EngineOptions:
         "Where draft tokens come from: off, lookup (the request's own text) or a MODEL.",
     )
     draft_weights: str = _option("q4", _WEIGHTS, "FORMAT", "--weights of a draft model.")
+    lora: Mapping[str, str] | None = _option(
+        None, _adapters, "NAME=PATH", "A LoRA adapter, from a path or the hub. May be repeated."
+    )
     chat_template: Path | None = _option(
         None, _path, "FILE", "A Jinja chat template to use instead of the model's."
     )
@@ -247,6 +267,8 @@ class EngineOptions:
 
 
 def _as_text(value: object) -> str:
+    if isinstance(value, Mapping):
+        return json.dumps({str(key): each for key, each in value.items()}, default=str)
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 

@@ -3,8 +3,9 @@
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -66,11 +67,16 @@ def read_model_json(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a temporary file, which replaces `path` atomically if the block succeeds."""
+    """Yields a temporary file, which replaces `path` atomically if the block succeeds.
+
+    It has the mode of the file that it replaces.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
     try:
         with temporary.open("w+b") as file:
+            with suppress(OSError):
+                shutil.copymode(path, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -1,6 +1,7 @@
 """Finds the cores and memory that this process may use, and allocates memory lazily."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import platform
@@ -138,6 +139,12 @@ def reserve(size: int) -> NDArray[np.uint8]:
     memory = np.frombuffer(mapping, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE_BYTES
     return memory[start : start + size]
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a tokenizer's many small objects held, unless it is asked to give it up."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_resident_bytes() -> int:

@@ -27,7 +27,7 @@ class LLM:
     @property
     def fingerprint(self) -> str:
         """Names the weights and settings. Only vectors with equal ones may be compared."""
-        return str(self._service.setup.fingerprint)
+        return self._service.fingerprint()
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
         """Gives `n` results for each prompt, in order. `params` is one for all, or one for each."""

@@ -85,6 +85,7 @@ class SamplingParams:
     cache_salt: str | None = None
     priority: int = 0
     suffix: str | None = None
+    adapter: str | None = None
 
     schema: Mapping[str, Any] | str | type | None = None
     regex: str | None = None
@@ -115,7 +116,7 @@ class SamplingParams:
         for name in _FLAGS:
             if getattr(self, name) not in (True, False):
                 raise RequestError(f"{name} must be true or false.", name)
-        for name in ("cache_salt", "regex", "grammar", "suffix"):
+        for name in ("cache_salt", "regex", "grammar", "suffix", "adapter"):
             if not isinstance(getattr(self, name), str | None):
                 raise RequestError(f"{name} must be a string.", name)
         check_text(self.cache_salt or "", "cache_salt")

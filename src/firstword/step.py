@@ -116,6 +116,8 @@ class StepPlan:
     draws: Sequence[Draw] = ()  # one for each logit row, unless the raw outputs are wanted
     # An encoder may be told which text of a pair each token is from. If it is empty, all are 0.
     token_types: Sequence[int] = ()
+    # Each row's LoRA adapter, where 0 is the base model. If it is empty, all are 0.
+    adapters: Sequence[int] = ()
 
     @classmethod
     def of_passages(cls, groups: Sequence[CacheGroup], passages: Sequence[Passage]) -> "StepPlan":

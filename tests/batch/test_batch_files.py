@@ -3,6 +3,7 @@ import json
 import pytest
 
 from firstword import LLM, SamplingParams
+from firstword.batch.requests import RowReader
 from firstword.batch.rows import read_rows
 from firstword.batch.runner import BatchRun
 from support.checkpoints import SMOL
@@ -36,7 +37,7 @@ def test_rows_equal_the_library_and_bad_lines_get_error_rows(run, tiny_llama, en
         {"id": "z", "prompt": "again"},
         {"id": "hot", "prompt": "the", "top_p": 3},
         {"id": "neither"},
-        {"prompt": "no id"},
+        {"id": [1], "prompt": "a list as id"},
         {"id": "long", "prompt": [5] * 2000},
     ]
     done = run(rows, "--max-tokens=6", encoding=encoding)
@@ -96,7 +97,7 @@ def test_rows_are_grouped_by_prefix(tiny_llama, tmp_path):
     prefixes = [random_tokens(160, seed=seed) for seed in range(4)]
     rows = [{"id": i, "prompt": [*prefixes[i % 4], i + 5], "max_tokens": 1} for i in range(40)]
     with LLM(tiny_llama, kv_memory="256tokens") as llm:  # room for one prefix
-        batch = BatchRun(llm._service, tmp_path / "out", SamplingParams(), None)
+        batch = BatchRun(llm._service, tmp_path / "out", RowReader())
         batch.run(list(read_rows("\n".join(map(json.dumps, rows)))), lambda: None)
         assert llm._service.stats().totals["computed_tokens"] == 4 * 160 + 40
 
@@ -106,8 +107,9 @@ def test_what_results_record_stays_the_same_between_releases(smol, tmp_path):
     output = tmp_path / "out"
 
     def run():
-        batch = BatchRun(smol._service, output, SamplingParams(seed=1, max_tokens=1), None)
+        batch = BatchRun(smol._service, output, RowReader(SamplingParams(seed=1, max_tokens=1)))
         batch.run(list(read_rows('{"id": 1, "prompt": "Hi"}')), lambda: None)
+        batch.results.close()
         return json.loads(output.read_text())
 
     record = run()

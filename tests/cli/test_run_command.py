@@ -1,6 +1,8 @@
+import contextlib
 import json
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -10,10 +12,12 @@ import pytest
 
 from firstword import LLM, SamplingParams
 from firstword.cli.terminal import printable
-from support.checkpoints import GPT2, SMOL
+from support.checkpoints import GPT2, SMOL, tiny_tokenizer
 from support.commands import FIRSTWORD, assert_short_error, firstword
 
 pytestmark = pytest.mark.slow
+
+READY = "\x1b[?2004h"  # the chat asks the terminal to mark pasted text whenever it starts to read
 
 
 def test_the_answer_goes_to_stdout_and_timings_to_stderr(smol):
@@ -80,40 +84,83 @@ def test_a_closed_pipe_ends_quietly():
         assert b"Error" not in process.stderr.read()
 
 
-def test_ctrl_c_stops_the_answer_and_not_the_chat():
+@contextlib.contextmanager
+def chatting(*arguments):
+    """Gives the process, and a function that types some text and then reads up to another."""
     ours, theirs = pty.openpty()
-    command = [*FIRSTWORD, "run", SMOL, "--temperature=0"]
     process = subprocess.Popen(
-        command,
+        [*FIRSTWORD, "run", *arguments],
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,
+        env=os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
-    def read_until(text):
+    def exchange(typed, until=READY):
+        os.write(ours, typed.encode())
         seen = b""
-        while text not in seen:
+        while until.encode() not in seen:
             assert select.select([ours], [], [], 60)[0], seen
             seen += os.read(ours, 4096)
-        return seen
+        return seen.decode(errors="replace")
 
     try:
-        read_until(b">>> ")
-        os.write(ours, b"Write a very long story.\n")
-        read_until(b" the ")
-        process.send_signal(signal.SIGINT)
-        assert b"TTFT" not in read_until(b">>> ")
-        os.write(ours, b"/clear\n")
-        read_until(b">>> ")
-        os.write(ours, b"What is the capital of France?\n")
-        assert b"Paris" in read_until(b">>> ")
-        os.write(ours, b"/exit\n")
-        assert process.wait(60) == 0
+        exchange("")
+        yield process, exchange
     finally:
         process.kill()
         os.close(ours)
         os.close(theirs)
+
+
+def test_ctrl_c_stops_the_answer_and_not_the_chat():
+    with chatting(SMOL, "--temperature=0") as (process, exchange):
+        exchange("Write a very long story.\r", until=" the ")
+        process.send_signal(signal.SIGINT)
+        assert "TTFT" not in exchange("")
+        exchange("/clear\r")
+        assert "Paris" in exchange("What is the capital of France?\r")
+        exchange("/exit\r", until="")
+        assert process.wait(60) == 0
+
+
+def test_pasted_lines_commands_and_history(tiny_llama, tmp_path):
+    arguments = tiny_llama, "--json", "--max-tokens=1", "--cache-dir", tmp_path
+    (tmp_path / "note").write_text("the note\n")
+
+    def prompt_in(printed):
+        [line] = re.findall(r'{"text.*}', printed)
+        return tiny_tokenizer().decode(json.loads(line)["prompt_token_ids"])
+
+    with chatting(*arguments) as (_, exchange):
+        assert "/clear" in (printed := exchange("/help\r")) and "TTFT" not in printed
+        exchange(f"/file {tmp_path / 'note'}\r")
+        pasted = exchange("\x1b[200~one\rtwo\r/exit\x1b[201~\r")
+        assert "the note\n\none\ntwo\n/exit" in prompt_in(pasted)
+    with chatting(*arguments) as (_, exchange):
+        exchange("\x1b[A", until="two")
+        assert "one\ntwo\n/exit" in prompt_in(exchange("\r"))
+    assert (tmp_path / "history").stat().st_mode & 0o077 == 0
+
+
+def test_files_and_piped_input_join_the_prompt(tiny_llama, tmp_path):
+    (note := tmp_path / "note").write_text("one\r\n", encoding="utf-16")
+    flags = "--json", "--max-tokens=1", "--raw", "--file", note
+    done = firstword("run", tiny_llama, "why", *flags, "--file=-", stdin="two")
+    prompt = tiny_tokenizer().decode(json.loads(done.stdout)["prompt_token_ids"])
+    assert prompt.strip() == f"{note}:\none\n\ntwo\n\nwhy" and "ignored" not in done.stderr
+    note.write_bytes(b"%PDF-1.7")
+    assert_short_error(firstword("run", tiny_llama, "why", *flags), "not plain text")
+
+
+def test_an_adapter_as_the_model_or_as_a_flag(tiny_llama, tiny_adapters):
+    flags = "the", "--temperature=0", "--max-tokens=9"
+    expected = firstword("run", tiny_adapters["all"], *flags).stdout
+    assert (
+        firstword("run", tiny_llama, *flags, f"--lora=a={tiny_adapters['all']}").stdout == expected
+    )
+    assert firstword("run", tiny_llama, *flags).stdout != expected
 
 
 def test_escape_sequences_stay_text():

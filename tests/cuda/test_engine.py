@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -66,6 +67,16 @@ def test_batches_prefix_hits_and_preemption(compare, tiny_of, family):
     _, engine = compare(tiny_of(family), kv_memory="128tokens")
     assert engine.counters.cached_tokens > 0 and engine.scheduler.num_preemptions > 0
     assert_no_block_is_held(engine)
+
+
+def test_adapters_in_a_mixed_batch(open_llm, tiny_llama, tiny_adapters):
+    names = ["all", None, "some", "all"]
+    params = [replace(each, adapter=name) for each, name in zip(PARAMS, names, strict=True)]
+    with open_llm(tiny_llama, lora=tiny_adapters) as llm:
+        expected = [llm.generate(*pair)[0] for pair in zip(PROMPTS, params, strict=True)]
+    with open_llm(tiny_llama, lora=tiny_adapters, device="cuda", kv_memory="160tokens") as llm:
+        assert visible(llm.generate(PROMPTS, params)) == visible(expected)
+        assert engine_of(llm).scheduler.num_preemptions > 0
 
 
 def test_tokens_that_the_model_suppresses(compare, tiny_llama, tmp_path):

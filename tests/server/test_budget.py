@@ -212,7 +212,7 @@ def slow_grammars(server, monkeypatch):
     def send(count, **fields):
         for _ in range(count):
             lines.append(server.send(PATH, SMALL | fields | {"guided_regex": f"slow{uuid4()}"}))
-        waiting = server.state.ready()._preparer.guidance().compiler._waiting
+        waiting = server.service._preparer.guidance().compiler._waiting
         wait_until(lambda: server.metric("requests_waiting") == len(lines))
         wait_until(lambda: len(waiting) == max(0, len(lines) - grammars._THREADS))
 
@@ -243,7 +243,7 @@ def test_slow_grammars_of_connected_clients_keep_nobody_waiting(server, slow_gra
 
 def test_a_new_grammar_passes_a_backlog_of_slow_ones(server, slow_grammars):
     slow_grammars.send(20)
-    waiting = server.state.ready()._preparer.guidance().compiler._waiting
+    waiting = server.service._preparer.guidance().compiler._waiting
     with contextlib.closing(server.send(PATH, SMALL | {"guided_regex": "new+"})) as newcomer:
         wait_until(lambda: len(waiting) == 21 - grammars._THREADS)
         slow_grammars.may_end.release(2)

@@ -227,3 +227,12 @@ def test_async_equals_sync_and_cancels(smol):
             return [result.text for result in (*many, one)] + [streamed]
 
     assert asyncio.run(main()) == [r.text for r in smol.generate(["A", "B", HELLO, "A"], SEEDED)]
+
+
+def test_an_error_among_many_prompts_gives_the_index(tiny_llama):
+    with (
+        LLM(tiny_llama) as llm,
+        pytest.raises(RequestError, match=r"At index 2 .* 3002 tokens") as caught,
+    ):
+        llm.generate(["a", "b", "c" * 3000])
+    assert caught.value.code == "context_length_exceeded"

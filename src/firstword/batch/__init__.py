@@ -1,8 +1,8 @@
-"""Answers a JSONL file of prompts offline, and resumes where an earlier run stopped.
+"""Answers a file of prompts offline, and resumes where an earlier run stopped.
 
-`rows` parses the input, `runner` submits the rows to the service, and `results` owns the output
-file, whose format must stay readable from release to release. `texts` and `vectors` are the input
-and the work of `firstword embed`.
+`rows` parses the input, `requests` and `openai_format` make a request of each row, `runner` submits
+them, and `results` owns the output file, whose format must stay readable from release to release.
+`texts` and `vectors` are the input and the work of `firstword embed`.
 
-This package may import `service` and the layers below it, but not `server`, `insight` or `cli`.
+This package may import `service`, the layers below it, and the server's OpenAI bodies and replies.
 """

@@ -1,15 +1,15 @@
-"""Parses the input of an offline batch, which has one JSON object on each line."""
+"""Parses the input of an offline batch: JSON lines, or a table."""
 
 import hashlib
+import io
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+from firstword.batch import tables
 from firstword.errors import RequestError
-from firstword.request import CONSTRAINTS, SamplingParams
-from firstword.service.fields import read_constraint, refuse_unsupported, respell
-from firstword.text.prompts import Chat, as_chat
 
 
 def digest(value: object) -> str:
@@ -19,63 +19,78 @@ def digest(value: object) -> str:
 
 @dataclass(frozen=True)
 class Row:
-    """One line of the input. `problem` says what is wrong with it, if it is malformed."""
+    """One row of the input. `problem` says what is wrong with it, if it is malformed."""
 
     line: int
     values: dict[str, Any]
+    id: str | int | None = None
     problem: str | None = None
 
     @property
-    def id(self) -> object:
-        found = self.values.get("id")
-        return found if type(found) in (str, int) else None
-
-    def prompt(self, system: str | None) -> object:
-        prompt, messages = self.values.get("prompt"), self.values.get("messages")
-        if (prompt is None) == (messages is None):
-            raise RequestError("A row needs either a prompt or messages.")
-        if messages is None:
-            return prompt
-        if system is not None and as_chat(messages) and messages[0].get("role") == "user":
-            messages = [{"role": "system", "content": system}, *messages]
-        return Chat(messages)
-
-    def params(self, shared: SamplingParams) -> SamplingParams:
-        """Returns the command line's settings, `shared`, overridden by this row's fields."""
-        values = {key: value for key, value in self.values.items() if value is not None}
-        values.pop("priority", None)  # a batch orders its own rows, so this is the user's data
-        refuse_unsupported(values)
-        values |= read_constraint(values)[0]
-        if values.keys() & CONSTRAINTS:  # A row's own constraint replaces --schema.
-            values = dict.fromkeys(CONSTRAINTS) | values
-        if "max_completion_tokens" in values:
-            values["max_tokens"] = values["max_completion_tokens"]
-        values = respell(values, is_chat="messages" in values)
-        if isinstance(values.get("logprobs"), bool):
-            values["logprobs"] = values.get("top_logprobs", 0) if values["logprobs"] else None
-        if shared.seed is not None:
-            # Each row gets its own seed, which does not depend on its place in the file.
-            values.setdefault("seed", int(digest([shared.seed, self.id]), 16))
-        return replace(
-            shared, **{f.name: values[f.name] for f in fields(shared) if f.name in values}
-        )
+    def is_openai(self) -> bool:
+        return "custom_id" in self.values and "body" in self.values
 
 
-def read_rows(text: str) -> Iterator[Row]:
-    first_lines: dict[object, int] = {}
+def read_rows(text: str, name: str = "") -> list[Row]:
+    """The end of the file's `name` tells a table from JSON lines."""
+    is_table = name.lower().endswith(tables.SUFFIXES) and not text.lstrip().startswith('{"')
+    if not is_table and text.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            return _with_ids(_json_row(i, each) for i, each in enumerate(json.loads(text), 1))
+    return _with_ids(_table_rows(text, name) if is_table else _json_rows(text))
+
+
+def _json_rows(text: str) -> Iterator[Row]:
     # splitlines() would also split at characters such as U+2028, which JSON strings may hold.
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         try:
-            values = json.loads(line.lstrip("\ufeff"))
+            yield _json_row(number, json.loads(line.lstrip("\ufeff")))
         except (ValueError, RecursionError) as cause:
-            yield Row(number, {}, f"The line is not valid JSON: {getattr(cause, 'msg', cause)}.")
+            problem = f"The line is not valid JSON: {getattr(cause, 'msg', cause)}."
+            yield Row(number, {}, problem=problem)
+
+
+def _json_row(line: int, values: object) -> Row:
+    if isinstance(values, dict):
+        return Row(line, values)
+    return Row(line, {}, problem="A row must be a JSON object.")
+
+
+def _table_rows(text: str, name: str) -> Iterator[Row]:
+    columns, rows = tables.read_table(io.StringIO(text), name)
+    if twice := next((each for each in columns if each and columns.count(each) > 1), None):
+        raise RequestError(f"{name} has two columns called {twice!r}. Rename one.")
+    for line, cells, problem in rows:
+        # pandas saves its index in a column without a name.
+        values = {column: cell for column, cell in zip(columns, cells, strict=False) if column}
+        if values.get("id") == "":
+            del values["id"]
+        if problem or any(map(str.strip, cells)):
+            yield Row(line, values, problem=problem and f"This is not a valid row: {problem}.")
+
+
+def _given_id(row: Row) -> object:
+    given = row.values.get("custom_id" if row.is_openai else "id")
+    return int(given) if isinstance(given, float) and given.is_integer() else given
+
+
+def _with_ids(unnamed: Iterable[Row]) -> list[Row]:
+    """A row without an id has its number among the rows, unless another has that as its id."""
+    rows = list(unnamed)
+    taken = {str(_given_id(row)) for row in rows}
+    first_lines: dict[object, int] = {}
+    for index, row in enumerate(rows):
+        given, number = _given_id(row), index + 1
+        if given is None:
+            given = f"row {number}" if str(number) in taken else number
+        if row.problem:
             continue
-        row = Row(number, values if isinstance(values, dict) else {})
-        if row.id is None:
-            yield replace(row, problem="A row is a JSON object whose id is text or a whole number.")
-        elif first_lines.setdefault(row.id, number) != number:
-            yield replace(row, problem=f"Line {first_lines[row.id]} has the same id.")
+        if not isinstance(given, str | int) or isinstance(given, bool):
+            rows[index] = replace(row, problem="An id must be text or a whole number.")
+        elif (first := first_lines.setdefault(given, row.line)) != row.line:
+            rows[index] = replace(row, id=given, problem=f"Line {first} has the same id.")
         else:
-            yield row
+            rows[index] = replace(row, id=given)
+    return rows

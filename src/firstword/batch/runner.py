@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
+from firstword.batch.requests import Record, RowReader, RowRequest
 from firstword.batch.results import ResultsFile
 from firstword.batch.rows import Row, digest
 from firstword.errors import RequestError, UnavailableError
@@ -22,12 +23,13 @@ _OPEN_SHARE = 0.25
 
 
 class BatchRun:
-    def __init__(
-        self, service: Service, output: Path, params: SamplingParams, system: str | None
-    ) -> None:
-        self._service, self._params, self._system = service, params, system
+    """It holds the output's lock until `results` is closed."""
+
+    def __init__(self, service: Service, output: Path, reader: RowReader) -> None:
+        self._service = service
+        self._reader = replace(reader, has_adapters=bool(service.adapters.digests))
         # Only settings that differ from the default count, so that a new field changes nothing.
-        given = {f.name: getattr(params, f.name) for f in fields(params)}
+        given = {f.name: getattr(reader.params, f.name) for f in fields(reader.params)}
         changed = {k: v for k, v in given.items() if v != getattr(SamplingParams(), k)}
         template = service.prompts.template
         settings = [
@@ -36,9 +38,15 @@ class BatchRun:
             template and template.text,
             service.defaults.sampling,
             changed,
-            system,
+            reader.system,
             *filter(None, [service.options.reasoning_effort]),
         ]
+        if reader.template is not None:
+            settings.append({"template": reader.template, "raw": reader.raw})
+        if default := service.adapters.default:  # its name is a path, which may be spelled anew
+            settings.append({"adapter": service.adapters.digest(default)})
+        if named := {k: v for k, v in service.adapters.digests.items() if k != default}:
+            settings.append({"adapters": named})
 
         def digests(fingerprint: Fingerprint) -> tuple[str, str]:
             return digest([str(fingerprint), *settings]), digest([fingerprint.partial, *settings])
@@ -52,39 +60,54 @@ class BatchRun:
         for row in rows:
             try:
                 if row.problem or not self.results.has(row):
-                    keyed.append((array("i", self._prepare(row).tokens).tobytes(), row.line, row))
+                    keyed.append(
+                        (array("i", self._prepare(row)[0].tokens).tobytes(), row.line, row)
+                    )
                     continue
             except RequestError as error:
-                self.results.add_error(row, str(error))
+                self._add_error(row, error)
             advance()
         # Sorted prompts share their longest prefixes with their neighbours.
         self._answer([row for *_, row in sorted(keyed, reverse=True)], advance)
         self.results.sort(rows)
 
-    def _prepare(self, row: Row) -> Request:
+    def _prepare(self, row: Row) -> tuple[Request, RowRequest]:
         if row.problem:
             raise RequestError(row.problem)
-        return self._service.prepare([row.prompt(self._system)], row.params(self._params))[0]
+        if row.is_openai:
+            from firstword.batch.openai_format import read_request  # it needs the slow FastAPI
+
+            asked = read_request(row, self._reader, self._service)
+        else:
+            asked = self._reader.read(row)
+        return self._service.prepare([asked.prompt], asked.params)[0], asked
+
+    def _carried(self, row: Row) -> Record:
+        return {} if row.is_openai else self._reader.carried(row)
+
+    def _add_error(self, row: Row, error: Exception) -> None:
+        self.results.add_error(row, error, self._carried(row))
 
     def _answer(self, stack: list[Row], advance: Callable[[], None]) -> None:
         """Keeps a few rows open at a time, taking them from the end of `stack`."""
         done: queue.SimpleQueue[Row] = queue.SimpleQueue()
-        open_rows: dict[int, Submission] = {}
+        open_rows: dict[int, tuple[Submission, RowRequest]] = {}
         while stack or open_rows:
             while stack and len(open_rows) < _OPEN_SHARE * self._service.setup.step_rows:
                 row = stack.pop()
-                open_rows[row.line] = self._service.submit(
-                    [self._prepare(row)], on_done=partial(done.put, row)
-                )
+                request, asked = self._prepare(row)
+                submission = self._service.submit([request], on_done=partial(done.put, row))
+                open_rows[row.line] = submission, asked
             row = done.get()
-            if not (submission := open_rows.pop(row.line, None)):  # more than one choice failed
+            if row.line not in open_rows:  # more than one choice failed
                 continue
+            submission, asked = open_rows.pop(row.line)
             try:
-                results = submission.results()
+                record = asked.record(sorted(submission, key=lambda piece: piece.choice))
             except UnavailableError:
                 raise
             except Exception as error:
-                self.results.add_error(row, str(error))
+                self._add_error(row, error)
             else:
-                self.results.add_answer(row, results)
+                self.results.add_answer(row, self._carried(row) | record)
             advance()

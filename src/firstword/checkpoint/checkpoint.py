@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import tokenizers
 
 from firstword.checkpoint.pipeline import Pipeline
+from firstword.checkpoint.source import Source
 from firstword.checkpoint.tensors import StoredTensor
 
 
@@ -21,6 +22,7 @@ class Checkpoint(Protocol):
 
     name: str
     is_gguf: bool
+    source: Source
 
     @property
     def stored_as(self) -> str:

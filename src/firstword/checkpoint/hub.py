@@ -1,7 +1,9 @@
 """Downloads models from the Hugging Face hub into the hub client's own cache."""
 
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +14,28 @@ from firstword.checkpoint.hub_errors import explain
 from firstword.checkpoint.source import Source
 from firstword.errors import ModelError
 from firstword.files import replacing
+
+_may_download = ContextVar("may_download", default=True)
+
+
+def downloads_folder() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def repo_folder(repo: str) -> Path:
+    return downloads_folder() / f"models--{repo.replace('/', '--')}"
+
+
+@contextmanager
+def without_downloads() -> Iterator[None]:
+    """Within it, this thread never asks the hub, and uses only what has been downloaded."""
+    token = _may_download.set(False)
+    try:
+        yield
+    finally:
+        _may_download.reset(token)
 
 
 class HubRepo(Source):
@@ -25,10 +49,7 @@ class HubRepo(Source):
         super().__init__(repo)
         # If the hub could not list the files, this is why, and only earlier downloads are known.
         self._listing_error: ModelError | None = None
-        from huggingface_hub import constants
-
-        self._root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-        self._revision = revision
+        self._root, self._revision = repo_folder(repo), revision
         self._listing_path = cache_dir / "hub" / f"{quote(f'{repo}@{revision}', safe='')}.json"
         saved = None if refresh else self._saved_listing()
         self._commit, self._files = saved or self._fetch_listing(must_be_fresh=refresh)
@@ -41,6 +62,7 @@ class HubRepo(Source):
             return None
         if (path := self._path_of(filename)).exists():
             return path
+        self._require_downloads(filename)
         from huggingface_hub import hf_hub_download
 
         try:
@@ -51,6 +73,7 @@ class HubRepo(Source):
     def get_header(self, filename: str, remedy: str = "") -> Path:
         if filename not in self._files or self._path_of(filename).exists():
             return self.get(filename, remedy)
+        self._require_downloads(filename)
         from huggingface_hub import hf_hub_url
 
         path = Path(self._headers.name, Path(filename).name)
@@ -65,6 +88,15 @@ class HubRepo(Source):
         if self._listing_error:
             return ModelError(f"Among earlier downloads, {problem} {self._listing_error}")
         return super().lacking(problem, remedy)
+
+    def _require_downloads(self, what: str) -> None:
+        if not _may_download.get():
+            raise self._not_here(what)
+
+    def _not_here(self, what: str) -> ModelError:
+        return ModelError(
+            f"{self.name}: {what} has not been downloaded. Run `firstword pull {self.name}`."
+        )
 
     @cached_property
     def _headers(self) -> TemporaryDirectory[str]:
@@ -82,6 +114,10 @@ class HubRepo(Source):
 
     def _fetch_listing(self, must_be_fresh: bool) -> tuple[str, list[str]]:
         """Asks the hub for the commit and its files. If that fails, earlier downloads may do."""
+        if not _may_download.get():
+            if not (found := self._listing_of_downloads()):
+                raise self._not_here("it")
+            return found
         from huggingface_hub import HfApi
 
         try:

@@ -1,6 +1,5 @@
 """Reads a model in the format that transformers saves: JSON files beside safetensors."""
 
-import logging
 from functools import cached_property
 from typing import Any
 
@@ -19,11 +18,7 @@ from firstword.checkpoint.wordpiece import with_separators, word_piece
 from firstword.errors import ModelError
 from firstword.files import read_model_json, read_text, refuse_placeholder
 
-log = logging.getLogger("firstword")
-
-_ADAPTER = "adapter_config.json"
 _MODELOPT = "hf_quant_config.json"  # NVIDIA's checkpoints may describe their quantization only here
-_MERGE = "To run an adapter, merge it with peft's merge_and_unload() and save the result."
 _TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
 _PROVENANCE = ("_name_or_path", "transformers_version")  # they say only how a config was saved
 
@@ -33,15 +28,13 @@ class Pretrained:
     stored_as = "full"
 
     def __init__(self, source: Source) -> None:
-        self.name, self._source = source.name, source
+        self.name, self.source = source.name, source
 
     def config(self) -> dict[str, Any]:
         remedy = "Give a model in the transformers format, or a GGUF file."
-        if _ADAPTER in self._source.filenames():
-            remedy = f"It is only an adapter. {_MERGE}"
-        config = read_model_json(self._source.get("config.json", remedy))
-        if not config.get("quantization_config") and _MODELOPT in self._source.filenames():
-            settings = self._source.optional_json(_MODELOPT).get("quantization")
+        config = read_model_json(self.source.get("config.json", remedy))
+        if not config.get("quantization_config") and _MODELOPT in self.source.filenames():
+            settings = self.source.optional_json(_MODELOPT).get("quantization")
             config["quantization_config"] = settings
         return config
 
@@ -49,41 +42,39 @@ class Pretrained:
         return {key: value for key, value in self.config().items() if key not in _PROVENANCE}
 
     def generation_config(self) -> dict[str, Any]:
-        return self._source.optional_json("generation_config.json")
+        return self.source.optional_json("generation_config.json")
 
     def pipeline(self) -> Pipeline | None:
         return self._pipeline
 
     @cached_property
     def _pipeline(self) -> Pipeline | None:
-        return read_pipeline(self._source, self.config())
+        return read_pipeline(self.source, self.config())
 
     def listed_tensors(self) -> None:
         return None
 
     def tensors(self, encodes: bool = False) -> dict[str, StoredTensor]:
-        if _ADAPTER in self._source.filenames():
-            log.warning("%s also holds an adapter, which is not applied. %s", self.name, _MERGE)
-        tensors = join_scales(read_safetensors(self._source), self.config(), self.name)
+        tensors = join_scales(read_safetensors(self.source), self.config(), self.name)
         return (
-            tensors | dense_tensors(self._source, self._pipeline)
+            tensors | dense_tensors(self.source, self._pipeline)
             if encodes and self._pipeline
             else tensors
         )
 
     def vocabulary(self, encodes: bool = False) -> Vocabulary:
-        config = self._source.optional_json("tokenizer_config.json")
+        config = self.source.optional_json("tokenizer_config.json")
         if "eos_token" not in config:
-            config = {**self._source.optional_json("special_tokens_map.json"), **config}
+            config = {**self.source.optional_json("special_tokens_map.json"), **config}
         named = {}
         for key in (f"{role}_token" for role in _TOKEN_ROLES):
             value = config.get(key)
             spelling = value.get("content") if isinstance(value, dict) else value
             if isinstance(spelling, str):
                 named[key] = spelling
-        names = self._source.filenames()
+        names = self.source.filenames()
         if "tokenizer.json" not in names and "tekken.json" in names:
-            backend, named = read_tekken(self._source.get("tekken.json")), TEKKEN_ROLES | named
+            backend, named = read_tekken(self.source.get("tekken.json")), TEKKEN_ROLES | named
         elif "tokenizer.json" not in names and "vocab.txt" in names:
             backend = self._word_piece(config, named)
         else:
@@ -97,11 +88,11 @@ class Pretrained:
         if is_gemma4 and backend.token_to_id(bos) is not None:
             start_with_bos(backend, bos)
             named = {"bos_token": bos} | named
-        return Vocabulary(backend, named, self._chat_template(config))
+        return Vocabulary(backend, named, read_chat_template(self.source))
 
     def _tokenizer(self) -> tokenizers.Tokenizer:
         remedy = "Save its tokenizer, or its base model's, there with a recent transformers."
-        path = self._source.get("tokenizer.json", remedy)
+        path = self.source.get("tokenizer.json", remedy)
         text = read_text(path, ModelError)
         refuse_placeholder(path, text[:64].encode())
         try:
@@ -111,7 +102,7 @@ class Pretrained:
 
     def _word_piece(self, config: dict[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer:
         """Older BERT models have only a list of their tokens."""
-        path, kind = self._source.get("vocab.txt"), config.get("tokenizer_class") or "BertTokenizer"
+        path, kind = self.source.get("vocab.txt"), config.get("tokenizer_class") or "BertTokenizer"
         if kind.removesuffix("Fast") not in ("BertTokenizer", "DistilBertTokenizer"):
             return self._tokenizer()  # it names the file that is missing
         tokens = read_text(path, ModelError).removesuffix("\n").split("\n")
@@ -129,13 +120,15 @@ class Pretrained:
         with_separators(backend, first=roles["cls"], separator=roles["sep"])
         return backend
 
-    def _chat_template(self, config: dict[str, Any]) -> str | None:
-        """Takes the first of chat_template.jinja, the tokenizer config and chat_template.json."""
-        path = self._source.find("chat_template.jinja")
-        text = read_text(path, ModelError) if path else config.get("chat_template")
-        if text is None:
-            text = self._source.optional_json("chat_template.json").get("chat_template")
-        if isinstance(text, list):
-            defaults = (t for t in text if isinstance(t, dict) and t.get("name") == "default")
-            text = next(defaults, {}).get("template")
-        return text if isinstance(text, str) else None
+
+def read_chat_template(source: Source) -> str | None:
+    """Takes the first of chat_template.jinja, the tokenizer config and chat_template.json."""
+    if path := source.find("chat_template.jinja"):
+        return read_text(path, ModelError)
+    text = source.optional_json("tokenizer_config.json").get("chat_template")
+    if text is None:
+        text = source.optional_json("chat_template.json").get("chat_template")
+    if isinstance(text, list):
+        defaults = (t for t in text if isinstance(t, dict) and t.get("name") == "default")
+        text = next(defaults, {}).get("template")
+    return text if isinstance(text, str) else None

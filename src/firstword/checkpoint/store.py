@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -38,6 +38,7 @@ class Entry:
     model: str
     kind: str
     nbytes: int
+    source: Path | None = None  # a file of the weights that it was made from
 
 
 def _digest(value: object) -> str:
@@ -55,6 +56,14 @@ def _description(file: BinaryIO) -> dict[str, Any]:
     return {}
 
 
+class Label(NamedTuple):
+    """What `entries` tells of an entry."""
+
+    model: str
+    kind: str
+    source: Path
+
+
 class Store:
     def __init__(self, cache_folder: Path) -> None:
         self.folder = cache_folder / "packed"
@@ -62,7 +71,7 @@ class Store:
 
     def fetch(
         self,
-        label: tuple[str, str],
+        label: Label,
         key: object,
         stamp: object,
         size: int,
@@ -71,8 +80,8 @@ class Store:
         """Returns the `size` bytes of the entry for `key`, calling `fill` to make them if need be.
 
         `key` chooses the file. `stamp` covers everything that the data depends on, and an entry
-        with another stamp is replaced. `label` is the model and the kind that `entries` shows. If
-        the entry cannot be written, the data is returned in private memory.
+        with another stamp is replaced. If the entry cannot be written, the data is returned in
+        private memory.
         """
         path, stamp = self.folder / (_digest(key) + _SUFFIX), _digest((FORMAT, stamp))
         if (data := _mapped(path, stamp, size)) is not None:
@@ -87,7 +96,8 @@ class Store:
                 fill(data)
             try:
                 with replacing(path) as file:
-                    about = {"model": label[0], "kind": label[1], "stamp": stamp}
+                    about = {"model": label.model, "kind": label.kind, "stamp": stamp}
+                    about["source"] = os.path.abspath(label.source)
                     about["sum"] = _write(file, data, size, fill)
                     length = file.write(json.dumps(about).encode())
                     file.write(length.to_bytes(8, "little"))
@@ -113,7 +123,8 @@ class Store:
                 with suppress(OSError), path.open("rb") as file:
                     about = _description(file)
                     model, kind = about.get("model", "?"), about.get("kind", "incomplete")
-                    found.append(Entry(path, str(model), str(kind), path.stat().st_size))
+                    source = Path(str(about["source"])) if "source" in about else None
+                    found.append(Entry(path, str(model), str(kind), path.stat().st_size, source))
         return sorted(found, key=lambda entry: (entry.model, entry.kind))
 
 

@@ -19,6 +19,8 @@ from firstword.cli.cache import cache
 from firstword.cli.embed import embed
 from firstword.cli.eval import evaluate
 from firstword.cli.explain import explain
+from firstword.cli.help import SectionedCommand
+from firstword.cli.models import list_models, remove_models
 from firstword.cli.plan import plan
 from firstword.cli.pull import pull
 from firstword.cli.run import run
@@ -29,7 +31,6 @@ from firstword.errors import FirstwordError
 app = typer.Typer(
     help="Run open-weight language models on a CPU or an NVIDIA GPU.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -43,10 +44,12 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "plan": plan,
     "explain": explain,
     "pull": pull,
+    "list": list_models,
+    "rm": remove_models,
     "cache": cache,
 }
 for name, command in _COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, cls=SectionedCommand)(command)
 
 
 def _print_version(asked: bool) -> None:

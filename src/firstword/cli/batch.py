@@ -2,16 +2,22 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from firstword.batch.rows import read_rows
+from firstword.batch import tables
+from firstword.batch.requests import RowReader
+from firstword.batch.rows import Row, read_rows
 from firstword.batch.runner import BatchRun
 from firstword.cli.terminal import notice
 from firstword.errors import FirstwordError
 from firstword.files import read_text
 from firstword.progress import progress
 from firstword.request import SamplingParams
-from firstword.service.service import Service
+from firstword.service.opening import generating, open_service
+
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
 
 
 def run_batch(
@@ -19,21 +25,51 @@ def run_batch(
     options: Mapping[str, object],
     files: tuple[Path, Path],
     params: SamplingParams,
+    *,
     system: str | None,
+    template: str | None,
+    raw: bool,
 ) -> None:
     source, output = files
-    rows = list(read_rows(read_text(source, FirstwordError)))
+    if source.suffix.lower() in _SPREADSHEETS:
+        raise FirstwordError(f"{source} cannot be read. Save it as CSV, in UTF-8.")
+    rows = read_rows(read_text(source, FirstwordError), str(source))
+    reader = RowReader(params, system, template, raw)
+    reader.check(rows, str(source))
     if os.path.exists(output) and not os.path.isfile(output):
         raise FirstwordError(f"--output must be a regular file, which {output} is not.")
-    service = Service(model, options)
-    try:
-        batch = BatchRun(service, output, params, system)
-        done = sum(not row.problem and batch.results.has(row) for row in rows)
-        with progress("Answering", len(rows)) as advance:
-            batch.run(rows, advance)
-    except OSError as cause:
-        raise FirstwordError(f"Cannot write {output}: {cause.strerror}.") from None
-    finally:
-        service.close()
+    if output.suffix.lower() in tables.SUFFIXES:
+        notice(f"{output} will hold JSON lines, whatever its name says.")
+    with ExitStack() as stack:
+        opened = open_service(model, options)
+        stack.callback(opened.close)
+        service = generating(opened)
+        if template is None:
+            _tell_of_raw_rows(rows, reader, source)
+        elif not raw and system is None and not service.prompts.template:
+            notice("This model has no chat template, so it continues each prompt as it is.")
+            reader = replace(reader, raw=True)
+        try:
+            batch = BatchRun(service, output, reader)
+            stack.callback(batch.results.close)
+            done = sum(not row.problem and batch.results.has(row) for row in rows)
+            with progress("Answering", len(rows)) as advance:
+                batch.run(rows, advance)
+        except OSError as cause:
+            raise FirstwordError(f"Cannot write {output}: {cause.strerror}.") from None
     failed = len(batch.results.errors)
     notice(f"{output}: {len(rows) - done - failed} answered, {done} already done, {failed} failed.")
+    if rows and failed == len(rows):
+        first = batch.results.errors[rows[0].line]["error"]
+        reason = first["message"] if isinstance(first, dict) else first
+        raise FirstwordError(f"No row could be answered. Line {rows[0].line}: {reason}")
+
+
+def _tell_of_raw_rows(rows: list[Row], reader: RowReader, source: Path) -> None:
+    expects_chat = reader.system is not None or source.suffix.lower() in tables.SUFFIXES
+    if expects_chat and not reader.raw and any("prompt" in row.values for row in rows):
+        lacking = "without --system or" if reader.system is not None else "without"
+        notice(
+            f"A row's prompt is continued as it is, {lacking} the chat template. "
+            "--template '{prompt}' sends it as a user's message."
+        )

@@ -3,12 +3,11 @@
 import json
 import shutil
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from firstword.cli.options import AsJson
+from firstword.cli.options import AsJson, CacheDir
 from firstword.cli.terminal import notice, print_table
 from firstword.config import EngineOptions
 from firstword.errors import FirstwordError
@@ -25,20 +24,23 @@ def cache(
     action: Annotated[
         Action, typer.Argument(metavar="ACTION", help="list or clear.")
     ] = Action.list,
-    model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="Only this model's, named as listed.")
-    ] = None,
-    cache_dir: Annotated[Path | None, typer.Option(metavar="FOLDER")] = None,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="Only this model's.")] = None,
+    cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """List or clear packed weights, the disk cache and GPU kernels. For downloads: `hf cache`."""
+    """List or clear packed weights, the disk cache and GPU kernels."""
     from firstword.checkpoint.store import Entry, Store
+    from firstword.checkpoint.stored import Stored
     from firstword.disk_cache.store import KVStore, StoreError
     from firstword.hardware import format_bytes
 
     folder = EngineOptions.resolve({"cache_dir": cache_dir}).cache_folder
     kv_store = KVStore(folder)
-    packed = [entry for entry in Store(folder).entries() if model in (None, entry.model)]
+    packed = Store(folder).entries()
+    if model is not None:
+        own = Stored(model).packed(packed)
+        packed = [entry for entry in packed if entry in own or entry.model == model]
+    names = {model, *(entry.model for entry in packed)}
     kernels = []
     if model in (None, _ANY_MODEL) and (files := list((folder / "kernels").glob("*"))):
         size = sum(file.stat().st_size for file in files)
@@ -47,7 +49,7 @@ def cache(
         kv = [
             Entry(kv_store.folder, name, "KV of prompts", size)
             for name, size in kv_store.bytes_by_model().items()
-            if model in (None, name)
+            if model is None or name in names
         ]
         if action is Action.clear:
             for entry in packed:

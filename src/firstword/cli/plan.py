@@ -148,7 +148,7 @@ def _print(about: dict[str, str], demand: "Demand", machine: "Machine", found: "
 
 _VERDICTS = {
     "memory": "Memory binds: this load does not fit. Try --weights q4, --kv-cache q8 or turbo4, a "
-    "shorter --context, or more hosts.",
+    "shorter --context, more --kv-memory, or more hosts.",
     "bandwidth": "Bandwidth binds: steps wait for memory. Smaller --weights or --kv-cache speed up "
     "each user, and more users cost little.",
     "compute": "Compute binds: each further user slows the others. More cores, GPUs or --replicas "

@@ -1,36 +1,43 @@
-"""`firstword run`: one answer, or a chat."""
+"""`firstword run`: one answer, a chat, or a file of prompts."""
 
-import contextlib
-import json
 import sys
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
 from firstword.cli import options as flags
-from firstword.cli.prefill_bar import showing_prefill
-from firstword.cli.terminal import has_piped_input, notice, write_reasoning, write_text
+from firstword.cli.attachments import STDIN, read_attachments, read_piped, with_attachments
+from firstword.cli.chat import chat
+from firstword.cli.conversation import Conversation
+from firstword.cli.terminal import has_piped_input, notice
+from firstword.config import EngineOptions
 from firstword.errors import RequestError
-from firstword.files import decode_text, read_text
-from firstword.request import Result, SamplingParams, result_fields
+from firstword.files import read_text
+from firstword.request import SamplingParams
 from firstword.structured.schema import read_schema
 
-if TYPE_CHECKING:
-    from firstword.llm import LLM
+
+def _batch_flag(metavar: str, about: str) -> Any:
+    return typer.Option(metavar=metavar, help=about, rich_help_panel=flags.BATCHES)
 
 
-@flags.with_engine_options
+@flags.with_engine_options_and_lora
 def run(
     model: flags.Model,
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="Default: piped input, or a chat.")
     ] = None,
+    file: Annotated[
+        list[str] | None,
+        typer.Option("--file", metavar="FILE", help="Add its text; - is stdin. May be repeated."),
+    ] = None,
     raw: flags.Raw = False,
     system: flags.System = None,
     max_tokens: Annotated[
-        int | None, typer.Option(help="Default: 16 if raw, else no limit.")
+        int | None,
+        typer.Option(help="Default: 16 if raw, else no limit.", rich_help_panel=flags.SAMPLING),
     ] = None,
     temperature: flags.Temperature = None,
     top_p: flags.TopP = None,
@@ -43,10 +50,13 @@ def run(
     ] = None,
     as_json: flags.AsJson = False,
     input: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Answer each row of a JSONL file.")
+        Path | None, _batch_flag("FILE", "Answer each row of a JSONL, CSV or TSV file.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Where its results go. A rerun resumes.")
+        Path | None, _batch_flag("FILE", "Where its results go. A rerun resumes.")
+    ] = None,
+    template: Annotated[
+        str | None, _batch_flag("TEXT", "Each row's message, with its columns as {column}.")
     ] = None,
     **options: object,
 ) -> None:
@@ -61,17 +71,32 @@ def run(
         stop=stop or (),
         schema=read_schema(read_text(schema, RequestError), str(schema)) if schema else None,
     )
-    opening = flags.opening_messages(system, raw)
-    if input or output:
-        if not (input and output) or prompt is not None:
-            raise RequestError("--input and --output go together, and without a PROMPT.")
+    opening, files = flags.opening_messages(system, raw), file or []
+    options["lora"] = flags.read_adapters(options["lora"])
+    engine = EngineOptions.resolve(options)
+    adapters = list(engine.lora or ())
+    if len(adapters) == 1:
+        params = replace(params, adapter=adapters[0])
+    if input or output or template is not None:
+        if not (input and output) or prompt is not None or files:
+            raise RequestError(
+                "--input and --output go together, and without a PROMPT or --file. "
+                "--template needs both."
+            )
         from firstword.cli.batch import run_batch
 
-        return run_batch(model, options, (input, output), params, system)
-    given = prompt not in (None, "-")
-    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
-        prompt = decode_text(sys.stdin.buffer.read(), "The piped prompt", RequestError)
-    if prompt == "":
+        return run_batch(
+            model, options, (input, output), params, system=system, template=template, raw=raw
+        )
+    if len(adapters) > 1:
+        raise RequestError("A prompt or a chat takes one --lora. A batch's rows can name several.")
+    if [*files, prompt].count(STDIN) > 1:
+        raise RequestError("The piped input can be read only once.")
+    leaves_stdin = STDIN not in files and prompt not in (None, STDIN)
+    attachments = read_attachments(files)
+    if prompt == STDIN or (prompt is None and (STDIN in files or not sys.stdin.isatty())):
+        prompt = "" if STDIN in files else read_piped("The piped prompt")
+    if prompt is not None and not (prompt := with_attachments(prompt, attachments)):
         raise RequestError("The prompt is empty. Give it as an argument or pipe it in.")
 
     from firstword.llm import LLM
@@ -80,87 +105,10 @@ def run(
         if not raw and system is None and not llm._has_chat_template:
             notice("This model has no chat template, so it continues the prompt as it is.")
             raw = True
-        if given and has_piped_input():
-            notice(
-                "The piped input is ignored, since there is a PROMPT. Put both in one or the other."
-            )
-        conversation = _Conversation(llm, params, raw, as_json, opening)
+        if leaves_stdin and has_piped_input():
+            notice("The piped input is ignored, since there is a PROMPT. --file - adds it.")
+        conversation = Conversation(llm, params, raw, as_json, opening)
         if prompt is None:
-            conversation.chat()
+            chat(conversation, attachments, engine.cache_folder / "history")
         else:
             conversation.answer(prompt)
-
-
-@dataclass
-class _Conversation:
-    """Streams answers to the terminal, and keeps the messages so far for the next turn."""
-
-    llm: "LLM"
-    params: SamplingParams
-    raw: bool
-    as_json: bool
-    history: list[dict[str, str]]
-
-    def answer(self, text: str) -> None:
-        turn = {"role": "user", "content": text}
-        pieces = self.llm._stream_with_progress(
-            text if self.raw else [*self.history, turn], self.params
-        )
-        reply, thinking = "", False
-        try:
-            for piece in showing_prefill(pieces):
-                reply += piece
-                if not self.as_json:
-                    if piece.reasoning:
-                        write_reasoning(piece.reasoning)
-                        thinking = True
-                    if thinking and (piece.text or piece.result):
-                        write_reasoning("\n\n")  # A blank line parts it from the answer.
-                        thinking = False
-                    write_text(piece)
-                if piece.result:
-                    self._report(piece.result)
-        finally:
-            pieces.close()
-            if reply:  # An interrupted answer stays in the chat, as far as it got.
-                self.history += [turn, {"role": "assistant", "content": reply}]
-
-    def chat(self) -> None:
-        if sys.stdout.isatty():
-            with contextlib.suppress(ImportError):
-                import readline  # noqa: F401 (importing it gives input() line editing)
-        notice("Ctrl-C stops an answer, /clear forgets the chat, and Ctrl-D or /exit leaves.")
-        opening = list(self.history)
-        while True:
-            try:
-                line = _read_user_line()
-                if line.strip() == "/exit":
-                    return
-                if line.strip() == "/clear":
-                    self.history = list(opening)
-                elif line.strip():
-                    self.answer(line)
-            except KeyboardInterrupt:
-                notice("")
-            except EOFError:
-                notice("")
-                return
-            except RequestError as error:
-                notice(f"{error} /clear starts afresh.")
-
-    def _report(self, result: Result) -> None:
-        write_text(json.dumps(result_fields(result)) + "\n" if self.as_json else "\n")
-        timings = result.timings
-        speed = f" at {1 / timings.tpot_s:.1f} tokens/s" if timings.tpot_s else ""
-        cut = ", cut at the token limit" if result.finish_reason == "length" else ""
-        notice(
-            f"[{len(result.prompt_token_ids)} prompt tokens, TTFT {timings.ttft_s:.2f} s; "
-            f"{len(result.token_ids)} tokens{speed}{cut}]"
-        )
-
-
-def _read_user_line() -> str:
-    if sys.stdout.isatty():
-        return input(">>> ")
-    print(">>> ", end="", file=sys.stderr, flush=True)
-    return input()

@@ -65,6 +65,7 @@ class KVTransfer:
             first.prompt_top,
             priority=first.priority,
             request=first.request,
+            adapter=first.adapter,
         )
         self._stand_in = replace(jobs[0], sequence=sequence, task=Score(), listener=self)
 

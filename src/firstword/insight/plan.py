@@ -98,6 +98,11 @@ def make_plan(shape: Shape, demand: Demand, machine: Machine, options: EngineOpt
     left = memory - shape.weight_bytes
     if machine.measured or device.has_own_memory:  # as the engine would size its pools
         left = room_for_pools(left - device.scratch_bytes(graph))
+    if asked := options.kv_memory:
+        pool_bytes = asked.amount
+        if asked.in_tokens:  # every user then needs the tokens of a whole context
+            pool_bytes = blocks_for(asked.amount) // blocks_for(demand.context) * per_user
+        left = min(memory - shape.weight_bytes, pool_bytes)
     fitting = max(0, left // per_user) * options.replicas
     idle = sum(m.rows * m.columns for c in graph.calls for m in c.matrices[c.output.fanout :])
     return Plan(

@@ -17,11 +17,13 @@ import numpy as np
 from firstword import hardware
 from firstword.config import EngineOptions
 from firstword.errors import FirstwordError
+from firstword.graph.graph import Graph
 from firstword.parallel.channel import HEARTBEAT_S, KEY_VARIABLE, Channel, Message
 from firstword.parallel.layout import RankLayout
 from firstword.parallel.mpi import Peers
 from firstword.parallel.share import share_of
 from firstword.parallel.wire import read_draws, read_plan
+from firstword.worker.adapters import Adapters
 from firstword.worker.building import RankContext, Setup, build_runner
 from firstword.worker.gpus import with_own_gpu
 from firstword.worker.model_files import read_model
@@ -65,14 +67,19 @@ class _Rank:
         log.setLevel(logging.ERROR if peers.rank else logging.WARNING)
         options = replace(self._options, threads=self._options.threads or threads)
         options = with_own_gpu(options, *peers.place_on_host)
-        weights = read_model(order["model"], options, order["refresh"]).weights(options)
+        files = read_model(order["model"], options, order["refresh"])
+        weights, adapters = files.weights(options), Adapters(files, options, order["refresh"])
         earlier = order.get("earlier_setup")
         context = RankContext(
             ranks_on_host=peers.place_on_host[1],
             greatest=peers.greatest,
             earlier=Setup.from_fields(earlier) if earlier else None,
         )
-        built = build_runner(weights, options, lambda g: share_of(g, self._layout, peers), context)
+
+        def own_share(graph: Graph) -> Graph:
+            return share_of(adapters.added_to(graph), self._layout, peers)
+
+        built = build_runner(weights, options, own_share, context)
         self._runner = runner = built.runner
         self._block_bytes = [runner.read_blocks(g, []).shape[1] for g in range(len(runner.groups))]
         self._channel.send(

@@ -12,14 +12,16 @@ from firstword.step import Draw, LogitEdits, Sample, StepPlan
 
 def pack_plan(plan: StepPlan) -> bytes:
     """Packs all but the draws as int32: the number of lists, their lengths, and their values."""
-    lists = [plan.tokens, plan.positions, plan.row_offsets, plan.logit_rows, *chain(*plan.tables)]
+    lists = [plan.tokens, plan.positions, plan.row_offsets, plan.logit_rows, plan.adapters]
+    lists += chain(*plan.tables)
     return array("i", chain([len(lists)], map(len, lists), *lists)).tobytes()
 
 
 def read_plan(data: bytes, draws: Sequence[Draw]) -> StepPlan:
     count, *numbers = array("i", data)
     edges = accumulate(numbers[:count], initial=count)
-    tokens, positions, row_offsets, logit_rows, *tables = (numbers[a:b] for a, b in pairwise(edges))
+    lists = (numbers[first:end] for first, end in pairwise(edges))
+    tokens, positions, row_offsets, logit_rows, adapters, *tables = lists
     sequences = len(row_offsets) - 1
     return StepPlan(
         tokens=tokens,
@@ -28,6 +30,7 @@ def read_plan(data: bytes, draws: Sequence[Draw]) -> StepPlan:
         tables=[tables[first : first + sequences] for first in range(0, len(tables), sequences)],
         logit_rows=logit_rows,
         draws=draws,
+        adapters=adapters or (),
     )
 
 

@@ -34,6 +34,7 @@ class Batch:
         tokens: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []
+        adapters: list[int] = []
         draws: list[Draw] = []
         row_offsets = [0]
         for chunk in self.chunks:
@@ -50,6 +51,7 @@ class Batch:
             tokens += sequence.tokens[chunk.start : chunk.end]
             tokens += chunk.draft_tokens
             positions += range(chunk.start, stop)
+            adapters += [sequence.adapter] * (stop - chunk.start)
             row_offsets.append(len(tokens))
         return StepPlan(
             tokens=tokens,
@@ -58,4 +60,5 @@ class Batch:
             tables=[[cache.table(c.sequence, c.start) for c in self.chunks] for cache in caches],
             logit_rows=logit_rows,
             draws=draws,
+            adapters=adapters if any(adapters) else (),
         )

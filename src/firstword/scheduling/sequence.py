@@ -17,6 +17,7 @@ class Sequence:
     prompt_top: int | None = None  # it wants prompt log-probabilities with this many alternatives
     priority: int = 0  # a lower one goes first
     request: object = None  # the sequences of one request share its turn; None shares with nobody
+    adapter: int = 0  # as in StepPlan; the salt must tell adapters apart too
 
     prompt: list[int] = field(init=False)  # the choices of one prompt share this list
     prompt_length: int = field(init=False)

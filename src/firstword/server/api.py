@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Match
 from starlette.types import Scope
 
-from firstword.server.failures import HttpFailure, classify
+from firstword.server.failures import HttpFailure
 from firstword.server.json_text import Json, to_json
 
 
@@ -51,7 +51,6 @@ class Api:
         routes = (route for router in self.routers for route in router.routes)
         return any(route.matches(scope)[0] != Match.NONE for route in routes)
 
-    def error_response(self, error: Exception) -> Response:
-        failure = classify(error)
+    def error_response(self, failure: HttpFailure) -> Response:
         body = to_json(self.error_body(failure))
         return Response(body, failure.status, failure.headers, media_type="application/json")

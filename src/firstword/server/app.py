@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from firstword import __version__
 from firstword.server.api import Api
 from firstword.server.apis import APIS
-from firstword.server.gate import Gate, api_of
+from firstword.server.gate import Gate, error_response
 from firstword.server.monitor import routes as monitor_routes
 from firstword.server.monitor import web
 from firstword.server.state import State
@@ -26,9 +26,7 @@ def create_app(state: State, apis: Sequence[Api] = APIS) -> FastAPI:
     app.include_router(monitor_routes.router, responses=_documented_errors(apis[0]))
     app.include_router(web.router)
     # FastAPI would answer these itself, in its own shape. All other exceptions reach the gate.
-    app.add_exception_handler(
-        HTTPException, lambda request, error: api_of(request).error_response(error)
-    )
+    app.add_exception_handler(HTTPException, error_response)
     app.add_middleware(Gate, state=state, apis=apis)
     if state.options.cors_origins:
         app.add_middleware(
@@ -36,7 +34,7 @@ def create_app(state: State, apis: Sequence[Api] = APIS) -> FastAPI:
             allow_origins=state.options.cors_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", "X-Request-Id"],
         )
     return app
 

@@ -7,9 +7,9 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.exceptions import HTTPException
 
-from firstword.errors import RequestError
+from firstword.server.failures import MalformedBodyError
 from firstword.server.reply import Framing
-from firstword.server.state import account_of
+from firstword.server.state import account_of, visit_of
 from firstword.text.json_size import structure_bytes
 
 MAX_BODY_BYTES = 16 << 20
@@ -37,7 +37,7 @@ class Body(BaseModel):
             if error["type"] == "json_invalid" and (mended := _without_lone_surrogates(data)):
                 return cls.parse(mended)
             param = str(error["loc"][0]) if error["loc"] else None
-            raise RequestError(f"{param or 'The body'}: {error['msg']}.", param) from None
+            raise MalformedBodyError(f"{param or 'The body'}: {error['msg']}.", param) from None
 
 
 def _without_lone_surrogates(data: bytes) -> bytes | None:
@@ -68,7 +68,9 @@ async def read_body(request: Request, kind: type[B]) -> B:
     account.charge(len(data) * (_TEXT_COPIES - 1))
     text = bytes(data)
     account.charge(structure_bytes(text))
-    return kind.parse(text)
+    body = kind.parse(text)
+    visit_of(request).model_name = getattr(body, "model", None)
+    return body
 
 
 def describe_body(

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -20,7 +20,7 @@ KEEP_ALIVE_S = 5.0
 _PART_CHARS = 1 << 20  # a longer reply is sent in parts, and is never in memory whole
 _LONG_PROMPT_TOKENS = 2048
 T = TypeVar("T")
-Ending = Literal["completed", "failed", "client left"]
+_CLIENT_LEFT = "The client left."
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
@@ -47,6 +47,7 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
 class Delivery(Response):
     """The response to a request that generates. It calls `on_end` once, however it ends.
 
+    That is given None if the reply was completed, and else the reason for the log.
     Each request's pieces wait in a queue of their own, so a slow reader delays only itself.
     """
 
@@ -57,12 +58,12 @@ class Delivery(Response):
         *,
         api: Api,
         streamed: bool,
-        on_end: Callable[[Ending], None],
+        on_end: Callable[[str | None], None],
     ) -> None:
         super().__init__()
         self._pieces, self._reply, self._api = pieces, reply, api
         self._streamed, self._on_end = streamed, on_end
-        self._ending: Ending = "client left"  # unless the sending task gets to its end
+        self._problem: str | None = _CLIENT_LEFT  # unless the sending task gets to its end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = self._stream(send) if self._streamed else self._whole(scope, receive, send)
@@ -71,7 +72,7 @@ class Delivery(Response):
                 await while_connected(receive, sending)
         finally:
             self._pieces.close()
-            self._on_end(self._ending)
+            self._on_end(self._problem)
 
     async def _wanted_pieces(self) -> AsyncIterator[Piece]:
         async for piece in self._pieces:
@@ -88,8 +89,9 @@ class Delivery(Response):
             parts = to_json_parts(body, _PART_CHARS)
             part = await asyncio.to_thread(next, parts, "")
         except Exception as error:
-            self._ending = "failed"
-            return await self._api.error_response(error)(scope, receive, send)
+            failure = classify(error)
+            self._problem = failure.reason
+            return await self._api.error_response(failure)(scope, receive, send)
         headers = [(b"content-type", b"application/json")]
         if is_whole := len(part) < _PART_CHARS:
             headers.append((b"content-length", b"%d" % len(part)))
@@ -97,7 +99,7 @@ class Delivery(Response):
         while part:
             await _write(send, part)
             part = "" if is_whole else await asyncio.to_thread(next, parts, "")
-        self._ending = "completed"
+        self._problem = None
         await _write(send, "", more=False)
 
     async def _stream(self, send: Send) -> None:
@@ -133,10 +135,11 @@ class Delivery(Response):
                 if text := await asyncio.to_thread(text_of, piece) if is_slow else text_of(piece):
                     quiet = False
                     await _write(send, text)
-            last, self._ending = reply.last_chunks(), "completed"
+            last, self._problem = reply.last_chunks(), None
         except Exception as error:
-            last = reply.failure_chunks(self._api.error_body(classify(error)))
-            self._ending = "failed"
+            failure = classify(error)
+            last = reply.failure_chunks(self._api.error_body(failure))
+            self._problem = failure.reason
         finally:
             keeping_alive.cancel()
         await _write(send, framed(last) + framing.end, more=False)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Annotated
 
@@ -10,12 +11,14 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field, StrictInt
 
 from firstword.arrays import Floats
+from firstword.errors import RequestError
 from firstword.server.bodies import Body
 from firstword.server.delivery import while_connected
-from firstword.server.gate import add_to_log_line
 from firstword.server.json_text import Json, to_json_parts
-from firstword.server.state import account_of, state_of
-from firstword.service.base import Encoding
+from firstword.server.models import model_of
+from firstword.server.state import state_of, visit_of
+from firstword.service.base import BaseService, Encoding
+from firstword.service.offers import Task
 
 MAX_TEXTS = 2048
 _PART_CHARS = 1 << 18  # a longer reply is sent in parts, and is never in memory whole
@@ -33,15 +36,20 @@ class EncodingBody(Body):
 
 
 async def encode(
-    request: Request, start: Callable[[], Encoding], reply: Callable[[Floats, int], Json]
+    request: Request,
+    task: Task,
+    start: Callable[[BaseService], Encoding],
+    reply: Callable[[Floats, int], Json],
 ) -> Response:
     """`reply` is given the rows and the count of tokens. Every reply names the real model."""
-    state = state_of(request)
-    service = state.ready()
-    work = service.encode_async(start, account_of(request), state.options.max_queue)
+    served, visit = await model_of(request, task), visit_of(request)
+    if served.adapter:
+        raise RequestError(f"{served.name} is an adapter, which only generates text.", "model")
+    service, max_queue = served.service, state_of(request).options.max_queue
+    work = service.encode_async(partial(start, service), visit.account, max_queue)
     rows, tokens = await while_connected(request.receive, work)
-    add_to_log_line(request, f"{len(rows)} texts, {tokens} tokens")
-    names = {"model": service.name, "system_fingerprint": str(service.setup.fingerprint)}
+    visit.line.texts, visit.line.prompt_tokens = len(rows), tokens
+    names = {"model": served.name, "system_fingerprint": served.fingerprint}
     parts = to_json_parts(reply(rows, tokens) | names, _PART_CHARS)
     first = next(parts) if rows.size <= _FEW_NUMBERS else await asyncio.to_thread(next, parts, "")
     if len(first) < _PART_CHARS:

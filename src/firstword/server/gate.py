@@ -1,25 +1,24 @@
 """The middleware that checks a request's key and origin, answers its errors, counts and logs it."""
 
 import hmac
-import logging
 import re
 import time
 from collections.abc import Sequence
-from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from firstword.server.api import Api, Credential
+from firstword.server.failures import classify
 from firstword.server.monitor import web
-from firstword.server.state import ACCOUNT, State
+from firstword.server.request_log import LogLine, request_id
+from firstword.server.state import VISIT, State, Visit, visit_of
 from firstword.service.budget import Account
 
-log = logging.getLogger("firstword")
-
-_API, _LOG_NOTE = "firstword.api", "firstword.note"  # keys in a request's ASGI scope
+_API = "firstword.api"  # a key in a request's ASGI scope
 _PATHS_WITHOUT_KEY = ("/live", "/health", *web.FILES)
 _UNLOGGED_PATHS = (*_PATHS_WITHOUT_KEY, "/metrics", web.STATUS_PATH)
 _LOOPBACK_HOST = re.compile(r"(localhost|[\w.-]+\.localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
@@ -33,8 +32,10 @@ def api_of(request: Request) -> Api:
     return api
 
 
-def add_to_log_line(request: Request, note: str) -> None:
-    request.scope[_LOG_NOTE] = f", {note}"
+def error_response(request: Request, error: Exception) -> Response:
+    failure = classify(error)
+    visit_of(request).line.error = failure.reason
+    return api_of(request).error_response(failure)
 
 
 class Gate:
@@ -48,15 +49,18 @@ class Gate:
             return await self._app(scope, receive, send)
         api, scope["path"] = self._route(scope)
         scope[_API] = api
-        began, status = time.perf_counter(), _CLIENT_LEFT
+        state, given_id = self._state, Headers(scope=scope).get("x-request-id")
+        line = LogLine(request_id(given_id), scope["method"], scope["path"], _CLIENT_LEFT)
+        visit = scope[VISIT] = Visit(Account(state.budget), line)
 
         async def send_and_note_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
+            if "status" in message:
+                line.status = message["status"]
+                own_id = b"x-request-id", line.request_id.encode()
+                message["headers"] = [*message.get("headers", ()), own_id]
             await send(message)
 
-        account = scope[ACCOUNT] = Account(self._state.budget)
-        self._state.open_requests += 1
+        state.open_requests += 1
         try:
             self._check_key(scope, api.credential)
             self._check_origin(scope)
@@ -64,19 +68,24 @@ class Gate:
         except ClientDisconnect:
             pass
         except Exception as error:
-            if status != _CLIENT_LEFT:  # a response has begun, so no other can be sent
+            if line.status != _CLIENT_LEFT:  # a response has begun, so no other can be sent
                 raise
-            await api.error_response(error)(scope, receive, send_and_note_status)
+            await error_response(Request(scope), error)(scope, receive, send_and_note_status)
         finally:
-            account.close()
-            self._state.open_requests -= 1
-            if status == 429:
-                self._state.live.refusals += 1
-            if scope["path"] not in _UNLOGGED_PATHS or status == 401:
-                self._state.metrics.responses.labels(status).inc()
-                elapsed_s, path = time.perf_counter() - began, quote(scope["path"])[:100]
-                note = scope.get(_LOG_NOTE, "")
-                log.info("%s %s %d %.2f s%s", scope["method"], path, status, elapsed_s, note)
+            self._end(visit)
+
+    def _end(self, visit: Visit) -> None:
+        state, line, visit.served = self._state, visit.line, None
+        visit.account.close()
+        if visit.lease:
+            state.registry.release(visit.lease)
+        if line.status == 429:
+            state.live.refusals += 1
+        state.open_requests -= 1
+        if line.path not in _UNLOGGED_PATHS or line.status == 401:
+            state.metrics.responses.labels(line.status).inc()
+            line.seconds = round(time.perf_counter() - visit.began, 4)
+            line.write()
 
     def _route(self, scope: Scope) -> tuple[Api, str]:
         """Returns the request's API and path.

@@ -1,4 +1,4 @@
-"""Runs the server: binds its port, loads the model, serves, and drains on a signal."""
+"""Runs the server: binds its port, starts the models, serves, and drains on a signal."""
 
 import asyncio
 import ipaddress
@@ -6,7 +6,6 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
@@ -15,7 +14,8 @@ from firstword.errors import OptionError, UnavailableError
 from firstword.server.app import create_app
 from firstword.server.connection import Connection
 from firstword.server.state import ServerOptions, State
-from firstword.service.base import BaseService
+from firstword.service.choosing import choices
+from firstword.service.registry import Registry
 
 log = logging.getLogger("firstword")
 
@@ -40,10 +40,10 @@ def _bind(options: ServerOptions) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    """Listens at once and calls `load` in the background, so that /live answers meanwhile."""
+    """Listens at once and starts the models in the background, so that /live answers meanwhile."""
 
-    def __init__(self, options: ServerOptions, load: Callable[[], BaseService]) -> None:
-        self.state, self._load = State(options), load
+    def __init__(self, options: ServerOptions, registry: Registry) -> None:
+        self.state = State(options, registry)
         self._listener = _bind(options)
         self._failure: Exception | None = None
         host, port = self._listener.getsockname()[:2]
@@ -69,31 +69,33 @@ class Server(uvicorn.Server):
 
     def serve_until_stopped(self) -> None:
         log.info("Listening on %s", self.url)
-        threading.Thread(target=self._load_service, name="firstword-load", daemon=True).start()
+        threading.Thread(target=self._start_models, name="firstword-load", daemon=True).start()
         self.run([self._listener])
         if self._failure:
             raise self._failure
 
-    def _load_service(self) -> None:
+    def _start_models(self) -> None:
+        registry = self.state.registry
         try:
-            service = self._load()
-            service.warm_up_grammars()
+            registry.start()
         except Exception as error:
             self._failure, self.should_exit = error, True
             return
-        self.state.metrics.watch(service)
-        self.state.service = service
         log.info("Serving the OpenAI API at %s/v1", self.url)
+        if not registry.entries:
+            log.warning("There is no model on this machine yet. `firstword pull MODEL` adds one.")
+        elif len(names := [each.name for each in choices(registry)]) > 1 or registry.has_several:
+            log.info("The models are: %s", ", ".join(names))
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._listener.listen(_BACKLOG)  # asyncio has set it to the number accepted at once
 
     async def on_tick(self, counter: int) -> bool:
-        """Ends the server if its engine has stopped for good, so that a supervisor restarts it."""
+        """Ends the server if its only engine has stopped for good, for a supervisor to restart."""
         try:
-            if self.state.service:
-                self.state.service.require_running()
+            if self.state.registry.is_ready and not self.state.draining:
+                self.state.ready()
         except UnavailableError as error:
             self._failure, self.should_exit = error, True
         return await super().on_tick(counter)
@@ -113,7 +115,6 @@ class Server(uvicorn.Server):
             log.info("Shutting down after %d open requests.", state.open_requests)
         while state.open_requests and time.monotonic() < deadline and not self.force_exit:
             await asyncio.sleep(0.05)
-        if state.service:
-            await asyncio.to_thread(state.service.close)  # unfinished requests get an error
+        await asyncio.to_thread(state.registry.close)  # unfinished requests get an error
         self.force_exit = False
         await super().shutdown(sockets)

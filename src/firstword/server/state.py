@@ -1,5 +1,6 @@
 """The server's options, and the state that its routes, middleware and launcher share."""
 
+import time
 from dataclasses import dataclass, field
 
 from starlette.requests import Request
@@ -7,12 +8,12 @@ from starlette.requests import Request
 from firstword.errors import UnavailableError
 from firstword.server.monitor.live import Live
 from firstword.server.monitor.metrics import Metrics
-from firstword.service.base import BaseService
+from firstword.server.request_log import LogLine
 from firstword.service.budget import Account, Budget
-from firstword.service.opening import generating
-from firstword.service.service import Service
+from firstword.service.choosing import Served
+from firstword.service.registry import Lease, Registry
 
-ACCOUNT = "firstword.account"  # a key in a request's ASGI scope
+VISIT = "firstword.visit"  # a key in a request's ASGI scope
 
 
 @dataclass(frozen=True)
@@ -29,35 +30,50 @@ class ServerOptions:
 @dataclass
 class State:
     options: ServerOptions
-    service: BaseService | None = None  # None while the model loads
+    registry: Registry
     is_loopback: bool = False  # only this machine can reach the port
     draining: bool = False  # the server finishes its open requests, and takes no new ones
     open_requests: int = 0
-    metrics: Metrics = field(default_factory=Metrics)
     live: Live = field(default_factory=Live)
+    metrics: Metrics = field(init=False)
     budget: Budget = field(init=False)
 
     def __post_init__(self) -> None:
+        self.metrics = Metrics(self.registry)
         self.budget = Budget(self.options.request_memory_bytes)
 
-    def ready(self) -> BaseService:
-        """Returns the service, or raises if it cannot take requests."""
-        if self.service is None:
-            raise UnavailableError("The model is still loading.")
+    def ready(self) -> Registry:
+        """Returns the models, or raises if they cannot take requests."""
+        registry = self.registry
+        if not registry.is_ready:
+            are = "models are" if registry.has_several else "model is"
+            raise UnavailableError(f"The {are} still loading.")
         if self.draining:
             raise UnavailableError("The server is shutting down.")
-        self.service.require_running()
-        return self.service
+        if not registry.has_several and (service := registry.entries[0].service):
+            service.require_running()
+        return registry
 
-    def generator(self) -> Service:
-        """Like `ready`, but it also raises if the model generates no text."""
-        return generating(self.ready())
+
+@dataclass
+class Visit:
+    """What the server holds for one request. The gate gives it back when the request ends."""
+
+    account: Account  # its part of the budget
+    line: LogLine
+    began: float = field(default_factory=time.perf_counter)
+    model_name: object = None  # as the request gave it
+    lease: Lease | None = None
+    served: Served | None = None
+
+
+def visit_of(request: Request) -> Visit:
+    visit: Visit = request.scope[VISIT]
+    return visit
 
 
 def account_of(request: Request) -> Account:
-    """Returns the request's part of the budget, which the gate closes when the request ends."""
-    account: Account = request.scope[ACCOUNT]
-    return account
+    return visit_of(request).account
 
 
 def state_of(request: Request) -> State:

@@ -9,7 +9,9 @@ from fastapi import Request
 
 from firstword.request import SamplingParams
 from firstword.server.delivery import while_connected
-from firstword.server.state import account_of, state_of
+from firstword.server.models import model_of
+from firstword.server.state import account_of
+from firstword.service.opening import generating
 from firstword.text.prompts import Chat
 
 _MOST_COUNTED_TOKENS = 1 << 20
@@ -17,7 +19,7 @@ T = TypeVar("T")
 
 
 async def in_thread(request: Request, work: Callable[[], T]) -> T:
-    running = state_of(request).ready().run_async(work, account_of(request))
+    running = (await model_of(request)).service.run_async(work, account_of(request))
     return await while_connected(request.receive, running)
 
 
@@ -26,7 +28,7 @@ async def chat_tokens(request: Request, chat: Chat, params: SamplingParams) -> l
 
     It may be longer than the context, since clients count tokens to learn how much to cut.
     """
-    service = state_of(request).generator()
+    service = generating((await model_of(request, "generate")).service)
     limit = max(service.setup.max_context, _MOST_COUNTED_TOKENS)
     prompts = replace(service.prompts, max_context=limit)
     require_room = partial(account_of(request).require_room, running=True)

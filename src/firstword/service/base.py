@@ -10,6 +10,7 @@ from firstword.arrays import Floats
 from firstword.config import EngineOptions
 from firstword.errors import RequestError, UnavailableError
 from firstword.lanes import Lane
+from firstword.service.adapters import AdapterNames
 from firstword.service.budget import Account
 from firstword.service.ranking import NO_LIMITS, PairLimits
 from firstword.service.stats import Stats
@@ -50,6 +51,7 @@ class BaseService(ABC):
 
     purpose: str  # it follows the model's name in the message for a request of another kind
     close: Callable[[], object]
+    adapters = AdapterNames()
 
     def __init__(
         self, name: str, options: EngineOptions, prompts: PromptBuilder, setup: Setup
@@ -71,6 +73,14 @@ class BaseService(ABC):
 
     @abstractmethod
     def stats(self) -> Stats: ...
+
+    def fingerprint(self, adapter: str | None = None) -> str:
+        digest = self.adapters.digest(adapter)
+        return (
+            f"{self.setup.fingerprint}+lora-{digest[:12]}"
+            if digest
+            else str(self.setup.fingerprint)
+        )
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:

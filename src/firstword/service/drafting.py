@@ -27,10 +27,17 @@ def open_with_drafters(
     refresh: bool = False,
     rewrite: Rewrite | None = None,
     checkpoint: Checkpoint | None = None,
+    default_adapter: str | None = None,
 ) -> tuple[OpenModel, list[Drafter]]:
     """Gives a drafter for each replica that decodes, or none if speculation is off."""
     open_target = partial(
-        open_model, name, options, refresh, rewrite=rewrite, checkpoint=checkpoint
+        open_model,
+        name,
+        options,
+        refresh,
+        rewrite=rewrite,
+        checkpoint=checkpoint,
+        default_adapter=default_adapter,
     )
     if options.draft in ("off", "lookup"):
         model = open_target()
@@ -57,6 +64,7 @@ def open_with_drafters(
         kv_memory=pool,
         max_context=None,
         chat_template=None,
+        lora=None,
         revision="main",
     )
     drafts = [open_model(options.draft, own, refresh) for _ in range(options.replicas)]

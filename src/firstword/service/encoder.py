@@ -13,6 +13,7 @@ from typing import Unpack
 import numpy as np
 
 from firstword.arrays import Floats
+from firstword.checkpoint.adapter import MERGE
 from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.config import EngineOptions
 from firstword.engine.encoder import EncoderEngine
@@ -42,6 +43,8 @@ class EncoderService(BaseService):
                 f"{name} embeds or reranks, which runs in one process. Leave out the options for "
                 "ranks, replicas and hosts."
             )
+        if options.lora:
+            raise OptionError(f"{name} embeds or reranks, and takes no adapter. {MERGE}")
         began, options = time.perf_counter(), replace(options, kv_cache="f16")
         files = read_encoder(checkpoint, options)
         encoder, self._pipeline, template = files.encoder, files.pipeline, None
@@ -141,7 +144,8 @@ class LazyEmbedder:
     """Lets a language model embed too. That needs other weights, which load when first wanted."""
 
     def __init__(self, name: str, options: EngineOptions, checkpoint: Checkpoint) -> None:
-        self._open = partial(EncoderService, name, options.in_one_process(), checkpoint)
+        own = replace(options.in_one_process(), lora=None)
+        self._open = partial(EncoderService, name, own, checkpoint)
         self._service: EncoderService | None = None
         self._opening = threading.Lock()
 

@@ -18,8 +18,9 @@ from firstword.service.defaults import Defaults
 from firstword.text.prompts import PromptBuilder
 from firstword.text.template import ChatTemplate, warm_up
 from firstword.text.turn_ends import TurnEnds, find_turn_ends
+from firstword.worker.adapters import Adapters
 from firstword.worker.building import Setup, build_runner
-from firstword.worker.model_files import read_model
+from firstword.worker.model_files import ModelFiles, read_model
 
 if TYPE_CHECKING:
     from firstword.parallel.cluster import Cluster
@@ -40,6 +41,7 @@ class OpenModel:
     cluster: "Cluster | None"
     kept_on_disk: bool  # its packed weights could be written to the cache
     checkpoint: Checkpoint
+    adapters: dict[str, str]  # the digest of each LoRA adapter by its name, in a step's order
 
     @property
     def runner(self) -> Runner:
@@ -54,8 +56,12 @@ def open_model(
     draft: OpenModel | None = None,
     rewrite: Rewrite | None = None,
     checkpoint: Checkpoint | None = None,
+    default_adapter: str | None = None,
 ) -> OpenModel:
-    """`draft` must share the model's tokenizer. `rewrite` changes the graph of a local runner."""
+    """`draft` must share the model's tokenizer. `rewrite` changes the graph of a local runner.
+
+    The chat template of a `default_adapter`, if it has one, takes the place of the model's.
+    """
     warm_up()
     began, files = time.perf_counter(), read_model(name, options, refresh, checkpoint)
     tokenizer, vocab_size = files.tokenizer, files.decoder.vocab_size
@@ -64,11 +70,9 @@ def open_model(
             f"The draft model {draft.name} has another tokenizer than {name}. "
             "Choose a smaller model of the same family, or --draft lookup."
         )
-    template = None
-    if path := options.chat_template:
-        template = ChatTemplate(read_text(path, OptionError), str(path))
-    elif files.chat_template is not None:
-        template = ChatTemplate(files.chat_template, name)
+    adapters = Adapters(files, options, refresh)
+    adapters.warn_of_doubts()
+    template = _choose_template(files, adapters, default_adapter, options)
     defaults = Defaults.read(
         files.config,
         files.generation_config,
@@ -77,13 +81,13 @@ def open_model(
         vocab_size=vocab_size,
     )
 
-    weights = files.weights(options)
+    weights, rewrite = files.weights(options), rewrite or (lambda graph: graph)
     if options.is_parallel:
         cluster, runners = _start_ranks(name, weights.graph, options, refresh)
         setup, grant, kept_on_disk = cluster.setup, None, cluster.job.reports[0]["kept_on_disk"]
         where = f"{cluster.layout.size} ranks of {setup.device}"
     else:
-        built = build_runner(weights, options, rewrite)
+        built = build_runner(weights, options, lambda graph: rewrite(adapters.added_to(graph)))
         cluster, runners, where = None, [built.runner], built.setup.device
         setup, grant, kept_on_disk = built.setup, built.grant, weights.store.all_kept
     log.info(
@@ -101,7 +105,27 @@ def open_model(
         cluster=cluster,
         kept_on_disk=kept_on_disk,
         checkpoint=files.checkpoint,
+        adapters=adapters.digests(),
     )
+
+
+def _choose_template(
+    files: ModelFiles, adapters: Adapters, default_adapter: str | None, options: EngineOptions
+) -> ChatTemplate | None:
+    if path := options.chat_template:
+        return ChatTemplate(read_text(path, OptionError), str(path))
+    texts = adapters.chat_templates()
+    chosen, origin = files.chat_template, files.checkpoint.name
+    if default_adapter and texts[default_adapter]:
+        chosen, origin = texts[default_adapter], default_adapter
+    for name, text in texts.items():
+        if text and text.strip() != (chosen or "").strip():
+            log.warning(
+                "The adapter %s has a chat template of its own, which is not used. Give it as "
+                "--chat-template, or give the adapter as a model.",
+                name,
+            )
+    return None if chosen is None else ChatTemplate(chosen, origin)
 
 
 def _start_ranks(

@@ -1,9 +1,14 @@
 """Opens the kind of service that a model needs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
+from firstword.checkpoint.adapter import IsAdapterError
+from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.checkpoint.locate import locate
 from firstword.config import EngineOptions
+from firstword.errors import ModelError
 from firstword.service.base import BaseService
 from firstword.service.drafting import open_with_drafters
 from firstword.service.encoder import EncoderService
@@ -11,20 +16,50 @@ from firstword.service.service import Service
 from firstword.worker.model_files import is_encoder
 
 
+class Located(NamedTuple):
+    """A model's files. If an adapter was named, they are its base's, and `options` load it."""
+
+    model: str
+    checkpoint: Checkpoint
+    options: EngineOptions
+    default_adapter: str | None = None
+
+
+def locate_with_base(model: str, options: EngineOptions, refresh: bool = False) -> Located:
+    try:
+        return Located(model, locate(model, options, refresh), options)
+    except IsAdapterError as error:
+        if not (base := error.adapter.base):
+            raise
+    options = replace(options, lora={**(options.lora or {}), model: model})
+    try:
+        return Located(base, locate(base, options, refresh), options, default_adapter=model)
+    except ModelError as cause:
+        raise ModelError(
+            f"The adapter {model} was made for {base}. {cause} To choose its base, give that as "
+            f"the model, with --lora NAME={model}."
+        ) from None
+
+
 def open_service(model: str, given_options: Mapping[str, object]) -> BaseService:
-    options = EngineOptions.resolve(given_options)
-    checkpoint = locate(model, options)
+    model, checkpoint, options, adapter = locate_with_base(
+        model, EngineOptions.resolve(given_options)
+    )
     if is_encoder(checkpoint):
         return EncoderService(model, options, checkpoint)
-    return Service(model, given_options, checkpoint=checkpoint)
+    given = {**given_options, "lora": options.lora}
+    return Service(model, given, checkpoint=checkpoint, default_adapter=adapter)
 
 
 def pack_ahead(model: str, options: EngineOptions) -> bool:
     """Fetches a model's newest version and packs it. Returns whether the result was kept."""
-    checkpoint = locate(model, options, refresh=True)
+    model, checkpoint, options, adapter = locate_with_base(model, options, refresh=True)
     if is_encoder(checkpoint):
         return EncoderService(model, options, checkpoint).kept_on_disk
-    return open_with_drafters(model, options, refresh=True, checkpoint=checkpoint)[0].kept_on_disk
+    opened, _ = open_with_drafters(
+        model, options, refresh=True, checkpoint=checkpoint, default_adapter=adapter
+    )
+    return opened.kept_on_disk
 
 
 def generating(service: BaseService) -> Service:

@@ -14,6 +14,7 @@ from firstword.engine.tasks import Generate, Score
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
 from firstword.sampling.sampler import Sampler
+from firstword.service.adapters import AdapterNames
 from firstword.service.budget import Account, logprob_bytes
 from firstword.service.defaults import Defaults
 from firstword.structured.guide import Guide
@@ -40,6 +41,7 @@ class Request:
 
     tokens: list[int]
     salt: bytes | None  # only prompts with equal salts share KV; None shares nothing
+    adapter: int  # its number in a step
     task: Task  # each of the `n` answers runs a copy
     params: SamplingParams
     answer_format: AnswerFormat
@@ -77,10 +79,14 @@ class Preparer:
     """It is safe on any thread."""
 
     def __init__(
-        self, prompts: PromptBuilder, defaults: Defaults, options: EngineOptions, max_context: int
+        self,
+        prompts: PromptBuilder,
+        defaults: Defaults,
+        options: EngineOptions,
+        adapters: AdapterNames,
     ) -> None:
         self._prompts, self._defaults = prompts, defaults
-        self._options, self._max_context = options, max_context
+        self._options, self._adapters = options, adapters
         self._guidance: Guidance | None = None
         self._making_guidance = threading.Lock()
 
@@ -111,10 +117,15 @@ class Preparer:
             raise RequestError("Give one SamplingParams, or one for each prompt.", "params")
         shared: dict[int, _Shared] = {}
         requests = []
-        for prompt, given in zip(listed, each, strict=True):
-            if id(given) not in shared:
-                shared[id(given)] = self._share(given)
-            requests.append(self._prepare(prompt, shared[id(given)], account))
+        for index, (prompt, given) in enumerate(zip(listed, each, strict=True)):
+            try:
+                if id(given) not in shared:
+                    shared[id(given)] = self._share(given)
+                requests.append(self._prepare(prompt, shared[id(given)], account))
+            except RequestError as error:
+                if len(listed) > 1:
+                    error.args = (f"At index {index} of the prompts: {error}",)
+                raise
         return requests
 
     def _share(self, given: SamplingParams) -> _Shared:
@@ -137,7 +148,7 @@ class Preparer:
         require_room = partial(account.require_room, running=True)
         prompt = with_suffix(prompt, params.suffix)
         tokens, answer_format = self._prompts.encode(prompt, params, require_room)
-        context, wanted, is_chat = self._max_context, params.max_tokens, as_chat(prompt)
+        context, wanted, is_chat = self._prompts.max_context, params.max_tokens, as_chat(prompt)
         is_free_chat = is_chat and not answer_format.constrained
         turn_ends = self._defaults.chat_stops if is_free_chat and not params.ignore_eos else ()
         if wanted is None:
@@ -160,6 +171,7 @@ class Preparer:
         return Request(
             tokens=tokens,
             salt=self._salt(params),
+            adapter=self._adapters.number(params.adapter),
             task=task,
             params=params,
             answer_format=answer_format,
@@ -185,7 +197,9 @@ class Preparer:
 
     def _salt(self, params: SamplingParams) -> bytes | None:
         if self._options.prefix_cache:
-            return (params.cache_salt or "").encode()
+            # UTF-8 has no byte 0xFF, so no client's salt can equal that of an adapter.
+            digest = self._adapters.digest(params.adapter).encode()
+            return (b"\xff" + digest if digest else b"") + (params.cache_salt or "").encode()
         # A request's choices still share their prompt, under a salt that nobody else has.
         # So do the replica that prefills it and the one that decodes it.
         return secrets.token_bytes(16) if params.n > 1 or self._options.prefill_replicas else None

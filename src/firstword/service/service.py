@@ -21,6 +21,7 @@ from firstword.engine.router import Router
 from firstword.request import SamplingParams
 from firstword.scheduling import sequence
 from firstword.scheduling.scheduler import DEFAULT_SLOWDOWN, Scheduler
+from firstword.service.adapters import AdapterNames
 from firstword.service.answer import Answer
 from firstword.service.base import BaseService, EmbedSettings, Encoding
 from firstword.service.budget import Account
@@ -46,21 +47,26 @@ class Service(BaseService):
         given_options: Mapping[str, object],
         rewrite: Rewrite | None = None,
         checkpoint: Checkpoint | None = None,
+        default_adapter: str | None = None,
     ) -> None:
-        """`rewrite` changes the model's graph before it is compiled, as `explain` does."""
+        """`rewrite` changes the model's graph before it is compiled, as `explain` does.
+
+        `default_adapter` is the one of the option `lora` for requests that name none.
+        """
         options = EngineOptions.resolve(given_options)
         opened, drafters = open_with_drafters(
-            model, options, rewrite=rewrite, checkpoint=checkpoint
+            model, options, rewrite=rewrite, checkpoint=checkpoint, default_adapter=default_adapter
         )
-        super().__init__(model, options, opened.prompts, opened.setup)
+        super().__init__(default_adapter or model, options, opened.prompts, opened.setup)
+        self.adapters = AdapterNames(opened.adapters, default_adapter)
         self.defaults, self._cluster = opened.defaults, opened.cluster
-        self._preparer = Preparer(self.prompts, self.defaults, self.options, self.setup.max_context)
+        self._preparer = Preparer(self.prompts, self.defaults, self.options, self.adapters)
         self._judge: Judge | None = None
         self._embedder: LazyEmbedder | None = None
         if pipeline := opened.checkpoint.pipeline():
             if pipeline.task == "rerank":
                 self._judge = Judge(pipeline, self.prompts, self._preparer)
-            else:
+            elif not default_adapter:
                 self._embedder = LazyEmbedder(model, options, opened.checkpoint)
         self._waker = LoopWaker()
         self._disk_cache = _open_disk_cache(opened, self.options)
@@ -161,6 +167,7 @@ class Service(BaseService):
                 params.prompt_logprobs,
                 priority=params.priority,
                 request=turn,
+                adapter=request.adapter,
             )
             shelf = self._disk_cache.look_up(prompt) if self._disk_cache else None
             for index in range(params.n):

@@ -126,6 +126,7 @@ class Chat {
     const { system, ...numbers } = Object.fromEntries(new FormData(byId("sampling")));
     const given = Object.entries(numbers).filter(([, value]) => value !== "");
     return {
+      model: byId("models").value,
       messages: [...(system ? [{ role: "system", content: system }] : []), ...this.history, turn],
       ...Object.fromEntries(given.map(([name, value]) => [name, Number(value)])),
       stream: true,

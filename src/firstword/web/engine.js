@@ -50,6 +50,15 @@ class EngineView {
   }
 
   show(status) {
+    const isLoaded = "steps" in status;
+    if (!isLoaded || status.model !== this.before?.model) {
+      Object.assign(this, { before: null, speeds: [] });
+    }
+    if (!isLoaded) {
+      for (const id of ["figures", "maps", "charts"]) byId(id).replaceChildren();
+      const note = h("p", { class: "quiet" }, "The model loads with its first request.");
+      return byId("findings").replaceChildren(note);
+    }
     const since = (name) => (this.before ? status[name] - this.before[name] : 0);
     const share = (part, whole) => (status[whole] ? percent(status[part] / status[whole]) : "–");
     if (since("now") > 0) this.speeds.push(Math.max(0, since("generated_tokens")) / since("now"));

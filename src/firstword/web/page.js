@@ -25,14 +25,29 @@ async function api(path, body, signal) {
 const view = new EngineView();
 new Chat(api);
 
+function showModels({ model, models }) {
+  const menu = byId("models");
+  const labels = models.map(({ name, is_loaded }) => (is_loaded ? `${name} (loaded)` : name));
+  menu.hidden = models.length < 2;
+  // Replacing the options would close the menu under the user's hand.
+  if (labels.join("\n") === [...menu.options].map((option) => option.label).join("\n")) return;
+  menu.replaceChildren(...models.map(({ name }, i) => new Option(labels[i], name)));
+  menu.value = model;
+}
+
 async function refresh() {
+  const asked = byId("models").value;
   try {
-    const status = await (await api("ui/status")).json();
+    const query = asked && `?model=${encodeURIComponent(asked)}`;
+    const status = await (await api(`ui/status${query}`)).json();
+    if (asked !== byId("models").value) return;
     if (!byId("login").hidden) byId("prompt").focus();
     byId("login").hidden = true;
-    byId("model").textContent = `${status.model} · ${status.about}`;
+    showModels(status);
+    const name = byId("models").hidden ? `${status.model} · ` : "";
+    byId("model").textContent = name + status.about;
     byId("trouble").textContent = status.trouble ?? "";
-    for (const [name, value] of Object.entries(status.sampling)) {
+    for (const [name, value] of Object.entries(status.sampling ?? {})) {
       byId("sampling").elements[name].placeholder = value;
     }
     view.show(status);
@@ -48,6 +63,7 @@ byId("login").addEventListener("submit", (event) => {
   sessionStorage.setItem("key", byId("key").value.trim());
   refresh();
 });
+byId("models").addEventListener("change", refresh);
 byId("sampling").addEventListener("submit", (event) => event.preventDefault());
 
 (async () => {

@@ -10,13 +10,14 @@ from firstword.config import EngineOptions
 from firstword.devices.device import Runner
 from firstword.graph.caches import KVCache, cache_groups, members
 from firstword.graph.graph import Graph
+from firstword.graph.ops.adapters import Adapt
 from firstword.graph.packed import Weights, layouts_in, packed_bytes
 from firstword.graph.rewrites.kv_compression import HeadStatistics, needs_statistics, with_kv_format
 from firstword.graph.weights import Matrix
 from firstword.step import BLOCK_TOKENS, CacheGroup
 from firstword.worker.fingerprint import Fingerprint
 from firstword.worker.memory import blocks_for_one_sequence, require_room, size_groups
-from firstword.worker.resources import Claim, resources
+from firstword.worker.resources import Claim, may_replace_others, resources
 from firstword.worker.work import StepWork
 
 
@@ -105,9 +106,11 @@ def build_runner(
     whole = with_kv_format(source.graph, options.kv_cache, {})
     graph, step_rows = rewrite(whole), device.limits.step_rows
 
-    scratch_bytes = device.scratch_bytes(graph)
+    adapter_bytes = sum(op.nbytes for op, _ in graph.calls_of(Adapt))
+    scratch_bytes = device.scratch_bytes(graph) + adapter_bytes
     available = owner.unclaimed_bytes(device)
-    if options.kv_memory:  # the user has chosen, perhaps to replace a model that is still open
+    if options.kv_memory and not may_replace_others():
+        # The user has chosen, perhaps to replace a model that is still open.
         available = device.free_bytes()
     if rank and not device.has_own_memory:
         available //= rank.ranks_on_host
@@ -137,13 +140,14 @@ def build_runner(
             model_context=source.max_context,
             step_rows=step_rows,
             left=left,
+            has_company=may_replace_others(),
         )
 
     fixed_bytes = weight_bytes + scratch_bytes
     assured = [blocks_for_one_sequence(group, max_context, step_rows) for group in groups]
     at_once = bool(options.kv_memory) or device.has_own_memory
     claim = Claim(owner, device, fixed_bytes, groups, assured, at_once=at_once)
-    owner.hold(claim)
+    owner.hold(claim, device)
     try:
         weights = source.load()
         if needs_statistics(options.kv_cache):

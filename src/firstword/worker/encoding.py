@@ -61,7 +61,7 @@ def build_encoder_runners(
     rows = _step_rows(device, limit)
     fixed_bytes = weight_bytes + _working_bytes(device, graph, limit)
     claim = Claim(owner, device, fixed_bytes, groups=[], assured=[], at_once=True)
-    owner.hold(claim)
+    owner.hold(claim, device)
     try:
         weights = source.load()
         runners = [

@@ -1,6 +1,7 @@
 """Divides memory among weights, scratch and the cache groups, before any of it is touched."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ log = logging.getLogger("firstword")
 # This is left for requests in flight, the tokenizer, and huge pages that are only partly used.
 _HEADROOM_BYTES = 192 << 20
 _POOL_SHARE = 0.8
+_SHARE_IN_COMPANY = 1 / 3
 _MAX_BLOCKS = 1 << 22
 _LEAST_STATES = 2  # a sequence that starts from a snapshot reads one state and writes another
 _SOME_STATES = 8
@@ -51,6 +53,10 @@ def blocks_for_one_sequence(group: CacheGroup, tokens: int, step_rows: int) -> i
     return blocks_for(tokens)
 
 
+def _sequence_bytes(groups: Sequence[CacheGroup], tokens: int, step_rows: int) -> int:
+    return sum(g.block_bytes * blocks_for_one_sequence(g, tokens, step_rows) for g in groups)
+
+
 def size_groups(
     groups: Sequence[CacheGroup],
     options: EngineOptions,
@@ -59,15 +65,17 @@ def size_groups(
     model_context: int,
     step_rows: int,
     left: int,
+    has_company: bool = False,
 ) -> tuple[list[CacheGroup], int]:
     """Gives each group its number of blocks, and returns them with the context limit.
 
-    `left` is the memory that the weights and the scratch leave.
+    `left` is the memory that the weights and the scratch leave. A model that `has_company` keeps
+    others from the memory for one whole context, so by default that gets only a share of it.
     """
     asked, context = options.kv_memory, options.max_context or model_context
     if context > model_context:
         raise OptionError(f"max-context is {context}, but the model's limit is {model_context}.")
-    least = sum(g.block_bytes * blocks_for_one_sequence(g, BLOCK_TOKENS, step_rows) for g in groups)
+    least = _sequence_bytes(groups, BLOCK_TOKENS, step_rows)
     capacity = context
     if asked and asked.in_tokens:
         counts = _counts_for_tokens(groups, asked.amount)
@@ -82,7 +90,18 @@ def size_groups(
                 f"kv-memory must hold at least {BLOCK_TOKENS} tokens, "
                 f"which take {format_bytes(least)}."
             )
-        counts = _counts_for_bytes(groups, size, context, step_rows)
+        if has_company and not asked:
+            own = max(least, int(room_for_pools(left) * _SHARE_IN_COMPANY))
+            if options.max_context:
+                own = max(own, _sequence_bytes(groups, context, step_rows))
+            lengths = range(BLOCK_TOKENS, context + BLOCK_TOKENS, BLOCK_TOKENS)
+            fitting = bisect_right(
+                lengths, own, key=lambda n: _sequence_bytes(groups, n, step_rows)
+            )
+            capacity = min(capacity, fitting * BLOCK_TOKENS)
+            if options.gpu_index is not None:
+                size = min(size, own)
+        counts = _counts_for_bytes(groups, size, capacity, step_rows)
     sized = [
         replace(group, num_blocks=min(count, _MAX_BLOCKS))
         for group, count in zip(groups, counts, strict=True)
@@ -100,8 +119,11 @@ def size_groups(
     if capacity < context:
         log.warning(
             "The KV pool of %s holds %d tokens, so its context limit is %d, not %d. "
-            "More --kv-memory would raise it.",
+            "More %s would raise it.",
             *(model, capacity, capacity, context),
+            "--max-context"
+            if has_company and not (asked or options.max_context)
+            else "--kv-memory",
         )
     return sized, capacity
 

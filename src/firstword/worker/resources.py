@@ -4,7 +4,9 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from firstword import hardware
 from firstword.config import EngineOptions
@@ -16,6 +18,30 @@ from firstword.step import CacheGroup
 from firstword.worker.gpus import open_gpu
 from firstword.worker.memory import room_for_pools
 
+# A model's tokenizer and grammar tables take about this much. One model's fit into the headroom.
+_TEXT_TABLE_BYTES = 64 << 20
+
+# It unloads another model, waiting for one to be idle if need be. It returns False if none is left.
+MakeRoom = Callable[[], bool]
+_make_room: ContextVar[MakeRoom | None] = ContextVar("make_room", default=None)
+
+
+@contextmanager
+def replacing_others(make_room: MakeRoom) -> Iterator[None]:
+    """A model that this thread loads is sized as if it were alone, and then has room made for it.
+
+    So its limits and its answers do not depend on which other models happen to be loaded.
+    """
+    token = _make_room.set(make_room)
+    try:
+        yield
+    finally:
+        _make_room.reset(token)
+
+
+def may_replace_others() -> bool:
+    return _make_room.get() is not None
+
 
 class Claim:
     """One model's part of the budget: its weights and scratch, and the blocks that it may touch.
@@ -24,6 +50,8 @@ class Claim:
     its blocks as it needs them, from a budget that all models share. Even past that budget, each
     is sure of `assured` blocks, enough for one whole context, so none can stall for good.
     Pools on a GPU, and those whose size was asked for, are claimed `at_once` instead.
+
+    A model that may replace others has a firm claim: its assured blocks lie within the budget.
     """
 
     def __init__(
@@ -39,6 +67,9 @@ class Claim:
         if at_once:
             fixed_bytes += sum(group.nbytes for group in groups)
             assured = [0] * len(groups)
+        self._is_firm = may_replace_others()
+        if self._is_firm and not device.has_own_memory:
+            fixed_bytes += _TEXT_TABLE_BYTES
         self.memory_kind, self.fixed_bytes = device.memory_kind, fixed_bytes
         self._owner, self._groups, self._assured = owner, groups, assured
         self._granted = [0] * len(groups)
@@ -51,7 +82,7 @@ class Claim:
         """Others must also leave room for its untouched assured blocks, up to `share` bytes."""
         counts = map(max, self._granted, self._assured)
         wanted = sum(n * g.block_bytes for n, g in zip(counts, self._groups, strict=True))
-        return max(self.pool_bytes, min(wanted, share))
+        return wanted if self._is_firm else max(self.pool_bytes, min(wanted, share))
 
     def grant(self, group: int, wanted: int) -> int:
         """Asks for `wanted` blocks of a cache group in all, and returns how many it may have."""
@@ -105,6 +136,8 @@ class Resources:
             # for ever. So the total is measured while nothing is claimed, and later only raised.
             total = max(free, self._total_bytes[device.memory_kind]) if claims else free
             self._total_bytes[device.memory_kind] = total
+            if may_replace_others():
+                return total
             return min(free, total - sum(claim.fixed_bytes + claim.pool_bytes for claim in claims))
 
     def spare_pool_bytes(self, asking: Claim) -> int:
@@ -118,9 +151,23 @@ class Resources:
         share = room // (1 + len(others))
         return room - asking.reserved_bytes(room) - sum(c.reserved_bytes(share) for c in others)
 
-    def hold(self, claim: Claim) -> None:
+    def hold(self, claim: Claim, device: Device) -> None:
+        make_room = _make_room.get()
+        while make_room:
+            with self.lock:
+                if self._fits(claim, device):
+                    return self._claims.add(claim)
+            if not make_room():
+                break
         with self.lock:
             self._claims.add(claim)
+
+    def _fits(self, new: Claim, device: Device) -> bool:
+        claims = [new, *self._claims_on(new.memory_kind)]
+        fixed_bytes = sum(claim.fixed_bytes for claim in claims)
+        room = room_for_pools(self._total_bytes[new.memory_kind] - fixed_bytes)
+        is_free = new.fixed_bytes <= device.free_bytes()  # other programs may have grown
+        return is_free and sum(claim.reserved_bytes(room) for claim in claims) <= room
 
     def release(self, claim: Claim) -> None:
         with self.lock:

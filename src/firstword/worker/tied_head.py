@@ -10,7 +10,7 @@ import numpy as np
 
 from firstword.arrays import Bytes
 from firstword.checkpoint.floats import dequantize
-from firstword.checkpoint.store import Store
+from firstword.checkpoint.store import Label, Store
 from firstword.checkpoint.tensor_names import text_tensors
 from firstword.checkpoint.tensors import StoredTensor, in_files
 from firstword.models.decoder import HEAD_NAME, Decoder
@@ -40,7 +40,7 @@ def has_own_head(
     paths = sorted({os.path.realpath(tensor.path) for tensor in in_files([head, embedding])})
     stamp = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)]
     kind = "comparison of tied weights"
-    return bool(store.fetch((name, kind), (paths, kind), stamp, 1, compare)[0])
+    return bool(store.fetch(Label(name, kind, embedding.path), (paths, kind), stamp, 1, compare)[0])
 
 
 def _are_equal(head: StoredTensor, embedding: StoredTensor, first_row: int) -> bool:

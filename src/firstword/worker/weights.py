@@ -15,7 +15,7 @@ from firstword.arrays import Bytes
 from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.checkpoint.matching import match_tensors
 from firstword.checkpoint.quantized import expected_types
-from firstword.checkpoint.store import Store
+from firstword.checkpoint.store import Label, Store
 from firstword.checkpoint.tensors import (
     DIGEST_BYTES,
     StoredTensor,
@@ -191,7 +191,8 @@ class WeightLoader:
         )
         if isinstance(self._model, Encoder):  # the same files may be packed for generating too
             kind = f"encoder's {kind}"
-        label = self._checkpoint.name, kind + (", own calibration" if own_text else "")
+        source = min(each.path for each in in_files(self._tensors.values()))
+        label = Label(self.name, kind + (", own calibration" if own_text else ""), source)
         return self.store.fetch(label, (paths, kind, own_text), stamp, size, fill)
 
     def _pack(self, weights: Weights) -> None:

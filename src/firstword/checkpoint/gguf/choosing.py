@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -50,18 +51,33 @@ class _Candidate:
         return (*_BITS_IN_ORDER, bits).index(bits), kind
 
 
+def _models_among(filenames: Iterable[str]) -> list[_Candidate]:
+    # The parts of a split file share one entry.
+    files = {
+        SPLIT.sub("", name).removesuffix(".gguf"): name
+        for name in sorted(filenames)
+        if name.endswith(".gguf")
+    }
+    return [each for stem, name in files.items() if (each := _Candidate(name, stem)).is_model]
+
+
+def name_ggufs(filenames: Iterable[str]) -> dict[str, str]:
+    """Gives each model's file, without any part number, under the :QUANT that would choose it."""
+    models = _models_among(filenames)
+    quants = [each.quant for each in models]
+    names = {}
+    for each in models:
+        is_plain = each.quant and quants.count(each.quant) == 1 and "ud" not in each.words
+        names[each.quant.upper() if is_plain else each.stem] = f"{each.stem}.gguf"
+    return names
+
+
 def choose_gguf(source: Source, quant: str, place: str) -> str | None:
     """Returns the file for `quant`, or None if the source holds no GGUF model.
 
     If `quant` is empty, it is the only model's file, or else the one nearest to Q4_K_M.
     """
-    # The parts of a split file share one entry.
-    files = {
-        SPLIT.sub("", name).removesuffix(".gguf"): name
-        for name in sorted(source.filenames())
-        if name.endswith(".gguf")
-    }
-    models = [each for stem, name in files.items() if (each := _Candidate(name, stem)).is_model]
+    models = _models_among(source.filenames())
     if not models:
         return None
     if quant:

@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from firstword.checkpoint.adapter import IsAdapterError
 from firstword.checkpoint.checkpoint import Vocabulary
+from firstword.checkpoint.gguf.adapter import GGUFAdapter
 from firstword.checkpoint.gguf.arranging import arrange
 from firstword.checkpoint.gguf.encoders import read_pipeline
 from firstword.checkpoint.gguf.factors import join_factors
@@ -20,7 +22,6 @@ from firstword.errors import ModelError
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 _EVERY_PART = "Download every part."
 _NOT_MODELS = {
-    "adapter": "a LoRA adapter",
     "imatrix": "an importance matrix",
     "mmproj": "a projector for images or audio",
 }
@@ -40,13 +41,15 @@ class GGUFModel:
 
     def __init__(self, name: str, source: Source, filename: str) -> None:
         # Keep the source alive, because it may own the temporary folder that holds the files.
-        self.name, self._source = name, source
+        self.name, self.source = name, source
         parts = [filename]
         if split := SPLIT.search(filename):
             numbers = range(1, max(1, int(split[2])) + 1)
             parts = [SPLIT.sub(f"-{n:05}-of-{split[2]}", filename) for n in numbers]
         self._parts = parts
         self._read_headers([source.get_header(part, _EVERY_PART) for part in parts])
+        if self._metadata.get("general.type") == "adapter":
+            raise IsAdapterError(GGUFAdapter(name, source, filename))
         if kind := _NOT_MODELS.get(str(self._metadata.get("general.type"))):
             raise ModelError(f"{name} is {kind}, not a model. Give the model's own GGUF file.")
         if self._metadata.get("split.count", 1) not in (0, len(parts)):
@@ -117,7 +120,7 @@ class GGUFModel:
         return read_vocabulary(self._metadata, self.name, encodes=encodes)
 
     def tensors(self, encodes: bool = False) -> dict[str, StoredTensor]:
-        paths = [self._source.get(part, _EVERY_PART) for part in self._parts]
+        paths = [self.source.get(part, _EVERY_PART) for part in self._parts]
         if paths != self._paths:
             expected = self.config()
             self._read_headers(paths)

@@ -133,6 +133,7 @@ class Program:
         logit_rows: Sequence[int],
         draws: Sequence[Draw],
         token_types: Sequence[int] = (),
+        adapters: Sequence[int] = (),
         /,
     ) -> None: ...
     def pause(self) -> None: ...

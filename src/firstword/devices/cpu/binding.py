@@ -141,6 +141,8 @@ class Binder:
                 return self._matrix(attribute)
             case Vector():
                 return self.weights.vectors[attribute]
+            case np.ndarray() if attribute.dtype.kind in "iu":
+                return attribute
             case tuple() | np.ndarray():
                 return np.ascontiguousarray(attribute, np.float32)
         return attribute

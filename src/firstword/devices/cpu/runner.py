@@ -112,7 +112,8 @@ class CpuRunner(Runner):
         draws = plan.draws[first : first + HEAD_ROWS]
         if first == 0:
             rows = plan.tokens, plan.positions, plan.row_offsets
-            self._program.run(*rows, plan.tables, logit_rows, draws, plan.token_types)
+            by_row = plan.token_types, plan.adapters
+            self._program.run(*rows, plan.tables, logit_rows, draws, *by_row)
         else:
             self._program.run_head(logit_rows, draws)
         for pause in self._pauses:

@@ -26,6 +26,7 @@ from firstword.errors import ModelError
 from firstword.graph.caches import Convolution, LayerCache, Recurrence, StateSpace
 from firstword.graph.graph import Call, Graph
 from firstword.graph.layouts import PANEL_ROWS
+from firstword.graph.ops.adapters import Adapt
 from firstword.graph.ops.attention import Attention
 from firstword.graph.ops.base import Op, Value
 from firstword.graph.ops.delta_net import DeltaNet
@@ -77,7 +78,7 @@ def _shared_bytes(op: Op) -> int:
     """What a row operation needs. It comes in coarse steps, so that models share kernels."""
     if isinstance(op, Norm):  # it keeps a whole head, and two floats for each of 64 half-warps
         return round_up(4 * op.head_dim, _CHAIN_BYTES) + 64 * 8
-    return _CHAIN_BYTES if isinstance(op, MixHeads | Routing) else 0
+    return _CHAIN_BYTES if isinstance(op, MixHeads | Routing | Adapt) else 0
 
 
 def _token_floats(layer: Recurrence) -> int:

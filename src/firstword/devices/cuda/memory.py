@@ -1,5 +1,6 @@
 """A runner's memory on the GPU, and the structs that describe its parts to the kernels."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +55,8 @@ class Constants:
     def floats(self, source: Vector | Sequence[float] | NDArray[Any] | None) -> int | None:
         if source is None:
             return None
+        if isinstance(source, np.ndarray) and source.dtype.kind in "iu":  # indices, or f16 as bits
+            return self.array(source)
         values = self._weights.vectors[source] if isinstance(source, Vector) else source
         return self.array(np.ascontiguousarray(values, np.float32))
 
@@ -66,7 +69,7 @@ class Constants:
         return self._weights.vectors[source].item() if isinstance(source, Vector) else source
 
     def array(self, array: NDArray[Any]) -> int:
-        key = array.tobytes()
+        key = hashlib.sha256(array.tobytes()).digest()
         if key not in self._arrays:
             self._arrays[key] = self._upload(array)
         return self._arrays[key]

@@ -182,7 +182,7 @@ class CudaRunner(Runner):
         """Starts the head, and any draws, on the logit rows from `first` on."""
         assert self._output
         rows, draws = plan.logit_rows[first:][:HEAD_ROWS], plan.draws[first:][:HEAD_ROWS]
-        head = Head(rows, draws, self._output.width, plan.row_offsets)
+        head = Head(rows, draws, self._output.width, plan)
         self._reserve("results", 4 * head.result_words)
         self._send("head", head.words)
         self._run_parts(plan, len(rows), True, ())

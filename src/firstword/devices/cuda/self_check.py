@@ -17,6 +17,7 @@ from firstword.devices.device import Runner
 from firstword.graph.caches import Convolution, KVCache, Recurrence, StateSpace, cache_groups
 from firstword.graph.graph import Graph
 from firstword.graph.layouts import panels_shape
+from firstword.graph.ops.adapters import Adapt
 from firstword.graph.ops.attention import Attention
 from firstword.graph.ops.base import Value
 from firstword.graph.ops.columns import Concatenate, Constant, Repeat
@@ -117,6 +118,8 @@ class _Model:
         x = ops.apply(Concatenate(3), ops.columns(x, 1, 1, 2), repeated)
         centres, factors = self._floats(2, _WIDTH)
         x = ops.apply(MixHeads(centres, factors, self._floats(32, 32)), x)
+        halves = _noise(8, 2 * _WIDTH).view(np.uint16)
+        x = ops.apply(Adapt(np.array([0, 8], np.int32), halves, halves, self._floats(8)), x, x)
         parts = [self._project(ops, x, layout=layout) for layout in needs.layouts]
         parts += [self._attend(ops, x, *each) for each in needs.attention]
         parts += [self._recur(ops, x, *sizes) for sizes in needs.states]

@@ -88,7 +88,7 @@ class BodyEncoder:
         tokens, positions, offsets = plan.tokens, plan.positions, plan.row_offsets
         self._check(plan)
         rows = len(tokens)
-        types = plan.token_types or [0] * rows
+        types, adapters = plan.token_types or [0] * rows, plan.adapters or [0] * rows
         ends = [positions[end - 1] + 1 for end in offsets[1:]]
         lengths = [blocks_for(end) + 1 for end in ends]  # a state's table needs two entries
         tables = self._tables(plan, lengths)
@@ -106,7 +106,7 @@ class BodyEncoder:
                     raise ValueError("a sequence's positions are not consecutive")
                 first_partial = partials if is_split else -1
                 records += tokens[row], position, at, group_words, first_partial, first
-                records += types[row], stop
+                records += types[row], stop, adapters[row]
                 partials += spans * is_split
             is_short = count <= _SHORT_CHUNK_ROWS
             (short if is_short else long).append((first, end, stop - count, is_split))
@@ -141,6 +141,8 @@ class BodyEncoder:
         _require(_all_below(positions, self._positions), "a position is out of range")
         _require(len(plan.token_types) in (0, rows), "each token needs a type")
         _require(_all_below(plan.token_types, self._token_types), "a token type is out of range")
+        _require(len(plan.adapters) in (0, rows), "each token needs an adapter")
+        _require(_all_below(plan.adapters, 1 << 24), "an adapter is out of range")
         _require(_all_below(plan.logit_rows, rows), "a logit row is out of range")
         _require(offsets[:1] + offsets[-1:] == [0, rows], "the offsets do not cover the step")
         _require(offsets == sorted(set(offsets)), "a sequence has no rows")
@@ -196,7 +198,7 @@ class Head:
     """One slice of a step's logit rows, with their draws."""
 
     def __init__(
-        self, rows: Sequence[int], draws: Sequence[Draw], width: int, row_offsets: Sequence[int]
+        self, rows: Sequence[int], draws: Sequence[Draw], width: int, plan: StepPlan
     ) -> None:
         data = bytearray(4 * _HEADER_WORDS + _DRAW.size * len(rows))
         struct.pack_into("i", data, 0, len(rows))
@@ -215,7 +217,9 @@ class Head:
                 -1 if wanted is None else min(wanted, size),
                 -1 if given is None else given,
                 _add_edits(data, edits, size) if edits else 0,
-                row_offsets[bisect_right(row_offsets, row)],
+                plan.row_offsets[bisect_right(plan.row_offsets, row)],
+                plan.adapters[row] if plan.adapters else 0,
+                0,
             )
             self._starts.append(self._starts[-1] + 3 + 2 * min(wanted or 0, size))
         self.words: Words = np.frombuffer(data, np.int32)

@@ -16,6 +16,7 @@ class ByColumn:
     """An output column depends only on the same column of the first `inputs` inputs.
 
     Any further input is needed whole, and so is an input of one column that gates a whole row.
+    `Op.for_columns` is given the rank's columns of the output.
     """
 
     inputs: int

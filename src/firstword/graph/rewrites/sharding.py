@@ -129,9 +129,8 @@ class _Sharding:
         split = [x for x in inputs[: rule.inputs] if x.width == width]
 
         def part(shares: Shares) -> Value:
-            return self._apply(
-                call.op, *(x.part(shares) if x in split else x.whole() for x in inputs)
-            )
+            op = call.op.for_columns(shares[self._rank])
+            return self._apply(op, *(x.part(shares) if x in split else x.whole() for x in inputs))
 
         return self._split(width, next((x.shares for x in reversed(split) if x.shares), None), part)
 

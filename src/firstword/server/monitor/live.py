@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import asdict
+from weakref import WeakKeyDictionary
 
 from firstword.request import Result
 from firstword.server.json_text import Json
@@ -15,17 +16,22 @@ _RECENT_S, _RECENT_ANSWERS = 300, 120
 _MAP_CELLS = 512
 
 
-class Live:
-    """Remembers the latest answers, and describes them along with the engine's present state."""
-
+class _History:
     def __init__(self) -> None:
         # Each sample is kept with the totals of preemptions and refusals that preceded it.
-        self._samples: deque[tuple[Sample, int, int]] = deque(maxlen=_RECENT_ANSWERS)
-        self._totals_before = 0, 0
+        self.samples: deque[tuple[Sample, int, int]] = deque(maxlen=_RECENT_ANSWERS)
+        self.totals_before = 0, 0
+
+
+class Live:
+    """Remembers each loaded model's latest answers, and describes them and its engine's state."""
+
+    def __init__(self) -> None:
+        self._histories = WeakKeyDictionary[BaseService, _History]()
         self.refusals = 0  # requests that were turned away from a full queue
 
     def observe(self, results: Iterable[Result], service: BaseService) -> None:
-        stats = service.stats()
+        stats, history = service.stats(), self._histories.setdefault(service, _History())
         for result in results:
             sample = Sample(
                 at=time.monotonic(),
@@ -37,15 +43,15 @@ class Live:
                 output_tokens=len(result.token_ids),
                 running=1 + stats.largest_batch,
             )
-            self._samples.append((sample, *self._totals_before))
-        self._totals_before = int(stats.totals["preemptions"]), self.refusals
+            history.samples.append((sample, *history.totals_before))
+        history.totals_before = int(stats.totals["preemptions"]), self.refusals
 
     def snapshot(self, service: BaseService) -> Json:
         now, stats, setup = time.monotonic(), service.stats(), service.setup
-        status = stats.totals
-        recent = [entry for entry in self._samples if now - entry[0].at < _RECENT_S]
+        status, history = stats.totals, self._histories.get(service, _History())
+        recent = [entry for entry in history.samples if now - entry[0].at < _RECENT_S]
         samples = [sample for sample, *_ in recent]
-        preemptions, refusals = recent[0][1:] if recent else self._totals_before
+        preemptions, refusals = recent[0][1:] if recent else history.totals_before
         held_bytes = status["kv_used_bytes"] + status["kv_cached_bytes"]
         batch_size = round(statistics.median(s.running for s in samples)) if samples else 1
         pressure = Pressure(

@@ -1,6 +1,6 @@
 """Prometheus metrics. The engine keeps plain counters, which are read at each scrape."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client import (
     CollectorRegistry,
@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from firstword.request import Result
-from firstword.service.base import BaseService
+from firstword.service.registry import Registry
 
 _BUCKETS_S = [0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2, 5, 10]
 _BUCKETS_S += [20, 40, 80, 160, 320, 640]
@@ -45,45 +45,75 @@ _GAUGES = [
 
 
 class Metrics:
-    def __init__(self) -> None:
+    """With several models or any adapter, the metrics of a model have the label `model`."""
+
+    def __init__(self, models: Registry) -> None:
         self.registry = registry = CollectorRegistry()
+        self._is_labelled = models.has_several or any(each.adapters for each in models.entries)
+        labels = self._labels("model")
         ProcessCollector(registry=registry)
+        registry.register(_EngineCollector(models, self._labels))
 
         def histogram(name: str, about: str) -> Histogram:
-            return Histogram(f"firstword_{name}", about, registry=registry, buckets=_BUCKETS_S)
+            return Histogram(
+                f"firstword_{name}", about, labels, registry=registry, buckets=_BUCKETS_S
+            )
 
-        self._ttft = histogram("ttft_seconds", "Arrival to first token, for each answer.")
-        self._tpot = histogram("tpot_seconds", "Mean time between an answer's tokens.")
-        self._queue = histogram("queue_seconds", "Arrival to first step, for each answer.")
-        self._latency = histogram("latency_seconds", "Arrival to last token, for each answer.")
+        self._histograms = [
+            histogram("ttft_seconds", "Arrival to first token, for each answer."),
+            histogram("tpot_seconds", "Mean time between an answer's tokens."),
+            histogram("queue_seconds", "Arrival to first step, for each answer."),
+            histogram("latency_seconds", "Arrival to last token, for each answer."),
+        ]
         self._answers = Counter(
-            "firstword_answers", "Finished answers.", ["finish_reason"], registry=registry
+            "firstword_answers", "Finished answers.", ["finish_reason", *labels], registry=registry
         )
         self.responses = Counter(
             "firstword_http_responses", "Responses by status.", ["status"], registry=registry
         )
 
-    def watch(self, service: BaseService) -> None:
-        """Adds the engine's counters and gauges, once the model has loaded."""
-        self.registry.register(_EngineCollector(service))
-
-    def observe(self, results: Iterable[Result]) -> None:
+    def observe(self, results: Iterable[Result], model: str) -> None:
         """Records the timings of finished answers."""
+        labels = self._labels(model)
+        ttft, tpot, queue, latency = (h.labels(*labels) if labels else h for h in self._histograms)
         for result in results:
-            self._answers.labels(result.finish_reason).inc()
-            self._ttft.observe(result.timings.ttft_s)
-            self._queue.observe(result.timings.queue_s)
-            self._latency.observe(result.timings.total_s)
+            self._answers.labels(result.finish_reason, *labels).inc()
+            ttft.observe(result.timings.ttft_s)
+            queue.observe(result.timings.queue_s)
+            latency.observe(result.timings.total_s)
             if len(result.token_ids) > 1:
-                self._tpot.observe(result.timings.tpot_s)
+                tpot.observe(result.timings.tpot_s)
+
+    def _labels(self, model: str) -> list[str]:
+        return [model] if self._is_labelled else []
 
 
 class _EngineCollector(Collector):
-    def __init__(self, service: BaseService) -> None:
-        self._service = service
+    """A model that is unloaded drops out, and its counters start from 0 when it is loaded again."""
+
+    def __init__(self, models: Registry, labels: Callable[[str], list[str]]) -> None:
+        self._models, self._labels = models, labels
 
     def collect(self) -> Iterator[Metric]:
-        status = self._service.stats().totals
-        for family, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
-            for name, key, about in table:
-                yield family(f"firstword_{name}", about, status[key])
+        entries = self._models.entries
+        loaded = {e.offer.name: service.stats().totals for e in entries if (service := e.service)}
+        for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+            for name, key, about in table if loaded else ():
+                yield self._family(kind, name, about, {m: x[key] for m, x in loaded.items()})
+        if self._models.has_several:
+            are_loaded = {each.offer.name: each.offer.name in loaded for each in entries}
+            yield self._family(GaugeMetricFamily, "model_loaded", "1 if it is loaded.", are_loaded)
+            loads = {each.offer.name: each.loads for each in entries}
+            yield self._family(CounterMetricFamily, "model_loads", "Times it was loaded.", loads)
+
+    def _family(
+        self,
+        kind: type[CounterMetricFamily | GaugeMetricFamily],
+        name: str,
+        about: str,
+        by_model: Mapping[str, float],
+    ) -> Metric:
+        family = kind(f"firstword_{name}", about, labels=self._labels("model"))
+        for model, value in by_model.items():
+            family.add_metric(self._labels(model), value)
+        return family

@@ -10,7 +10,7 @@ from firstword.errors import UnavailableError
 from firstword.server.json_text import Json
 from firstword.server.monitor.live import Live
 from firstword.server.monitor.metrics import Metrics
-from firstword.service.base import BaseService
+from firstword.service.registry import Registry
 
 router = APIRouter()
 
@@ -21,7 +21,7 @@ class Monitored(Protocol):
     metrics: Metrics
     live: Live
 
-    def ready(self) -> BaseService: ...
+    def ready(self) -> Registry: ...
 
 
 def monitored(request: Request) -> Monitored:
@@ -39,7 +39,10 @@ async def live() -> Json:
 @router.get("/health")
 async def health(request: Request) -> Json:
     # While a cluster restarts, requests are still accepted, and wait for it.
-    if trouble := monitored(request).ready().stats().trouble:
+    # Among several models, the trouble of one costs only its own requests.
+    registry = monitored(request).ready()
+    only = None if registry.has_several else registry.entries[0].service
+    if only and (trouble := only.stats().trouble):
         raise UnavailableError(trouble)
     return {"status": "ready"}
 

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from firstword.server.json_text import to_json
 from firstword.server.monitor.routes import monitored
+from firstword.service.choosing import choices, choose
 
 _WEB = Path(__file__).parents[2] / "web"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -28,10 +29,23 @@ async def _file(request: Request) -> Response:
 
 
 for _path in FILES:
-    router.add_api_route(_path, _file)
+    # Ollama's clients send HEAD / to see whether the server is there.
+    router.add_api_route(_path, _file, methods=["GET", "HEAD"])
 
 
 @router.get(STATUS_PATH)
 async def status(request: Request) -> Response:
+    """Describes the model in the query, or else the first that generates. It loads none."""
     state = monitored(request)
-    return Response(to_json(state.live.snapshot(state.ready())), media_type="application/json")
+    registry = state.ready()
+    name, entry, _ = choose(registry, request.query_params.get("model"), "generate")
+    if service := entry.service:
+        described = state.live.snapshot(service)
+    else:
+        described = {
+            "about": "loading" if entry.waiting else "not loaded",
+            "trouble": entry.problem,
+        }
+    models = [{"name": x.name, "is_loaded": bool(x.entry.service)} for x in choices(registry)]
+    described |= {"model": name, "models": models}
+    return Response(to_json(described), media_type="application/json")

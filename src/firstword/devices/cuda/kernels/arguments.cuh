@@ -64,6 +64,7 @@ struct StepRow {
   int first_partial;            // of its spans' results in attention, or -1 if it has none
   int first_row;                // of its sequence
   int token_type, length;       // the length counts its sequence's positions up to this step's end
+  int adapter;
 };
 
 // Some queries against some spans. With g query heads to a KV head, query i is head i % g of row
@@ -83,6 +84,7 @@ struct Draw {
   int top_logprobs, given_token;  // -1 for none
   int edits_at;                   // 0 for none
   int end_row;                    // of the body: where the rows of its sequence end
+  int adapter, padding;
 };
 
 // Each list of ids is followed by its floats, if it has any.
@@ -183,6 +185,16 @@ struct MixHeads {
   const float* gains;
   const float* matrix;
   int from_dim, to_dim;
+};
+
+// `down` and `up` hold f16, and their rows are padded to whole vectors.
+struct Adapt {
+  Rows y, x, out;
+  const uint16_t* down;
+  const uint16_t* up;
+  const float* gains;
+  const int* starts;
+  int adapters;
 };
 
 struct Quantize {

@@ -286,6 +286,36 @@ FW_INLINE void run(const MixHeads& op, const auto& piece) {
   }
 }
 
+// A half-warp finds each coordinate of the low-rank vector. Every piece of a row needs them all.
+FW_INLINE void run(const Adapt& op, const auto& piece) {
+  const int adapter = piece.record.adapter;
+  const int first = adapter < op.adapters ? op.starts[adapter] : 0;
+  const int ranks = adapter < op.adapters ? op.starts[adapter + 1] - first : 0;
+  const int64_t down_stride = round_up(op.x.width, kLanes);
+  const int64_t up_stride = round_up(op.y.width, kLanes);
+  const float* x = row_of(op.x, piece.row);
+  float* low = shared_floats();
+  for (int rank = thread() / kLanes; rank < ranks; rank += kHalfWarps) {
+    const uint16_t* down = op.down + (first + rank) * down_stride;
+    float sum = 0;
+#pragma unroll 16
+    for (int i = thread() % kLanes; i < op.x.width; i += kLanes) {
+      sum = fma(half_to_float(down[i]), x[i], sum);
+    }
+    sum = sum_of(sum);
+    if (thread() % kLanes == 0) low[rank] = sum * op.gains[first + rank];
+  }
+  __syncthreads();
+  piece.each_column(op.out.width, [&](int i) {
+    float total = row_of(op.y, piece.row)[i];
+#pragma unroll 8
+    for (int rank = 0; rank < ranks; ++rank) {
+      total = fma(half_to_float(op.up[(first + rank) * up_stride + i]), low[rank], total);
+    }
+    row_of(op.out, piece.row)[i] = total;
+  });
+}
+
 FW_INLINE void run(const Quantize& op, const auto& piece) {
   const int width = op.x.width;
   for (int i = 4 * thread(); i < round_up(piece.count(width), kGroup); i += 4 * THREADS) {

@@ -45,7 +45,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
     rows(const __grid_constant__ RowChain chain) {
   Piece<false> piece{{chain.launch.step, chain.partials, static_cast<int>(blockIdx.x), {}}};
   if (piece.row >= header_of(piece.step).rows * chain.fanout) return sit_out(chain.launch);
-  if (chain.has_step_rows) piece.record = record_of(piece.step, piece.row / chain.fanout);
+  if (chain.has_step_rows) {
+    piece.record = record_of(piece.step, piece.row / chain.fanout);
+  } else {
+    piece.record.adapter = record_of<Draw>(piece.step, piece.row).adapter;
+  }
   decltype(Chain<>{} + CHAIN)::run(chain, piece);
 }
 

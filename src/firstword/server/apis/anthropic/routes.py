@@ -7,7 +7,7 @@ from firstword.server.apis.anthropic.replies import MessageReply
 from firstword.server.bodies import describe_body, read_body
 from firstword.server.generation import generate
 from firstword.server.json_text import Json
-from firstword.server.state import state_of
+from firstword.server.models import model_of
 from firstword.server.tokenizing import chat_tokens
 from firstword.service.fields import refuse
 
@@ -24,7 +24,7 @@ async def messages(request: Request) -> Response:
     if (body.model_extra or {}).get("compaction"):
         refuse("compaction", "Ask for a summary in an ordinary message.")
     chat, params = body.translate()
-    reply = MessageReply(state_of(request).ready().name, params.max_tokens)
+    reply = MessageReply((await model_of(request, "generate")).name, params.max_tokens)
     return await generate(request, [chat], params, reply=reply, streamed=bool(body.stream))
 
 

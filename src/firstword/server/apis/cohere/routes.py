@@ -12,7 +12,8 @@ from firstword.errors import RequestError
 from firstword.server.bodies import describe_body, read_body
 from firstword.server.encoding import MAX_TEXTS, EncodingBody, encode
 from firstword.server.json_text import Json
-from firstword.server.state import account_of, state_of
+from firstword.server.state import account_of
+from firstword.service.base import BaseService, Encoding
 from firstword.service.ranking import PairLimits, best_first
 
 _EXAMPLE: Json = {"query": "Where is Paris?", "documents": ["It rains.", "Paris is in France."]}
@@ -64,11 +65,9 @@ async def rerank(request: Request) -> Response:
     """Scores each document for the query, and lists the best first."""
     body = await read_body(request, RerankBody)
     texts = body.texts()
-    start = partial(
-        state_of(request).ready().rerank,
-        body.query,
-        texts,
-        limits=PairLimits(body.max_tokens, body.max_tokens_per_doc),
-        account=account_of(request),
-    )
-    return await encode(request, start, partial(body.reply, texts))
+    limits, account = PairLimits(body.max_tokens, body.max_tokens_per_doc), account_of(request)
+
+    def start(service: BaseService) -> Encoding:
+        return service.rerank(body.query, texts, limits=limits, account=account)
+
+    return await encode(request, "rerank", start, partial(body.reply, texts))

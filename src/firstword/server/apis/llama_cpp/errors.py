@@ -8,6 +8,7 @@ from firstword.server.json_text import Json
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
+    404: "not_found_error",
     429: "unavailable_error",
     500: "server_error",
     503: "unavailable_error",

@@ -10,7 +10,7 @@ from firstword.server.apis.llama_cpp.replies import InfillReply
 from firstword.server.bodies import describe_body, read_body
 from firstword.server.generation import generate
 from firstword.server.json_text import Json
-from firstword.server.state import state_of
+from firstword.server.models import model_of
 
 _EXAMPLE: Json = {"input_prefix": "def add(a, b):\n", "input_suffix": "\n", "n_predict": 16}
 
@@ -23,7 +23,7 @@ async def infill(request: Request) -> Response:
     body = await read_body(request, InfillBody)
     prompt, params, truncated = body.infill(), body.params(), False
     while True:
-        reply = InfillReply(state_of(request).ready().name, body, truncated)
+        reply = InfillReply((await model_of(request, "generate")).name, body, truncated)
         try:
             return await generate(
                 request, [prompt], params, reply=reply, streamed=bool(body.stream)

@@ -7,7 +7,7 @@ from firstword.request import Piece, ToolCall
 from firstword.server.apis.openai.bodies import ChatBody
 from firstword.server.apis.openai.replies import ChoicesReply
 from firstword.server.json_text import Json
-from firstword.service.service import Service
+from firstword.service.choosing import Served
 
 
 class ChatReply(ChoicesReply):
@@ -16,8 +16,8 @@ class ChatReply(ChoicesReply):
     chunk_object = "chat.completion.chunk"
     no_text: ClassVar[Json] = {"delta": {}}
 
-    def __init__(self, service: Service, body: ChatBody) -> None:
-        super().__init__(service, body)
+    def __init__(self, served: Served, body: ChatBody) -> None:
+        super().__init__(served, body)
         self._announced_call_ids: set[str] = set()
 
     def _choice(self, piece: Piece) -> Json:

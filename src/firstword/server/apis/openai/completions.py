@@ -8,7 +8,7 @@ from firstword.request import Logprob, Piece
 from firstword.server.apis.openai.bodies import CompletionBody
 from firstword.server.apis.openai.replies import ChoicesReply
 from firstword.server.json_text import Json
-from firstword.service.service import Service
+from firstword.service.choosing import Served
 from firstword.text.detokenizer import Detokenizer
 from firstword.text.prompts import as_list
 
@@ -26,8 +26,8 @@ class CompletionReply(ChoicesReply):
     whole_object = chunk_object = "text_completion"
     no_text: ClassVar[Json] = {"text": ""}
 
-    def __init__(self, service: Service, body: CompletionBody) -> None:
-        super().__init__(service, body)
+    def __init__(self, served: Served, body: CompletionBody) -> None:
+        super().__init__(served, body)
         self._prompts, self._echo = as_list(body.prompt), body.echo
         self._cursors: dict[int, _Cursor] = {}
 

@@ -12,7 +12,8 @@ from firstword.errors import RequestError
 from firstword.server.bodies import describe_body, read_body
 from firstword.server.encoding import MAX_TEXTS, EncodingBody, encode
 from firstword.server.json_text import Json
-from firstword.server.state import account_of, state_of
+from firstword.server.state import account_of
+from firstword.service.base import BaseService, Encoding
 from firstword.text.passages import as_texts
 
 router = APIRouter()
@@ -47,13 +48,15 @@ async def embeddings(request: Request) -> Response:
     texts = as_texts(body.input)
     if not 0 < len(texts) <= MAX_TEXTS:
         raise RequestError(f"input must hold 1 to {MAX_TEXTS} texts.", "input")
-    start = partial(
-        state_of(request).ready().embed,
-        texts,
-        prompt_name=body.prompt_name or body.input_type,
-        dimensions=body.dimensions,
-        truncate=bool(body.truncate or body.truncate_prompt_tokens),
-        max_tokens=body.max_tokens,
-        account=account_of(request),
-    )
-    return await encode(request, start, body.reply)
+
+    def start(service: BaseService) -> Encoding:
+        return service.embed(
+            texts,
+            prompt_name=body.prompt_name or body.input_type,
+            dimensions=body.dimensions,
+            truncate=bool(body.truncate or body.truncate_prompt_tokens),
+            max_tokens=body.max_tokens,
+            account=account_of(request),
+        )
+
+    return await encode(request, "embed", start, body.reply)

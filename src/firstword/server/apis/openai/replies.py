@@ -13,15 +13,15 @@ from firstword.server.apis.openai.bodies import GenerationBody
 from firstword.server.json_text import Json
 from firstword.server.reply import Reply
 from firstword.server.sse import DATA_EVENTS
-from firstword.service.service import Service
+from firstword.service.choosing import Served
 
 
 class OpenAIReply(Reply):
     """The parts that all three generating routes write in the same way."""
 
-    def __init__(self, service: Service, choices_per_prompt: int) -> None:
+    def __init__(self, served: Served, choices_per_prompt: int) -> None:
         super().__init__(choices_per_prompt)
-        self._tokenizer = service.tokenizer
+        self._tokenizer = served.service.tokenizer
 
     def _timings(self) -> Json:
         """Returns the timings of the choice that began first, with the longest total time."""
@@ -60,16 +60,16 @@ class ChoicesReply(OpenAIReply):
     chunk_object: str  # the "object" field of a chunk
     no_text: ClassVar[Json]  # the fields of a chunk's choice that adds nothing to its answer
 
-    def __init__(self, service: Service, body: GenerationBody) -> None:
-        super().__init__(service, body.n or 1)
+    def __init__(self, served: Served, body: GenerationBody) -> None:
+        super().__init__(served, body.n or 1)
         self._wants_ids = body.return_token_ids
         self.wants_progress = bool(body.return_progress)
         self._wants_usage = body.stream_options and body.stream_options.include_usage
         self._envelope = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "created": int(time.time()),
-            "model": service.name,
-            "system_fingerprint": str(service.setup.fingerprint),
+            "model": served.name,
+            "system_fingerprint": served.fingerprint,
         }
 
     @abstractmethod

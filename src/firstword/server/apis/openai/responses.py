@@ -10,7 +10,7 @@ from firstword.server.apis.openai.responses_request import ResponsesBody
 from firstword.server.apis.openai.responses_tools import CUSTOM_ARGUMENT
 from firstword.server.json_text import Json, read_arguments
 from firstword.server.sse import NAMED_EVENTS
-from firstword.service.service import Service
+from firstword.service.choosing import Served
 
 
 class ResponsesReply(OpenAIReply):
@@ -18,8 +18,8 @@ class ResponsesReply(OpenAIReply):
 
     framing = NAMED_EVENTS
 
-    def __init__(self, service: Service, body: ResponsesBody) -> None:
-        super().__init__(service, choices_per_prompt=1)
+    def __init__(self, served: Served, body: ResponsesBody) -> None:
+        super().__init__(served, choices_per_prompt=1)
         self._functions = body.functions()
         self._items: list[Json] = []
         self._texts: list[str] = []  # the text of the open item so far
@@ -33,7 +33,7 @@ class ResponsesReply(OpenAIReply):
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.name,
+            "model": served.name,
             "status": "in_progress",
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),

@@ -8,7 +8,8 @@ from firstword.errors import RequestError
 from firstword.server.apis.openai.bodies import DetokenizeBody, TokenizeBody
 from firstword.server.bodies import describe_body, read_body
 from firstword.server.json_text import Json
-from firstword.server.state import account_of, state_of
+from firstword.server.models import model_of
+from firstword.server.state import account_of
 from firstword.server.tokenizing import chat_tokens, in_thread
 from firstword.service.fields import refuse
 from firstword.text.prompts import Chat
@@ -21,7 +22,7 @@ router = APIRouter()
 
 @router.post("/tokenize", openapi_extra=describe_body(TokenizeBody, {"prompt": "Once"}))
 async def tokenize(request: Request) -> Json:
-    body, service = await read_body(request, TokenizeBody), state_of(request).ready()
+    body, service = await read_body(request, TokenizeBody), (await model_of(request)).service
     if (body.model_extra or {}).get("with_pieces"):
         refuse("with_pieces")
     encode = service.tokenizer.encode
@@ -41,7 +42,7 @@ async def tokenize(request: Request) -> Json:
 
 @router.post("/detokenize", openapi_extra=describe_body(DetokenizeBody, {"tokens": [1]}))
 async def detokenize(request: Request) -> Json:
-    body, service = await read_body(request, DetokenizeBody), state_of(request).ready()
+    body, service = await read_body(request, DetokenizeBody), (await model_of(request)).service
 
     def decode() -> str:
         tokens = service.prompts.checked_ids(body.tokens, "tokens")
@@ -54,6 +55,6 @@ async def detokenize(request: Request) -> Json:
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Json:
-    encoder = state_of(request).ready().prompts
+    encoder = (await model_of(request)).service.prompts
     named = {"bos_token": None, "eos_token": None, **encoder.tokenizer.named}
     return named | {"chat_template": encoder.template and encoder.template.text}

@@ -1,0 +1,32 @@
+"""Adds the text of files to a prompt."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from firstword.errors import RequestError
+from firstword.files import decode_text, read_text
+
+STDIN = "-"
+
+
+def read_piped(what: str) -> str:
+    return decode_text(sys.stdin.buffer.read(), what, RequestError)
+
+
+def read_attachments(paths: Sequence[str], stdin: bool = True) -> list[str]:
+    """Gives each file's text. Where there are several, each starts with its name."""
+    texts = []
+    for path in paths:
+        is_piped = stdin and path == STDIN
+        text = read_piped("The piped input") if is_piped else read_text(Path(path), RequestError)
+        if "\0" in text or text.startswith("%PDF-"):
+            raise RequestError(f"{'The piped input' if is_piped else path} is not plain text.")
+        name = f"{path}:\n" if len(paths) > 1 and not is_piped else ""
+        texts.append(name + text.strip("\n"))
+    return texts
+
+
+def with_attachments(prompt: str | None, attachments: Sequence[str]) -> str:
+    """The files come first, so that further questions about them find them in the prefix cache."""
+    return "\n\n".join(filter(None, [*attachments, prompt]))

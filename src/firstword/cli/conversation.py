@@ -1,0 +1,57 @@
+"""Streams the answers of `firstword run` to the terminal."""
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from firstword.cli.prefill_bar import showing_prefill
+from firstword.cli.terminal import notice, write_reasoning, write_text
+from firstword.request import Result, SamplingParams, result_fields
+
+if TYPE_CHECKING:
+    from firstword.llm import LLM
+
+
+@dataclass
+class Conversation:
+    """It keeps the messages so far for the next turn."""
+
+    llm: "LLM"
+    params: SamplingParams
+    raw: bool
+    as_json: bool
+    history: list[dict[str, str]]
+
+    def answer(self, text: str) -> None:
+        turn = {"role": "user", "content": text}
+        pieces = self.llm._stream_with_progress(
+            text if self.raw else [*self.history, turn], self.params
+        )
+        reply, thinking = "", False
+        try:
+            for piece in showing_prefill(pieces):
+                reply += piece
+                if not self.as_json:
+                    if piece.reasoning:
+                        write_reasoning(piece.reasoning)
+                        thinking = True
+                    if thinking and (piece.text or piece.result):
+                        write_reasoning("\n\n")  # A blank line parts it from the answer.
+                        thinking = False
+                    write_text(piece)
+                if piece.result:
+                    self._report(piece.result)
+        finally:
+            pieces.close()
+            if reply:  # An interrupted answer stays in the chat, as far as it got.
+                self.history += [turn, {"role": "assistant", "content": reply}]
+
+    def _report(self, result: Result) -> None:
+        write_text(json.dumps(result_fields(result)) + "\n" if self.as_json else "\n")
+        timings = result.timings
+        speed = f" at {1 / timings.tpot_s:.1f} tokens/s" if timings.tpot_s else ""
+        cut = ", cut at the token limit" if result.finish_reason == "length" else ""
+        notice(
+            f"[{len(result.prompt_token_ids)} prompt tokens, TTFT {timings.ttft_s:.2f} s; "
+            f"{len(result.token_ids)} tokens{speed}{cut}]"
+        )

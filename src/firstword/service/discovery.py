@@ -1,0 +1,39 @@
+"""Finds the models that are on this machine and can run, without asking the hub."""
+
+import logging
+from collections.abc import Mapping
+
+from firstword.checkpoint.store import Store
+from firstword.checkpoint.stored import Stored, stored_names
+from firstword.config import EngineOptions
+from firstword.errors import FirstwordError
+from firstword.service.offers import ModelFacts, Offer
+
+log = logging.getLogger("firstword")
+
+
+class Discovery:
+    """A model's files are read again only when their size has changed."""
+
+    def __init__(self, options: Mapping[str, object]) -> None:
+        self._options = options
+        self._store = Store(EngineOptions.resolve(options).cache_folder)
+        self._known: dict[tuple[str, int], ModelFacts | None] = {}
+
+    def facts(self) -> dict[str, ModelFacts | None]:
+        """Gives each stored model by name, with None if it is unfinished or not supported."""
+        keys = [(name, Stored(name).download_bytes) for name in stored_names(self._store.entries())]
+        self._known = {
+            key: self._known[key] if key in self._known else self._read(key[0]) for key in keys
+        }
+        return {name: facts for (name, _), facts in self._known.items()}
+
+    def offers(self) -> list[Offer]:
+        return [Offer(name, name, self._options) for name, facts in self.facts().items() if facts]
+
+    def _read(self, name: str) -> ModelFacts | None:
+        try:
+            return Offer(name, name, self._options).read_facts()
+        except (FirstwordError, OSError) as error:
+            log.debug("%s cannot run: %s", name, error)
+            return None

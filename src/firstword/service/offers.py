@@ -1,0 +1,116 @@
+"""A model that a server offers, and what its files say about it before it is loaded."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from firstword.checkpoint.hub import without_downloads
+from firstword.checkpoint.tensors import in_files
+from firstword.config import EngineOptions
+from firstword.errors import RequestError
+from firstword.graph.tracer import trace
+from firstword.models import build_encoder, build_model, text_settings
+from firstword.service.opening import locate_with_base
+from firstword.text.infill import Infiller
+from firstword.text.tokenizer import Tokenizer
+from firstword.worker.adapters import Adapters
+from firstword.worker.model_files import is_encoder, read_encoder, read_model
+
+Task = Literal["generate", "embed", "rerank"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    tasks: tuple[Task, ...]  # the first is what it was made for
+    is_adapter: bool
+    family: str
+    is_gguf: bool
+    stored_as: str
+    parameters: int
+    width: int
+    layers: int
+    max_context: int  # before memory has had its say
+    files: tuple[Path, ...]  # those that hold the weights
+    nbytes: int
+    modified_at: float
+
+    def digest(self, name: str) -> str:
+        """It changes whenever the files do, but says nothing of their contents."""
+        return hashlib.sha256(ascii((name, self.files, self.modified_at)).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Offer:
+    name: str  # what requests call it
+    model: str  # a MODEL argument
+    options: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def adapters(self) -> list[str]:
+        return list(EngineOptions.resolve(self.options).lora or ())
+
+    def weight_format(self, facts: ModelFacts) -> str:
+        asked = EngineOptions.resolve(self.options).weights
+        usual = facts.stored_as if facts.is_gguf else "q8"
+        return usual if asked == "auto" else asked
+
+    def with_adapter(self, name: str, place: str) -> "Offer":
+        own = EngineOptions.resolve(self.options).lora or {}
+        return replace(self, options={**self.options, "lora": {**own, name: place}})
+
+    def download(self) -> None:
+        """Fetches every file that loading will read, so that no request has to."""
+        _download(self.model, EngineOptions.resolve(self.options))
+
+    def read_facts(self) -> ModelFacts:
+        """Raises if the model is not supported, or if its weights are not all on this machine."""
+        with without_downloads():
+            model, checkpoint, options, adapter = locate_with_base(
+                self.model, EngineOptions.resolve(self.options)
+            )
+            config, pipeline = text_settings(checkpoint.config(), model), checkpoint.pipeline()
+            encodes = pipeline is not None and not pipeline.generates
+            built = build_encoder(config, pipeline) if pipeline and encodes else build_model(config)
+            files = sorted({x.path for x in in_files(checkpoint.tensors(encodes).values())})
+        graph, statuses = trace(built.forward), list(map(os.stat, files))
+        tasks: tuple[Task, ...] = (pipeline.task,) if pipeline else ()
+        usual_limit = pipeline.max_tokens if pipeline and encodes else None
+        return ModelFacts(
+            tasks=tasks if encodes else (*tasks, "generate"),
+            is_adapter=adapter is not None,
+            family=str(config.get("model_type")).removesuffix("_text"),
+            is_gguf=checkpoint.is_gguf,
+            stored_as=checkpoint.stored_as,
+            parameters=graph.parameters,
+            width=graph.output.width if encodes and graph.output else graph.matrices[0].columns,
+            layers=graph.num_layers,
+            max_context=options.max_context or min(built.max_context, usual_limit or 1 << 30),
+            files=tuple(files),
+            nbytes=sum(status.st_size for status in statuses),
+            modified_at=max(status.st_mtime for status in statuses),
+        )
+
+    def read_prompting(self) -> tuple[str | None, bool]:
+        """Gives the model's own chat template, and whether it can fill in the middle of a text."""
+        with without_downloads():
+            located = locate_with_base(self.model, EngineOptions.resolve(self.options))
+            vocabulary = located.checkpoint.vocabulary()
+        try:
+            Infiller(Tokenizer(vocabulary.backend, vocabulary.named))
+        except RequestError:
+            return vocabulary.chat_template, False
+        return vocabulary.chat_template, True
+
+
+def _download(model: str, options: EngineOptions) -> None:
+    model, checkpoint, options, _ = locate_with_base(model, options)
+    if is_encoder(checkpoint):
+        read_encoder(checkpoint, options)
+    else:
+        Adapters(read_model(model, options, checkpoint=checkpoint), options).chat_templates()
+        if options.draft not in ("off", "lookup"):
+            _download(options.draft, replace(options, draft="off", lora=None, revision="main"))
+    checkpoint.tensors(encodes=checkpoint.pipeline() is not None)

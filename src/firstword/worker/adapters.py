@@ -1,0 +1,179 @@
+"""Fits LoRA adapters to a base model's products, or says why one does not fit."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Mapping
+from typing import NoReturn
+
+import numpy as np
+
+from firstword.arrays import Floats
+from firstword.checkpoint.adapter import Adapter, Changes
+from firstword.checkpoint.floats import dequantize
+from firstword.checkpoint.locate import is_named, locate_adapter
+from firstword.checkpoint.peft import CONFIG
+from firstword.checkpoint.pretrained import read_chat_template
+from firstword.checkpoint.tensor_names import text_tensors
+from firstword.checkpoint.tensors import StoredTensor, digest_all_rows
+from firstword.config import EngineOptions
+from firstword.errors import ModelError
+from firstword.graph.graph import Graph
+from firstword.graph.layouts import FLOAT_LAYOUTS
+from firstword.graph.ops.adapters import MAX_RANK, Adapt, LowRank
+from firstword.graph.ops.delta_net import DeltaNet
+from firstword.graph.ops.products import Linear
+from firstword.graph.rewrites.adapters import with_adapters
+from firstword.models.decoder import HEAD_NAME
+from firstword.worker.model_files import ModelFiles
+
+log = logging.getLogger("firstword")
+
+_ROWS_AT_ONCE = 1024
+# A saved copy of a weight is unchanged if no row is further from the base's than this share of its
+# length. The first allows for bf16, and the second for quantization.
+_FLOAT_TOLERANCE, _QUANTIZED_TOLERANCE = 0.01, 0.5
+
+
+class Adapters:
+    """The adapters of `--lora`. In a step they have the numbers 1, 2 and so on, in this order."""
+
+    def __init__(self, files: ModelFiles, options: EngineOptions, refresh: bool = False) -> None:
+        self._files, given = files, options.lora or {}
+        self.by_name = {name: locate_adapter(at, options, refresh) for name, at in given.items()}
+        self._changes = [each.changes(files.config) for each in self.by_name.values()]
+        self._adapts: dict[Linear, Adapt] = {}
+        self._fitted_to: list[Linear] = []
+
+    def warn_of_doubts(self) -> None:
+        model = self._files.checkpoint
+        own_names = [adapter.name for adapter in self.by_name.values()]
+        if CONFIG in model.source.filenames() and model.source.name not in own_names:
+            log.warning(
+                "%s also holds an adapter, which is not applied. Unless it is merged into these "
+                "weights already, add --lora NAME=%s.",
+                *(model.name, model.source.name),
+            )
+        for adapter in self.by_name.values():
+            if adapter.base and not is_named(model.name, adapter.base):
+                log.warning(
+                    "The adapter %s was made for %s. Check that %s has the same weights.",
+                    *(adapter.name, adapter.base, model.name),
+                )
+
+    def chat_templates(self) -> dict[str, str | None]:
+        return {name: read_chat_template(each.source) for name, each in self.by_name.items()}
+
+    def digests(self) -> dict[str, str]:
+        """Hashes what each adapter does. Batch results record it, so its form must not change."""
+        found = {}
+        for name, changes in zip(self.by_name, self._changes, strict=True):
+            tensors = [*changes.ups.values(), *changes.downs.values()]
+            about = [(up.name, up.shape, changes.scales[up.name]) for up in changes.ups.values()]
+            data = digest_all_rows(tensors) + repr(sorted(about)).encode()
+            found[name] = hashlib.sha256(data).hexdigest()[:24]
+        return found
+
+    def added_to(self, graph: Graph) -> Graph:
+        """It is called several times while a runner is built, but reads the adapters only once."""
+        if not self.by_name:
+            return graph
+        if (products := [op for op, _ in graph.calls_of(Linear)]) != self._fitted_to:
+            pairs = zip(self.by_name.values(), self._changes, strict=True)
+            fits = [_Fit(adapter, changes, graph, self._files) for adapter, changes in pairs]
+            self._fitted_to, self._adapts = products, {}
+            for op, call in graph.calls_of(Linear):
+                if any(changes := [fit.read(op) for fit in fits]):
+                    self._adapts[op] = Adapt.of([None, *changes], call.output.in_head)
+        return with_adapters(graph, self._adapts)
+
+
+class _Fit:
+    """One adapter's matrices, under the names and in the row order of a graph's weights."""
+
+    def __init__(self, adapter: Adapter, changes: Changes, graph: Graph, files: ModelFiles) -> None:
+        self._adapter, self._changes, self._files = adapter, changes, files
+        # A tied output layer has the embeddings' name in the graph, and its own in an adapter.
+        *inner, head = (op for op, _ in graph.calls_of(Linear))
+        self._names = {op: op.weight.name for op in inner} | {head: HEAD_NAME}
+        self._ups = self._renamed(changes.ups)
+        if not self._ups:
+            raise ModelError(f"The adapter {adapter.name} changes no layer of a text model.")
+        self._check_targets(graph)
+        for name, copy in self._renamed(changes.copies).items():
+            self._require_unchanged(name, copy)
+
+    def read(self, op: Linear) -> LowRank | None:
+        if not (up := self._ups.get(self._names[op])):
+            return None
+        matrix, down = op.weight, self._changes.downs[up.name]
+        if (shape := (up.shape[0], down.shape[1])) != matrix.stored_shape:
+            self._misfit(f"{up.name} is for a matrix of {shape}, and not {matrix.stored_shape}")
+        if down.shape[0] > MAX_RANK:
+            self._adapter.refuse(f"a rank above {MAX_RANK}")
+        own_rows = _floats(up, matrix.first_row, matrix.rows)
+        return LowRank(_floats(down), own_rows.T, self._changes.scales[up.name])
+
+    def _renamed(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Does to an adapter's tensors what the family does to the weights that they change."""
+        naming = self._files.decoder.naming
+        try:
+            renamed = text_tensors(tensors, naming.rules)
+        except ModelError as cause:
+            self._misfit(str(cause).partition(". Check")[0])
+        known, prefix = set(self._names.values()), naming.optional_prefix
+        return {prefix + name if prefix + name in known else name: x for name, x in renamed.items()}
+
+    def _check_targets(self, graph: Graph) -> None:
+        layers = [op.recurrence for op, _ in graph.calls_of(DeltaNet)]
+        is_reordered = any(each.value_heads != each.key_heads for each in layers)
+        is_mixed = self._adapter.is_gguf != self._files.checkpoint.is_gguf
+        products = set(self._names.values())
+        for name, up in self._ups.items():
+            if is_reordered and is_mixed and ".linear_attn." in name:
+                raise ModelError(
+                    f"The adapter {self._adapter.name} changes DeltaNet layers, whose heads GGUF "
+                    "files may put in another order. Give both it and its base as GGUF, or neither."
+                )
+            if name not in products:
+                if re.search(r"\.(experts|heads)\.|\.kv_b_proj\.", name):
+                    self._adapter.refuse(f"a change to experts or latent attention ({up.name})")
+                self._misfit(f"it changes {name}, and the model has no such linear layer")
+
+    def _require_unchanged(self, name: str, copy: StoredTensor) -> None:
+        """peft saves the embeddings and the output layer whether they were trained or not."""
+        decoder = self._files.decoder
+        own = text_tensors(self._files.checkpoint.tensors(), decoder.naming.rules)
+        tables = [HEAD_NAME, decoder.embedding.name]
+        names = [name, *tables] if name in tables and decoder.tied else [name]
+        names += [each.removeprefix(decoder.optional_prefix) for each in names]
+        original = next((own[each] for each in names if each in own), None)
+        if not original or original.shape != copy.shape or not _is_close(copy, original):
+            what = "replaced embeddings" if name in tables else "a replaced weight"
+            self._adapter.refuse(f"{what} ({name})")
+
+    def _misfit(self, problem: str) -> NoReturn:
+        adapter = self._adapter
+        remedy = f"It was made for {adapter.base}." if adapter.base else "Give its own base model."
+        raise ModelError(
+            f"The adapter {adapter.name} does not fit {self._files.checkpoint.name}: {problem}. "
+            f"{remedy}"
+        )
+
+
+def _floats(tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -> Floats:
+    values = dequantize(tensor.read(first_row, rows), tensor.type, tensor.where)
+    if not np.isfinite(values).all():
+        raise ModelError(f"{tensor.where} holds NaN or infinite values. Its training has failed.")
+    return values
+
+
+def _is_close(copy: StoredTensor, original: StoredTensor) -> bool:
+    are_floats = {copy.type, original.type} <= FLOAT_LAYOUTS.keys()
+    tolerance = _FLOAT_TOLERANCE if are_floats else _QUANTIZED_TOLERANCE
+    for first in range(0, copy.shape[0], _ROWS_AT_ONCE):
+        rows = min(_ROWS_AT_ONCE, copy.shape[0] - first)
+        theirs, ours = _floats(copy, first, rows), _floats(original, first, rows)
+        if (np.linalg.norm(theirs - ours, axis=1) > tolerance * np.linalg.norm(ours, axis=1)).any():
+            return False
+    return True
