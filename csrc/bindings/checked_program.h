@@ -90,11 +90,11 @@ class CheckedProgram {
     program_.add_row_op(&Kernels::combine, op);
   }
 
-  void move_heads(Buffer wide, Buffer narrow, Buffer routes, bool joins) {
+  void move_heads(Buffer wide, Buffer narrow, Buffer routes, bool joins, size_t experts) {
     const size_t heads = routes.shape(1) / 2;
     require_fanned_out(narrow, routes);
     MoveHeads op{rows(wide, heads * narrow.shape(1)), rows(narrow), nullptr, joins};
-    op.places = program_.start_routed_stage(routing(routes, heads));
+    op.places = program_.start_routed_stage(routing(routes, experts ? experts : heads));
     program_.add_row_op(&Kernels::move_heads, op);
   }
 

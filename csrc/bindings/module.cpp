@@ -134,7 +134,8 @@ NB_MODULE(_native, m) {
       .def("experts", &P::experts<GroupBuffer>, exact("x"), "matrices"_a, exact("biases"),
            exact("routes"), exact("out"))
       .def("combine", &P::combine, exact("x"), exact("routes"), "experts"_a, exact("out"))
-      .def("move_heads", &P::move_heads, exact("wide"), exact("narrow"), exact("routes"), "joins"_a)
+      .def("move_heads", &P::move_heads, exact("wide"), exact("narrow"), exact("routes"), "joins"_a,
+           "experts"_a = 0)
       .def("convolve", &P::convolve, exact("x"), exact("filter"), exact("bias").none(), "silu"_a,
            exact("states"), "cache_group"_a, exact("out"))
       .def("scan", &P::scan, exact("xbc"), exact("steps"), exact("rates"), exact("biases"),

@@ -59,10 +59,10 @@ class PythonArguments {
             "a matrix has the wrong shape");
     return program_.keep(given);
   }
-  const int32_t* rank_starts(const char* name, size_t adapters) {
+  const int32_t* rank_starts(const char* name, size_t slots) {
     Ints& starts = program_.rank_starts_.emplace_back(nb::cast<Ints>(attribute_(name)));
-    require(starts.size() == adapters + 1 && starts[0] == 0, "each adapter needs a start");
-    for (size_t i = 0; i < adapters; ++i) {
+    require(starts.size() == slots + 1 && starts[0] == 0, "each slot needs a start");
+    for (size_t i = 0; i < slots; ++i) {
       const int64_t rank = int64_t{starts[i + 1]} - starts[i];
       require(rank >= 0 && rank <= kMaxRank && rank % kRankGroup == 0, "a rank is out of range");
     }

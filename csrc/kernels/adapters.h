@@ -21,12 +21,21 @@ FW_INLINE void for_rank_group(const uint16_t* table, int rank, int width, Body b
   });
 }
 
+inline void adapter_slots(const AdapterSlots& op, const Step& step, int row) {
+  const auto first = static_cast<float>(int64_t{step.adapters[row]} * op.num_experts);
+  for (int i = 0; i < op.out.width; ++i) row_of(op.out, row)[i] = first + row_of(op.routes, row)[i];
+}
+
 inline void adapt(const Adapt& op, const Step& step, int row) {
-  const int adapter = step.adapters[op.in_head ? step.logit_rows[row] : row];
+  const float slot =
+      op.expert_slots.data
+          ? *row_of(op.expert_slots, row)
+          : static_cast<float>(step.adapters[op.in_head ? step.logit_rows[row] : row]);
+  const bool is_known = slot >= 0 && slot < static_cast<float>(op.slots);
+  const int first = is_known ? op.starts[static_cast<int>(slot)] : 0;
+  const int end = is_known ? op.starts[static_cast<int>(slot) + 1] : 0;
   const float *x = row_of(op.x, row), *y = row_of(op.y, row);
   float* out = row_of(op.out, row);
-  const bool is_known = adapter < op.adapters;
-  const int first = is_known ? op.starts[adapter] : 0, end = is_known ? op.starts[adapter + 1] : 0;
   if (first == end) std::memcpy(out, y, op.y.width * sizeof(float));
   for (int rank = first; rank < end; rank += kRankGroup, y = out) {
     F32 sums[kRankGroup] = {};

@@ -11,7 +11,7 @@
 //   number(name), flag(name), choice(name, names), size(name, {samples})
 //   floats(name, count), optional_floats(name, count), padded_floats(name, rows, columns, stride)
 //   halves(name, rows, columns)           rows of f16, each padded to whole vectors
-//   rank_starts(name, adapters)           where each adapter's rows start, and the last one's end
+//   rank_starts(name, slots)              where each slot's rows start, and the last one's end
 //   in_head()                             whether the rows are logit rows; refuses those of experts
 //   embedding_table(name, index)          also limits that index in a step
 //   uses_positions()                      refuses the operation among the logit rows
@@ -40,6 +40,7 @@
   X(PositionGain, position_gain) \
   X(Rotate, rotate)              \
   X(MixHeads, mix_heads)         \
+  X(AdapterSlots, adapter_slots) \
   X(Adapt, adapt)                \
   X(Quantize, quantize)          \
   X(Route, route)                \
@@ -265,11 +266,26 @@ struct MixHeads {
   }
 };
 
-// out = y + ((x down^T) * gains) up, over the rows of those three that the row's adapter owns.
+// For each of a row's chosen experts, gives the row's adapter * num_experts + that expert.
+struct AdapterSlots {
+  Rows routes;
+  int num_experts;
+  Rows out;
+
+  void read(auto& from) {
+    from.uses_positions();
+    routes = from.input();
+    num_experts = from.size("num_experts", {5});
+    out = from.output(routes.width / 2);
+  }
+};
+
+// out = y + ((x down^T) * gains) up, over the rows of those three that belong to the row's slot.
 struct Adapt {
   Rows y, x;
+  Rows expert_slots;  // if its data is null, a row's slot is its adapter
   bool in_head;
-  int adapters;
+  int slots;
   const int32_t* starts;
   const uint16_t *down, *up;
   const float* gains;
@@ -278,12 +294,13 @@ struct Adapt {
   void read(auto& from) {
     y = from.input();
     x = from.input();
-    in_head = from.in_head();
-    adapters = from.size("adapters", {3});
-    starts = from.rank_starts("starts", adapters);
-    down = from.halves("down", starts[adapters], x.width);
-    up = from.halves("up", starts[adapters], y.width);
-    gains = from.floats("gains", starts[adapters]);
+    expert_slots = from.has_input() ? from.input(1) : Rows{};
+    in_head = !expert_slots.data && from.in_head();
+    slots = from.size("slots", {3});
+    starts = from.rank_starts("starts", slots);
+    down = from.halves("down", starts[slots], x.width);
+    up = from.halves("up", starts[slots], y.width);
+    gains = from.floats("gains", starts[slots]);
     out = from.output(y.width);
   }
 };

@@ -7,26 +7,43 @@
 
 namespace firstword::FW_ISA {
 
+// A row is one lane of its panel, so only that lane of each vector is kept.
 template <class L>
 void unpack_row(const Matrix& matrix, int index, float* out) {
   const uint8_t* panel = matrix.data + index / kLanes * matrix.panel_bytes;
+  const int lane = index % kLanes;
   float lanes[kLanes];
-  for (int column = 0; column < matrix.columns; ++column) {
-    if constexpr (L::kQuantized) {
-      const int group = column / kGroup, part = column % kGroup * L::kScalesPerGroup / kGroup;
-      const U32 quad =
-          L::quad(panel + L::header_at(group), panel + L::codes_at(group), column % kGroup / 4);
-      const I32 codes = as<I32>(quad >> 8 * (column % 4) & 0xffu);
-      const F32 scales = L::scales(panel, group, part);
-      if constexpr (L::kHasOffsets) {
-        store(lanes, to_float(codes) * scales + L::offsets(panel, group, part));
-      } else {
-        store(lanes, to_float(codes - (1 << (L::kBits - 1))) * scales);
+  const auto own = [&](const F32& vector) FW_LAMBDA { return store(lanes, vector), lanes[lane]; };
+  if constexpr (L::kQuantized) {
+    constexpr int kPart = kGroup / L::kScalesPerGroup;
+    for (int first = 0; first < matrix.columns; first += kPart) {
+      const int group = first / kGroup, part = first % kGroup / kPart;
+      const uint8_t *header = panel + L::header_at(group), *codes = panel + L::codes_at(group);
+      uint8_t bytes[kPart];
+      for (int i = 0; i < kPart; i += 4) {
+        store(lanes, as<F32>(L::quad(header, codes, (part * kPart + i) / 4)));
+        std::memcpy(bytes + i, lanes + lane, 4);
       }
-    } else {
-      store(lanes, L::read(panel + column * L::kColumnBytes));
+      const F32 scale = splat(own(L::scales(panel, group, part)));
+      for_lanes(lesser(kPart, matrix.columns - first), [&](int i, int count) FW_LAMBDA {
+        if constexpr (L::kHasOffsets) {
+          const F32 offset = splat(own(L::offsets(panel, group, part)));
+          store(out + first + i, to_float(load_u8(bytes + i)) * scale + offset, count);
+        } else {
+          const I32 centred = load_u8(bytes + i) - (1 << (L::kBits - 1));
+          store(out + first + i, to_float(centred) * scale, count);
+        }
+      });
     }
-    out[column] = lanes[index % kLanes];
+  } else {
+    for_lanes(matrix.columns, [&](int first, int count) FW_LAMBDA {
+      uint8_t items[L::kColumnBytes] = {};
+      const uint8_t* from = panel + first * L::kColumnBytes + lane * L::kItemBytes;
+      for (int i = 0; i < count; ++i) {
+        std::memcpy(items + i * L::kItemBytes, from + i * L::kColumnBytes, L::kItemBytes);
+      }
+      store(out + first, L::read(items), count);
+    });
   }
 }
 

@@ -16,12 +16,12 @@ from firstword.cli import app
 
 REVIEWS = [("a café, small", "5"), ('it said "no"\nand left', "1"), ("{stars}", "")]
 CLEAN = 'review,n\n"a café, small",5\n"it said ""no""\nand left",1\n{stars},\n'
+PADDED = 'review; n;\na café, small;5;\n"it said ""no""\nand left";1;\n{stars};;\n;;\n'
 SAVED = {
     "clean": CLEAN.encode(),
     "Excel's UTF-8": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
-    "semicolons": b"sep=;\n"
-    + 'review; n;;\na café, small;5;;\n"it said ""no""\nand left";1;;\n{stars};;;\n;;;\n'.encode(),
+    "semicolons": b"sep=;\n" + PADDED.encode(),
     "pandas": ',review,n\n0,"a café, small",5\n\n1,"it said ""no""\nand left",1\n2,{stars},'.encode(),
 }
 TEMPLATE = '--template=Rate {review} as {"stars": {n}}'

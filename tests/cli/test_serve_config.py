@@ -1,10 +1,12 @@
 """What `firstword serve` makes of its arguments and its config file."""
 
+import sys
+
 import pytest
 from typer.testing import CliRunner
 
 from firstword import OptionError
-from firstword.cli import app, serve
+from firstword.cli import app
 from firstword.config import EngineOptions
 from firstword.server import launch
 
@@ -26,7 +28,7 @@ def configure(monkeypatch, tmp_path):
             pass
 
     monkeypatch.setattr(launch, "Server", Server)
-    monkeypatch.setattr(serve, "format_logs", lambda _: None)
+    monkeypatch.setattr(sys.modules["firstword.cli.serve"], "format_logs", lambda _: None)
     monkeypatch.setattr("sys.setswitchinterval", lambda _: None)
 
     def configure(*arguments, text=None, encoding="utf-8"):

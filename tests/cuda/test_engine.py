@@ -14,9 +14,10 @@ from firstword import LLM, SamplingParams
 from firstword.devices.cuda.driver import count_gpus
 from firstword.disk_cache.cache import DiskCache
 from firstword.speculation.drafter import DraftBudget
+from support.adapters import save_adapter, step_logits
 from support.checkpoints import VOCAB, copy_of, edit_json
 from support.commands import FIRSTWORD, firstword
-from support.logits import assert_no_block_is_held, engine_of, random_tokens
+from support.logits import assert_no_block_is_held, assert_same_bits, engine_of, random_tokens
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +78,15 @@ def test_adapters_in_a_mixed_batch(open_llm, tiny_llama, tiny_adapters):
     with open_llm(tiny_llama, lora=tiny_adapters, device="cuda", kv_memory="160tokens") as llm:
         assert visible(llm.generate(PROMPTS, params)) == visible(expected)
         assert engine_of(llm).scheduler.num_preemptions > 0
+
+
+def test_an_adapter_of_experts(open_llm, tiny_of, tmp_path):
+    base = tiny_of("qwen3_moe")
+    lora, found = {"own": save_adapter(base, tmp_path)}, []
+    for device in ("cpu", "cuda"):
+        with open_llm(base, lora=lora, device=device) as llm:
+            found.append(step_logits(llm, PROMPTS[0][:9], [1, 0]))
+    assert_same_bits(*found)
 
 
 def test_tokens_that_the_model_suppresses(compare, tiny_llama, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from firstword import LLM, SamplingParams
 from firstword.devices.cpu.isa import runnable_isas
 from firstword.disk_cache.cache import DiskCache
-from support.adapters import step_logits
+from support.adapters import save_adapter, step_logits
 from support.logits import (
     assert_no_block_is_held,
     assert_same_bits,
@@ -76,3 +76,15 @@ def test_kv_is_shared_only_within_an_adapter(tiny_llama, tiny_adapters, tmp_path
         tiny_llama, lora={"a": tiny_adapters["some"], "b": tiny_adapters["all"]}, **options
     ) as llm:
         assert [hits(llm, name) for name in ("a", "b", None)] == [0, 32, 32]
+
+
+@pytest.mark.slow
+def test_experts_on_several_ranks(tiny_of, tmp_path):
+    base, found = tiny_of("qwen3_moe"), []
+    lora = {name: save_adapter(base, tmp_path / name, seed=len(name)) for name in ("all", "some")}
+    for options in ({"threads": 1}, {"tensor_parallel": 2}):
+        with LLM(base, lora=lora, **options) as llm:
+            found.append(step_logits(llm, PROMPTS[0], [2, 0, 1]))
+    with LLM(base, lora={"some": lora["some"]}) as llm:
+        assert_same_bits(step_logits(llm, PROMPTS[0], [1])[0], found[0][0])
+    assert_same_bits(*found)

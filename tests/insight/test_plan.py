@@ -183,3 +183,10 @@ def test_the_command_measures_this_machine_and_explains_mistakes():
         (["--context", 100, "--prompt-tokens", 100], "do not fit"),
     ]:
         assert_short_error(firstword("plan", "llama-2-7b", *flags), word)
+
+
+def test_the_size_of_the_pool_limits_the_users():
+    """A user of this model holds 512 MiB of KV in 4,096 tokens."""
+    for size, users in [("1GiB", 2), ("13000tokens", 3)]:
+        found = plan("llama-3.1-8b", "--kv-memory", size, "--users", 4)
+        assert (found["users_that_fit"], found["bound"]) == (users, "memory")

@@ -31,6 +31,8 @@ def adapted_logits(base, adapter, tokens=TOKENS, **options):
 def test_every_linear_layer_of_a_family(tiny_of, family, tmp_path):
     # peft takes no adapter on the last two of these in a Mamba model.
     skip = ("kv_b_proj", "mamba.out_proj", "mixer.out_proj")
+    if family == "qwen3_next":  # peft cannot load what it saves for its shared expert
+        skip += ("gate_proj", "up_proj")
     base = tiny_of(family)
     adapter = save_adapter(base, tmp_path, skip=skip, spread=0.08)
     assert mean_kl(peft_logits(base, adapter, TOKENS), adapted_logits(base, adapter)) < 1e-4
@@ -62,6 +64,23 @@ def test_settings(tiny_of, family, settings, tmp_path):
     expected = peft_logits(base, adapter, TOKENS)
     for backend in ("native", "reference"):
         assert mean_kl(expected, adapted_logits(base, adapter, backend=backend)) < 1e-4
+
+
+def test_experts_as_earlier_peft_saved_them(tiny_of, tmp_path):
+    """Each had modules of its own. The stacks that it saves now must mean the same."""
+    base, name = tiny_of("qwen3_moe"), "base_model.model.model.layers.0.mlp.experts"
+    stacked = {"target_modules": [], "target_parameters": ["0.mlp.experts.down_proj"]}
+    adapter = save_adapter(base, tmp_path, spread=0.3, **stacked)
+    expected = adapted_logits(base, adapter)
+    assert mean_kl(expected, adapted_logits(base, adapter, backend="reference")) < 1e-4
+    saved = load_file(path := adapter / "adapter_model.safetensors")
+    downs, ups = (saved[f"{name}.lora_{half}.weight"] for half in "AB")
+    tensors = {}
+    for expert in range(7):
+        tensors[f"{name}.{expert}.down_proj.lora_A.weight"] = downs[6 * expert :][:6]
+        tensors[f"{name}.{expert}.down_proj.lora_B.weight"] = ups[:, expert::7].copy()
+    save_file(tensors, path)
+    np.testing.assert_array_equal(adapted_logits(base, adapter), expected)
 
 
 def test_weights_too_small_for_f16(tiny_llama, tiny_adapters, tmp_path):
@@ -137,11 +156,6 @@ def test_an_adapter_beside_base_weights_gets_a_warning(tiny_llama, tiny_adapters
         ("llama", {"trainable_token_indices": [5]}, "replaced embeddings"),
         ("llama", {"init_lora_weights": "pissa"}, "pissa"),
         ("deepseek_v3", {"target_modules": ["kv_b_proj"]}, "latent attention"),
-        (
-            "qwen3_moe",
-            {"target_modules": [], "target_parameters": ["experts.down_proj"]},
-            "experts",
-        ),
     ],
 )
 def test_other_kinds_are_refused_by_name(tiny_of, family, settings, words, tmp_path):

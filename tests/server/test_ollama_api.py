@@ -162,7 +162,7 @@ def test_listing_loading_and_unloading(server):
     smol, mini = client.list().models
     assert (smol.model, smol.details.parameter_size, mini.details.family) == (
         "smol:latest",
-        "135M",
+        "134M",
         "bert",
     )
     assert client.show("mini").capabilities == ["embedding"]

@@ -116,9 +116,9 @@ def test_loading_for_a_request_never_asks_the_hub(tiny_llama, monkeypatch):
         raise OSError("The hub is out of reach.")
 
     monkeypatch.setattr("huggingface_hub.HfApi.model_info", model_info)
-    with serving_registry(Registry([Offer("a", str(tiny_llama)), Offer("b", "no/such")])) as server:
-        with pytest.raises(openai.InternalServerError, match="firstword pull no/such"):
-            server.chat("Hi", "b")
+    registry = Registry([Offer("a", str(tiny_llama)), Offer("b", "no/such")])
+    with serving_registry(registry) as server:
+        assert "firstword pull no/such" in server.fetch("/tokenize", {"model": "b"}).text
     assert asked == ["no/such"] and hub._may_download.get()  # only the start has asked
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 
 import gguf
@@ -35,7 +36,12 @@ def save_adapter(base, folder, seed=0, spread=0.05, skip=(), **config):
             ):
                 module.register_forward_hook(lambda *_, name=name: called.update({name: None}))
         model(torch.tensor([[5, 6]]))
-        config["target_modules"] = "|".join(called)
+        config["target_modules"] = list(called)
+        parameters = dict(model.named_parameters())
+        stacks = [name for name, x in parameters.items() if x.ndim == 3 and ".experts." in name]
+        routers = [n for n in parameters if re.search(r"\.(gate|router)\.weight", n)]
+        routers = [name for name in routers if name.removesuffix(".weight") not in called]
+        config["target_parameters"] = stacks + routers or None
     torch.manual_seed(seed)
     adapted = peft.get_peft_model(model, peft.LoraConfig(**{"r": 6, "lora_alpha": 9} | config))
     with torch.no_grad():

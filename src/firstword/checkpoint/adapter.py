@@ -14,7 +14,10 @@ MERGE = "Merge it into its base with peft's merge_and_unload(), and run the resu
 
 @dataclass
 class Changes:
-    """An adapter's tensors. The keys are transformers' names of the weights that they change."""
+    """An adapter's tensors. The keys are transformers' names of the weights that they change.
+
+    The matrices of experts may come in stacks, with the expert as a further axis in front.
+    """
 
     ups: dict[str, StoredTensor] = field(default_factory=dict)  # [output, rank]
     # These two are by the stored name of an up matrix, which any part of it keeps.
@@ -39,9 +42,10 @@ class Adapter(ABC):
         raise ModelError(f"The adapter {self.name} has {what}, which is not supported. {MERGE}")
 
     def _down_of(self, up: StoredTensor, down: StoredTensor | None) -> StoredTensor:
-        if down and max(len(up.shape), len(down.shape)) > 2:
-            self.refuse(f"a change to experts or to a convolution ({up.name})")
-        is_pair = down and len(up.shape) == len(down.shape) == 2 and up.shape[1] == down.shape[0]
+        """Both may be stacks, with a matrix for each expert."""
+        is_pair = down and len(up.shape) == len(down.shape) > 1 and up.shape[-1] == down.shape[-2]
+        if down and len(up.shape) > 3:
+            self.refuse(f"a change to a convolution ({up.name})")
         if not down or not is_pair or 0 in up.shape + down.shape:
             raise ModelError(f"{up.where} lacks a second matrix of its rank. Save it again.")
         return down

@@ -2,12 +2,16 @@
 
 import math
 import re
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from firstword.arrays import Bytes
 from firstword.checkpoint import safetensors
 from firstword.checkpoint.adapter import Adapter, Changes
 from firstword.checkpoint.settings import Settings
 from firstword.checkpoint.source import Source
-from firstword.checkpoint.tensors import by_name
+from firstword.checkpoint.tensors import StoredTensor, by_name
+from firstword.errors import ModelError
 
 CONFIG = "adapter_config.json"
 # peft's settings for what is more than a sum of low-rank terms, each with the words for it.
@@ -42,10 +46,14 @@ class PeftAdapter(Adapter):
         for name, tensor in stored.items():
             own = name.removeprefix("base_model.model.")
             if own.endswith(".lora_B.weight"):
-                module = own.removesuffix(".lora_B.weight")
+                module = own.removesuffix(".lora_B.weight").replace(".base_layer", "")
                 down = self._down_of(tensor, stored.get(name.replace(".lora_B.", ".lora_A.")))
-                found.ups[f"{module}.weight"], found.downs[name] = tensor, down
-                found.scales[name] = self._scale(module, rank=down.shape[0])
+                up, weight = tensor, f"{module}.weight"
+                if module.endswith(".experts") and len(up.shape) == 2:
+                    parameter, up, down = _as_stacks(up, down, base_config)
+                    weight = f"{module}.{parameter}"
+                found.ups[weight], found.downs[name] = up, down
+                found.scales[name] = self._scale(module, weight, rank=down.shape[-2])
             elif own.endswith(".lora_A.weight"):
                 self._down_of(stored.get(name.replace(".lora_A.", ".lora_B."), tensor), tensor)
             elif ".lora_embedding_" in own:
@@ -61,15 +69,17 @@ class PeftAdapter(Adapter):
         for key, words in _UNSUPPORTED.items():
             if config.get(key):
                 self.refuse(f"{words} ({key})")
-        if config.get("target_parameters"):
-            self.refuse("a change to experts (target_parameters)")
         if (start := str(config.get("init_lora_weights"))).lower().startswith(_CHANGES_THE_BASE):
             self.refuse(f"an initialization that changes its base model ({start:.40})")
 
-    def _scale(self, module: str, rank: int) -> float:
+    def _scale(self, module: str, weight: str, rank: int) -> float:
         """A module's rank is that of its matrices, so `rank_pattern` need not be read."""
         config = self._config
-        patterns = config.section("alpha_pattern")
+        patterns, parameters = config.section("alpha_pattern"), config.get("target_parameters")
+        if isinstance(parameters, list) and f".{weight}".endswith(
+            tuple(f".{x}" for x in parameters)
+        ):
+            module = weight
         try:
             keys = config.get("alpha_pattern", {})
             key = next((key for key in keys if re.match(rf"(.*\.)?({key})$", module)), None)
@@ -77,3 +87,47 @@ class PeftAdapter(Adapter):
             config.refuse(f"alpha_pattern has a key that is no regular expression ({cause}).")
         alpha = config.number("lora_alpha", 8) if key is None else patterns.number(key)
         return alpha / (math.sqrt(rank) if config.flag("use_rslora", False) else rank)
+
+
+def _as_stacks(
+    up: StoredTensor, down: StoredTensor, config: Settings
+) -> tuple[str, StoredTensor, StoredTensor]:
+    """Takes apart the two matrices that peft keeps for all the experts of one projection.
+
+    Their names do not say which projection that is, so it is told from their shapes.
+    """
+    counts = filter(config.get, ("n_routed_experts", "num_local_experts", "num_experts"))
+    experts = config.size(next(counts, "num_experts"), 1)
+    inner = config.size("moe_intermediate_size", config.get("intermediate_size", 1))
+    (outputs, ranks), inputs = up.shape, down.shape[1]
+    if ranks % experts:
+        raise ModelError(f"{up.where} is not for {experts} experts. Give the adapter's own base.")
+    parameter = "gate_up_proj" if outputs == 2 * inner else "up_proj"
+    if inputs == inner and (inner != config.get("hidden_size") or outputs == inner):
+        parameter = "down_proj"
+    rank = ranks // experts
+    ups = up.viewed(
+        _ByExpert(up, experts), (experts, outputs, rank), up.nbytes // outputs // experts
+    )
+    return parameter, replace(ups, converted=True), replace(down, shape=(experts, rank, inputs))
+
+
+@dataclass(frozen=True)
+class _ByExpert:
+    """Shows a matrix of [output, rank, expert] as [expert, output, rank]."""
+
+    source: StoredTensor
+    experts: int
+
+    @property
+    def sources(self) -> tuple[StoredTensor, ...]:
+        return (self.source,)
+
+    @cached_property
+    def _rows(self) -> Bytes:
+        outputs, ranks = self.source.shape
+        numbers = self.source.read().reshape(outputs, ranks // self.experts, self.experts, -1)
+        return numbers.transpose(2, 0, 1, 3).reshape(self.experts * outputs, -1)
+
+    def read(self, first_row: int, rows: int) -> Bytes:
+        return self._rows[first_row : first_row + rows].copy()

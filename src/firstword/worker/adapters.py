@@ -18,12 +18,13 @@ from firstword.checkpoint.tensor_names import text_tensors
 from firstword.checkpoint.tensors import StoredTensor, digest_all_rows
 from firstword.config import EngineOptions
 from firstword.errors import ModelError
-from firstword.graph.graph import Graph
+from firstword.graph.graph import Call, Graph
 from firstword.graph.layouts import FLOAT_LAYOUTS
 from firstword.graph.ops.adapters import MAX_RANK, Adapt, LowRank
 from firstword.graph.ops.delta_net import DeltaNet
-from firstword.graph.ops.products import Linear
+from firstword.graph.ops.products import Product
 from firstword.graph.rewrites.adapters import with_adapters
+from firstword.graph.weights import Matrix
 from firstword.models.decoder import HEAD_NAME
 from firstword.worker.model_files import ModelFiles
 
@@ -42,8 +43,8 @@ class Adapters:
         self._files, given = files, options.lora or {}
         self.by_name = {name: locate_adapter(at, options, refresh) for name, at in given.items()}
         self._changes = [each.changes(files.config) for each in self.by_name.values()]
-        self._adapts: dict[Linear, Adapt] = {}
-        self._fitted_to: list[Linear] = []
+        self._adapts: dict[Product, Adapt] = {}
+        self._fitted_to: list[Product] = []
 
     def warn_of_doubts(self) -> None:
         model = self._files.checkpoint
@@ -78,13 +79,14 @@ class Adapters:
         """It is called several times while a runner is built, but reads the adapters only once."""
         if not self.by_name:
             return graph
-        if (products := [op for op, _ in graph.calls_of(Linear)]) != self._fitted_to:
+        if (products := [op for op, _ in graph.calls_of(Product)]) != self._fitted_to:
             pairs = zip(self.by_name.values(), self._changes, strict=True)
             fits = [_Fit(adapter, changes, graph, self._files) for adapter, changes in pairs]
             self._fitted_to, self._adapts = products, {}
-            for op, call in graph.calls_of(Linear):
-                if any(changes := [fit.read(op) for fit in fits]):
-                    self._adapts[op] = Adapt.of([None, *changes], call.output.in_head)
+            for op, call in graph.calls_of(Product):
+                if any(changes := [each for fit in fits for each in fit.read(call)]):
+                    for_the_base = [None] * len(op.matrices)
+                    self._adapts[op] = Adapt.of([*for_the_base, *changes], call.output.in_head)
         return with_adapters(graph, self._adapts)
 
 
@@ -94,8 +96,8 @@ class _Fit:
     def __init__(self, adapter: Adapter, changes: Changes, graph: Graph, files: ModelFiles) -> None:
         self._adapter, self._changes, self._files = adapter, changes, files
         # A tied output layer has the embeddings' name in the graph, and its own in an adapter.
-        *inner, head = (op for op, _ in graph.calls_of(Linear))
-        self._names = {op: op.weight.name for op in inner} | {head: HEAD_NAME}
+        *inner, self._head = (call for _, call in graph.calls_of(Product))
+        self._names = {HEAD_NAME, *(matrix.name for call in inner for matrix in call.matrices)}
         self._ups = self._renamed(changes.ups)
         if not self._ups:
             raise ModelError(f"The adapter {adapter.name} changes no layer of a text model.")
@@ -103,41 +105,47 @@ class _Fit:
         for name, copy in self._renamed(changes.copies).items():
             self._require_unchanged(name, copy)
 
-    def read(self, op: Linear) -> LowRank | None:
-        if not (up := self._ups.get(self._names[op])):
+    def read(self, call: Call) -> list[LowRank | None]:
+        """Gives the change to each of the call's matrices: one, or one for each expert."""
+        return [self._change(call, index, matrix) for index, matrix in enumerate(call.matrices)]
+
+    def _change(self, call: Call, expert: int, matrix: Matrix) -> LowRank | None:
+        if not (up := self._ups.get(HEAD_NAME if call is self._head else matrix.name)):
             return None
-        matrix, down = op.weight, self._changes.downs[up.name]
-        if (shape := (up.shape[0], down.shape[1])) != matrix.stored_shape:
+        down = self._changes.downs[up.name]
+        *experts, rank, inputs = down.shape
+        shape = *up.shape[:-1], inputs
+        if shape != matrix.stored_shape or experts not in ([], [len(call.matrices)]):
             self._misfit(f"{up.name} is for a matrix of {shape}, and not {matrix.stored_shape}")
-        if down.shape[0] > MAX_RANK:
+        if rank > MAX_RANK:
             self._adapter.refuse(f"a rank above {MAX_RANK}")
-        own_rows = _floats(up, matrix.first_row, matrix.rows)
-        return LowRank(_floats(down), own_rows.T, self._changes.scales[up.name])
+        own_down = _floats(down.part(expert * rank, rank) if experts else down)
+        own_up = _floats(up, matrix.first_row, matrix.rows)
+        return LowRank(own_down, own_up.T, self._changes.scales[up.name])
 
     def _renamed(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         """Does to an adapter's tensors what the family does to the weights that they change."""
         naming = self._files.decoder.naming
+        if name := next((name for name in tensors if re.search(r"\.k?v?_b_proj\.", name)), None):
+            self._adapter.refuse(f"a change to latent attention ({name})")
         try:
             renamed = text_tensors(tensors, naming.rules)
         except ModelError as cause:
             self._misfit(str(cause).partition(". Check")[0])
-        known, prefix = set(self._names.values()), naming.optional_prefix
+        known, prefix = self._names, naming.optional_prefix
         return {prefix + name if prefix + name in known else name: x for name, x in renamed.items()}
 
     def _check_targets(self, graph: Graph) -> None:
         layers = [op.recurrence for op, _ in graph.calls_of(DeltaNet)]
         is_reordered = any(each.value_heads != each.key_heads for each in layers)
         is_mixed = self._adapter.is_gguf != self._files.checkpoint.is_gguf
-        products = set(self._names.values())
-        for name, up in self._ups.items():
+        for name in self._ups:
             if is_reordered and is_mixed and ".linear_attn." in name:
                 raise ModelError(
                     f"The adapter {self._adapter.name} changes DeltaNet layers, whose heads GGUF "
                     "files may put in another order. Give both it and its base as GGUF, or neither."
                 )
-            if name not in products:
-                if re.search(r"\.(experts|heads)\.|\.kv_b_proj\.", name):
-                    self._adapter.refuse(f"a change to experts or latent attention ({up.name})")
+            if name not in self._names:
                 self._misfit(f"it changes {name}, and the model has no such linear layer")
 
     def _require_unchanged(self, name: str, copy: StoredTensor) -> None:

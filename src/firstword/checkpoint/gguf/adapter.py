@@ -52,7 +52,7 @@ class GGUFAdapter(Adapter):
                     count = 0  # it is for another base, which its shape will show
                 up = replace(tensor, converted=True, interleaved_heads=count)
                 found.ups[family.names.translate(weight)], found.downs[name] = up, down
-                found.scales[name] = alpha / down.shape[0] if alpha else 1.0
+                found.scales[name] = alpha / down.shape[-2] if alpha else 1.0
             elif kind == "lora_a":
                 self._down_of(stored.get(f"{weight}.lora_b", tensor), tensor)
             else:

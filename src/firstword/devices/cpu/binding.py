@@ -72,7 +72,8 @@ class Binder:
                 rows, routes = self.buffer(inputs[0]), floats(inputs[1])
                 program.scatter(rows, routes, op.num_experts, self.buffer(out))
             case SplitHeads():
-                program.move_heads(floats(inputs[0]), floats(out), floats(inputs[1]), joins=False)
+                wide, routes = map(floats, inputs)
+                program.move_heads(wide, floats(out), routes, joins=False, experts=op.num_experts)
             case JoinHeads():
                 program.move_heads(floats(out), floats(inputs[0]), floats(inputs[1]), joins=True)
             case Combine():

@@ -26,12 +26,27 @@ class LowRank(NamedTuple):
     scale: float
 
 
+@dataclass(frozen=True)
+class AdapterSlots(RowOp):
+    """For each of a token's chosen experts, gives its adapter times `num_experts` plus that one."""
+
+    num_experts: int
+
+    def output_width(self, *widths: int) -> int:
+        return widths[0] // 2
+
+    def reference(self, step: ReferenceStep, routes: Floats) -> Floats:
+        adapters = np.array(step.plan.adapters or [0] * len(routes), np.float32)
+        return adapters[:, None] * self.num_experts + routes[:, : routes.shape[1] // 2]
+
+
 @dataclass(frozen=True, eq=False)
 class Adapt(RowOp):
     """Adds to y, the output of a product with x, the low-rank term of each row's own adapter.
 
-    Adapter i owns the rows starts[i]:starts[i + 1] of `down`, `up` and `gains`. If it owns none, y
-    stays as it is. So a step reads only the adapters that it uses.
+    Slot i owns the rows starts[i]:starts[i + 1] of `down`, `up` and `gains`. If it owns none, y
+    stays as it is. So a step reads only the adapters that it uses. A row's slot is its adapter's
+    number, except among experts, where a third input gives it.
     """
 
     starts: Ints
@@ -39,10 +54,11 @@ class Adapt(RowOp):
     up: Halves
     gains: Floats
     in_head: bool = False
+    rows_per_input: int = 1  # a GPU keeps one row of x for all of a token's experts
 
     @classmethod
     def of(cls, changes: Sequence[LowRank | None], in_head: bool = False) -> Self:
-        """`changes` has an entry for each adapter, and at least one that is not None."""
+        """`changes` has an entry for each slot, and at least one that is not None."""
         downs, ups, gains, starts = [], [], [], [0]
         for change in changes:
             if change:
@@ -61,7 +77,7 @@ class Adapt(RowOp):
         )
 
     @property
-    def adapters(self) -> int:
+    def slots(self) -> int:
         return len(self.starts) - 1
 
     @property
@@ -76,13 +92,17 @@ class Adapt(RowOp):
         own = self.up[:, columns.start : columns.stop]
         return replace(self, up=np.pad(own, [(0, 0), (0, -len(columns) % PANEL_ROWS)]))
 
-    def reference(self, step: ReferenceStep, y: Floats, x: Floats) -> Floats:
+    def reference(
+        self, step: ReferenceStep, y: Floats, x: Floats, expert_slots: Floats | None = None
+    ) -> Floats:
         plan, out = step.plan, y.copy()
-        numbers = np.array(plan.adapters or [0] * len(plan.tokens))
-        if self.in_head:
-            numbers = numbers[list(plan.logit_rows)]
-        for adapter in set(numbers[numbers < self.adapters].tolist()):
-            own, rows = slice(*self.starts[adapter : adapter + 2]), numbers == adapter
+        slots = np.array(plan.adapters or [0] * len(plan.tokens))
+        if expert_slots is not None:
+            slots = expert_slots.ravel().astype(int)
+        elif self.in_head:
+            slots = slots[list(plan.logit_rows)]
+        for slot in set(slots[slots < self.slots].tolist()):
+            own, rows = slice(*self.starts[slot : slot + 2]), slots == slot
             down = self.down[own, : x.shape[1]].view(np.float16).astype(np.float32)
             up = self.up[own, : y.shape[1]].view(np.float16).astype(np.float32)
             out[rows] += (x[rows] @ down.T * self.gains[own]) @ up

@@ -133,6 +133,8 @@ class Combine(Op):
 class SplitHeads(Op):
     """Gives each of a token's choices one head of its row."""
 
+    num_experts: int = 0  # if the choices are made among more experts than there are heads
+
     def output(self, *inputs: Value) -> Value:
         x, routes = inputs
         return _by_expert(x.width // (routes.width // 2), routes)

@@ -187,14 +187,19 @@ struct MixHeads {
   int from_dim, to_dim;
 };
 
+struct AdapterSlots {
+  Rows routes, out;
+  int num_experts;
+};
+
 // `down` and `up` hold f16, and their rows are padded to whole vectors.
 struct Adapt {
-  Rows y, x, out;
+  Rows y, x, expert_slots, out;
   const uint16_t* down;
   const uint16_t* up;
   const float* gains;
   const int* starts;
-  int adapters;
+  int slots, rows_per_input;
 };
 
 struct Quantize {
@@ -249,7 +254,7 @@ struct MergeSpans {
 // ---- The kernels' own arguments.
 
 struct RowCall {
-  uint64_t op[11];
+  uint64_t op[13];
 };
 
 struct RowChain {

@@ -286,14 +286,23 @@ FW_INLINE void run(const MixHeads& op, const auto& piece) {
   }
 }
 
+FW_INLINE void run(const AdapterSlots& op, const auto& piece) {
+  const auto first = static_cast<float>(int64_t{piece.record.adapter} * op.num_experts);
+  piece.each_column(op.out.width, [&](int i) {
+    row_of(op.out, piece.row)[i] = first + row_of(op.routes, piece.row)[i];
+  });
+}
+
 // A half-warp finds each coordinate of the low-rank vector. Every piece of a row needs them all.
 FW_INLINE void run(const Adapt& op, const auto& piece) {
-  const int adapter = piece.record.adapter;
-  const int first = adapter < op.adapters ? op.starts[adapter] : 0;
-  const int ranks = adapter < op.adapters ? op.starts[adapter + 1] - first : 0;
+  const float slot = op.expert_slots.data ? *row_of(op.expert_slots, piece.row)
+                                          : static_cast<float>(piece.record.adapter);
+  const bool is_known = slot >= 0 && slot < static_cast<float>(op.slots);
+  const int first = is_known ? op.starts[static_cast<int>(slot)] : 0;
+  const int ranks = is_known ? op.starts[static_cast<int>(slot) + 1] - first : 0;
   const int64_t down_stride = round_up(op.x.width, kLanes);
   const int64_t up_stride = round_up(op.y.width, kLanes);
-  const float* x = row_of(op.x, piece.row);
+  const float* x = row_of(op.x, piece.row / op.rows_per_input);
   float* low = shared_floats();
   for (int rank = thread() / kLanes; rank < ranks; rank += kHalfWarps) {
     const uint16_t* down = op.down + (first + rank) * down_stride;
