@@ -298,8 +298,8 @@ struct Query {
   void merge(int span, Softmax next, const float* outputs, int dim) {
     if (span == first_position / kSpanTokens) {
       softmax = next;
-      std::memcpy(out, outputs, dim * sizeof(float));
-      return;
+      return for_lanes(dim, [&](int i, int count)
+                                FW_LAMBDA { store(out + i, load(outputs + i, count), count); });
     }
     const float largest = greater(softmax.max, next.max);
     const F32 keep = exp2_of_negative(splat(softmax.max - largest));

@@ -55,7 +55,10 @@ struct PlainPages {
     for (int d = 0; d < dim; ++d) reinterpret_cast<Code*>(page)[d * kLanes + slot] = codes[d];
   }
   static void put_value(uint8_t* position, const Code* codes, int dim) {
-    std::memcpy(position, codes, vectors_in(dim) * kLanes * sizeof(Code));
+    // Copies of a fixed size are inlined, and a call would cost more than a small head's copy.
+    for (int d = 0; d < dim; d += kLanes) {
+      std::memcpy(position + d * sizeof(Code), codes + d, kLanes * sizeof(Code));
+    }
   }
 };
 

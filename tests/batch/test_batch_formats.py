@@ -17,12 +17,13 @@ from firstword.cli import app
 REVIEWS = [("a café, small", "5"), ('it said "no"\nand left', "1"), ("{stars}", "")]
 CLEAN = 'review,n\n"a café, small",5\n"it said ""no""\nand left",1\n{stars},\n'
 PADDED = 'review; n;\na café, small;5;\n"it said ""no""\nand left";1;\n{stars};;\n;;\n'
+INDEXED = ',review,n\n0,"a café, small",5\n\n1,"it said ""no""\nand left",1\n2,{stars},'
 SAVED = {
     "clean": CLEAN.encode(),
     "Excel's UTF-8": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "semicolons": b"sep=;\n" + PADDED.encode(),
-    "pandas": ',review,n\n0,"a café, small",5\n\n1,"it said ""no""\nand left",1\n2,{stars},'.encode(),
+    "pandas": INDEXED.encode(),
 }
 TEMPLATE = '--template=Rate {review} as {"stars": {n}}'
 GREEDY = {"temperature": 0, "max_tokens": 5}

@@ -7,10 +7,12 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from firstword.service.offers import Offer
+from firstword.service.registry import Registry
 from support.acting import save_actor, saying
 from support.checkpoints import SMOL
 from support.commands import firstword, require
-from support.serving import serving
+from support.serving import serving, serving_registry
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -185,3 +187,17 @@ def test_the_page_of_explain(browser, tiny_llama, tmp_path, width):
         page.keyboard.press("End")
         assert page.locator("#answer code").last.get_attribute("class") == "on"
         assert page.locator(".blocks .shared").count() == len(report["token_ids"]) - 1
+
+
+def test_a_menu_chooses_among_several_models(browser, tiny_llama, tiny_of):
+    registry = Registry([Offer("first", str(tiny_llama)), Offer("<b>", str(tiny_of("qwen2")))])
+    with serving_registry(registry) as server, opened(browser, server.url, width=360) as page:
+        expect(page.locator("#model")).to_have_text("not loaded")
+        page.locator("#models").select_option("<b>")
+        page.locator("#controls summary").click()
+        page.locator("[name=max_tokens]").fill("3")
+        page.locator("#prompt").fill("the")
+        page.keyboard.press("Enter")
+        expect(page.locator("#models option")).to_have_text(["first", "<b> (loaded)"])
+        expect(page.locator("#figures")).to_contain_text("Waiting")
+        assert page.locator("#models").input_value() == "<b>"

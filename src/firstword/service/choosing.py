@@ -1,10 +1,9 @@
 """Finds the model, and the adapter, that a request means by a name."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
-from firstword.errors import FirstwordError, RequestError
+from firstword.errors import RequestError
 from firstword.service.base import BaseService
 from firstword.service.offers import Task
 from firstword.service.registry import Entry, Registry
@@ -46,7 +45,8 @@ def choose(registry: Registry, name: object, task: Task | None = None) -> Choice
     if len(offered) == 1 and not registry.has_several:
         return offered[0]
     if offered and name in (None, ""):
-        return next((each for each in offered if _does(each.entry, task, registry)), offered[0])
+        fitting = (each for each in offered if each.entry.task == (task or "generate"))
+        return next(fitting, offered[0])
     if isinstance(name, str):
         for matching in _matches(offered, name):
             if len(matching) == 1:
@@ -56,14 +56,6 @@ def choose(registry: Registry, name: object, task: Task | None = None) -> Choice
     raise UnknownModelError(
         f"The model {name!r:.120} was not found. {remedy}", "model", "model_not_found"
     )
-
-
-def _does(entry: Entry, task: Task | None, registry: Registry) -> bool:
-    if task is None or not registry.has_several:
-        return True
-    with suppress(FirstwordError):
-        return not entry.problem and entry.facts.tasks[0] == task
-    return False
 
 
 def _matches(offered: list[Choice], name: str) -> Iterator[list[Choice]]:

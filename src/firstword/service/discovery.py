@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from firstword.checkpoint.store import Store
 from firstword.checkpoint.stored import Stored, stored_names
 from firstword.config import EngineOptions
-from firstword.errors import FirstwordError
 from firstword.service.offers import ModelFacts, Offer
 
 log = logging.getLogger("firstword")
@@ -34,6 +33,6 @@ class Discovery:
     def _read(self, name: str) -> ModelFacts | None:
         try:
             return Offer(name, name, self._options).read_facts()
-        except (FirstwordError, OSError) as error:
+        except Exception as error:  # other programs keep files of any kind in the same cache
             log.debug("%s cannot run: %s", name, error)
             return None

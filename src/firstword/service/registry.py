@@ -17,7 +17,7 @@ from firstword.checkpoint.hub import without_downloads
 from firstword.config import EngineOptions
 from firstword.errors import EngineError, FirstwordError, QueueFullError, UnavailableError
 from firstword.service.base import BaseService
-from firstword.service.offers import ModelFacts, Offer
+from firstword.service.offers import ModelFacts, Offer, Task
 from firstword.service.opening import open_service
 from firstword.worker.resources import replacing_others
 
@@ -38,6 +38,7 @@ class Entry:
     used_at: float = 0.0  # by time.monotonic()
     keep_alive_s: float = math.inf  # how long it may stay loaded while it is idle
     loads: int = 0
+    task: Task | None = None  # what it was made for, once its files have been read
     problem: str | None = None  # why it last failed to download or load
 
     @cached_property
@@ -178,20 +179,18 @@ class Registry:
     def _download(self, entry: Entry) -> None:
         try:
             entry.offer.download()
-            entry.facts  # noqa: B018 (it is read now, so that no request waits for it)
+            entry.task = entry.facts.tasks[0]
         except Exception as error:
             entry.problem = _reason(entry, error)
 
     def _take_in_discoveries(self) -> None:
         if not self._discover:
             return
-        try:
-            offers = self._discover()
-        except OSError as error:  # another program is changing the cache
-            return log.debug("The models could not be listed: %s", error)
         known = {entry.offer.name: entry for entry in self.entries}
+        entries = [known.pop(offer.name, Entry(offer)) for offer in self._discover()]
+        for entry in entries:
+            entry.task = entry.facts.tasks[0]
         with self._changed:
-            entries = [known.pop(offer.name, Entry(offer)) for offer in offers]
             self.entries = entries + [e for e in known.values() if e.service or e in self._queue]
 
     def _run(self) -> None:
@@ -201,14 +200,17 @@ class Registry:
                 due = min([discover_at, *(entry.expires_at for entry in self.entries)])
                 if not self._queue and not self._is_closed:
                     self._changed.wait(min(due - time.monotonic(), threading.TIMEOUT_MAX))
-            for entry in self.entries:
-                if entry.expires_at <= time.monotonic():
-                    self._unload_if_idle(entry, "its keep_alive has ended")
-            if self._queue:
-                self._serve_oldest()
-            elif discover_at <= time.monotonic():
-                self._take_in_discoveries()
-                discover_at = time.monotonic() + _DISCOVER_EVERY_S
+            try:
+                for entry in self.entries:
+                    if entry.expires_at <= time.monotonic():
+                        self._unload_if_idle(entry, "its keep_alive has ended")
+                if self._queue:
+                    self._serve_oldest()
+                elif discover_at <= time.monotonic():
+                    discover_at = time.monotonic() + _DISCOVER_EVERY_S
+                    self._take_in_discoveries()
+            except Exception:  # such as files that vanish; without this thread, nothing would load
+                log.exception("The list of models could not be brought up to date")
 
     def _serve_oldest(self) -> None:
         entry, failure = self._queue[0], None
