@@ -21,7 +21,7 @@ template <class T, int kDims>
 using Dense = nb::ndarray<T, nb::ndim<kDims>, nb::c_contig, nb::device::cpu>;
 using Buffer = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using Vector = Dense<const float, 1>;
-using GroupBuffer = Dense<uint8_t, 2>;
+using GroupBuffer = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
 using PageArray = nb::ndarray<uint8_t, nb::ndim<3>, nb::device::cpu>;
 using StateArray = nb::ndarray<float, nb::ndim<3>, nb::device::cpu>;
 using Ints = std::vector<int32_t>;

@@ -56,7 +56,7 @@ class CheckedProgram {
     program_.add_matmul(product(x, by, floats(bias, by.matrix.rows), out));
   }
 
-  void scatter(GroupBuffer x, Buffer routes, size_t experts, GroupBuffer out) {
+  void scatter(Dense<uint8_t, 2> x, Buffer routes, size_t experts, Dense<uint8_t, 2> out) {
     const size_t bytes = x.shape(1);
     require(out.shape(1) == bytes, "a buffer has the wrong width");
     require_height(x.shape(0));
@@ -174,13 +174,25 @@ class CheckedProgram {
     program_.start_stage(fanout);
   }
 
+  void start_piece() {
+    require(!sealed_, "the program has already run");
+    require(program_.start_piece(), "only a plain chain of row operations has pieces");
+  }
+
   void pause() {
     start_stage(1);
     program_.add_pause();
   }
 
+  void mark_narrowing() {
+    start_stage(1);
+    require_body();
+    program_.mark_narrowing();
+  }
+
   void run(Ints tokens, Ints positions, Ints row_offsets, std::vector<std::vector<Ints>> tables,
-           Ints logit_rows, std::vector<PythonDraw> draws, Ints token_types, Ints adapters) {
+           Ints logit_rows, std::vector<PythonDraw> draws, Ints token_types, Ints adapters,
+           Part part) {
     auto checked = checked_draws(draws, logit_rows.size());
     if (token_types.empty()) token_types.resize(tokens.size());
     if (adapters.empty()) adapters.resize(tokens.size());
@@ -192,7 +204,7 @@ class CheckedProgram {
     const nb::gil_scoped_release unlocked;
     const std::lock_guard lock(running_);
     draws_.swap(draws);
-    program_.run(std::move(step), std::move(checked));
+    program_.run(std::move(step), std::move(checked), part);
   }
 
   void run_head(Ints logit_rows, std::vector<PythonDraw> draws) {
@@ -303,7 +315,10 @@ class CheckedProgram {
     const int count = (dimension(width) + kGroup - 1) / kGroup;
     require_height(buffer.shape(0));
     require(buffer.shape(1) == count * sizeof(Group), "a buffer has the wrong number of groups");
-    return {reinterpret_cast<Group*>(keep(buffer)), count};
+    const int64_t stride = buffer.stride(0) / int64_t{sizeof(Group)};
+    require(buffer.stride(1) == 1 && stride >= count && buffer.stride(0) % sizeof(Group) == 0,
+            "a buffer's rows are not contiguous");
+    return {reinterpret_cast<Group*>(keep(buffer)), count, static_cast<size_t>(stride)};
   }
 
   const float* floats(const std::optional<Vector>& vector, size_t width) {

@@ -115,6 +115,11 @@ NB_MODULE(_native, m) {
            "threads"_a)
       .def_prop_ro("threads", &Pool::threads);
 
+  nb::enum_<Part>(m, "Part")
+      .value("whole", Part::whole)
+      .value("wide", Part::wide)
+      .value("narrow", Part::narrow);
+
   using P = CheckedProgram;
   nb::class_<P>(m, "Program")
       .def(nb::init<const Isa&, Pool&, int, int>(), "isa"_a, "pool"_a, "max_rows"_a,
@@ -145,9 +150,11 @@ NB_MODULE(_native, m) {
            exact("states"), "cache_group"_a, exact("out"))
       .def("sample", &P::sample, exact("logits"))
       .def("take_samples", &P::take_samples)
+      .def("start_piece", &P::start_piece)
       .def("start_stage", &P::start_stage)
       .def("run", &P::run, "tokens"_a, "positions"_a, "row_offsets"_a, "tables"_a, "logit_rows"_a,
-           "draws"_a, "token_types"_a = Ints{}, "adapters"_a = Ints{})
+           "draws"_a, "token_types"_a = Ints{}, "adapters"_a = Ints{}, "part"_a = Part::whole)
+      .def("mark_narrowing", &P::mark_narrowing)
       .def("pause", &P::pause)
       .def("resume", &P::resume)
       .def("run_head", &P::run_head)

@@ -89,11 +89,11 @@ struct IQ4Codes : TableCodes {
 
 // A layout adds `scales(panel, group, part)` to this, and `offsets` alike if it has them. A group
 // has kScalesPerGroup parts.
-template <class Codes, size_t kBundleGroups, size_t kHeaderBytes>
+template <class Codes, size_t kGroups, size_t kHeaderBytes>
 struct Bundles : Codes {
   static constexpr bool kQuantized = true, kHasOffsets = false;
   static constexpr int kScalesPerGroup = 1;
-  static constexpr size_t kCodeBytes = 64 * Codes::kStoredBits;
+  static constexpr size_t kBundleGroups = kGroups, kCodeBytes = 64 * Codes::kStoredBits;
   static constexpr size_t kBundleBytes = kHeaderBytes + kBundleGroups * kCodeBytes;
   static constexpr size_t kGroupBytes = kBundleBytes / kBundleGroups;
 
@@ -138,10 +138,12 @@ struct OffsetMultiplesLayout : Bundles<PlainCodes<kBits>, 8, 256> {
   static constexpr bool kHasOffsets = true;
   FW_INLINE static F32 multiple(const uint8_t* panel, size_t group, int which) {
     const uint8_t* header = panel + OffsetMultiplesLayout::header_at(group);
-    const int shift = group % 8 * 4;
-    const U32 low = load_bits<U32>(header + 64 + which * 64) >> shift & 15u;
-    const U32 high = load_bits<U32>(header + 192) >> shift << (4 - 2 * which) & 0x30u;
-    return to_float(as<I32>(low | high)) * load_f16(header + which * 32);
+    // Four groups' multiples are put together at once, a byte each. The compiler shares that.
+    const int shift = group % 2 * 4, place = 4 - 2 * which - shift;
+    const U32 low = load_bits<U32>(header + 64 + which * 64) >> shift & 0x0f0f0f0fu;
+    const U32 high = load_bits<U32>(header + 192);
+    const U32 bytes = low | ((place < 0 ? high >> -place : high << place) & 0x30303030u);
+    return to_float(as<I32>(bytes >> group % 8 / 2 * 8 & 255u)) * load_f16(header + which * 32);
   }
   FW_INLINE static F32 scales(const uint8_t* panel, size_t group, int) {
     return multiple(panel, group, 0);
@@ -232,8 +234,6 @@ inline size_t panel_bytes(Layout layout, int columns) {
 }
 
 FW_INLINE float* row_of(const Rows& rows, int row) { return rows.data + row * rows.stride; }
-FW_INLINE Group* row_of(const GroupRows& rows, int row) {
-  return rows.data + static_cast<size_t>(row) * rows.width;
-}
+FW_INLINE Group* row_of(const GroupRows& rows, int row) { return rows.data + row * rows.stride; }
 
 }  // namespace firstword::FW_ISA

@@ -77,7 +77,8 @@ struct Group {
 
 struct GroupRows {
   Group* data;
-  int width;  // in groups
+  int width;  // in groups, like the stride
+  size_t stride;
 };
 
 // Panels of sixteen output rows; kernels/layouts.h has the bytes of each layout.

@@ -15,6 +15,13 @@ void Program::append(std::unique_ptr<ProgramStage> stage) {
   if (!in_head_) body_stages_ = stages_.size();
 }
 
+bool Program::start_piece() {
+  auto* stage = dynamic_cast<RowStage*>(open_);
+  if (!stage || stage->routing) return false;
+  stage->chains.emplace_back();
+  return true;
+}
+
 void Program::add_store(const StoreKV& op) {
   append(std::make_unique<StoreStage>(kernels_, current_, op));
 }
@@ -61,7 +68,7 @@ void Program::start_head() {
   body_pauses_ = pauses_.size();
 }
 
-void Program::run(StepArrays step, std::vector<Draw> draws) {
+void Program::run(StepArrays step, std::vector<Draw> draws, Part part) {
   current_.draws = std::move(draws);
   arrays_ = std::move(step);
   row_tables_.assign(arrays_.tables.size(), {});
@@ -84,13 +91,16 @@ void Program::run(StepArrays step, std::vector<Draw> draws) {
                    nullptr};
   current_.row_offsets = arrays_.row_offsets;
   for (const auto& plan : attention_plans_) plan->update(current_);
-  next_pause_ = 0;
-  run_from(0);
+  const Place start = part == Part::narrow ? narrowing_ : Place{};
+  end_of_run_ = part == Part::wide ? narrowing_ : end_so_far();
+  next_pause_ = start.pauses;
+  run_from(start.stages);
 }
 
 void Program::run_head(std::vector<int32_t> logit_rows, std::vector<Draw> draws) {
   current_.draws = std::move(draws);
   arrays_.logit_rows = std::move(logit_rows);
+  end_of_run_ = end_so_far();
   next_pause_ = in_head_ ? body_pauses_ : pauses_.size();
   run_from(body_stages_);
 }
@@ -98,8 +108,8 @@ void Program::run_head(std::vector<int32_t> logit_rows, std::vector<Draw> draws)
 void Program::run_from(size_t first_stage) {
   current_.step.logit_rows = arrays_.logit_rows.data();
   std::vector<Stage*> planned;
-  paused_ = next_pause_ < pauses_.size();
-  const size_t end = paused_ ? pauses_[next_pause_] : stages_.size();
+  paused_ = next_pause_ < end_of_run_.pauses;
+  const size_t end = paused_ ? pauses_[next_pause_] : end_of_run_.stages;
   planned.reserve(end - first_stage);
   for (size_t index = first_stage; index < end; ++index) {
     const auto& rows = index < body_stages_ ? arrays_.tokens : arrays_.logit_rows;

@@ -16,6 +16,9 @@ struct StepArrays {
   std::vector<std::vector<std::vector<int32_t>>> tables;  // [cache group][sequence][block]
 };
 
+// Which of a program's stages a run goes through: all, those before its narrowing, or the rest.
+enum class Part { whole, wide, narrow };
+
 class Program {
  public:
   Program(const Kernels& kernels, Pool& pool);
@@ -27,9 +30,12 @@ class Program {
   void add_row_op(void (*Kernels::*kernel)(const Op&, const Step&, int), const Op& op) {
     RowStage& stage = open<RowStage>();
     stage.fanout = fanout_;
-    stage.chain.emplace_back(
+    stage.chains.back().emplace_back(
         [run = kernels_.*kernel, op](const Step& step, int row) { run(op, step, row); });
   }
+  // The row operations from here on work on other columns than those before them in the open stage,
+  // so another thread may run them. It returns false if that stage cannot have such pieces.
+  bool start_piece();
   void add_matmul(const Matmul& op) { open<MatmulStage>().products.push_back(op); }
   void add_store(const StoreKV& op);
   void add_attention(const Attention& op);
@@ -51,10 +57,12 @@ class Program {
   int fanout() const { return fanout_; }
   // A run returns here, so that its caller can read or write buffers, and goes on at `resume`.
   void add_pause() { pauses_.push_back(stages_.size()); }
+  // The stages from here on can be run by themselves, on a step of fewer rows.
+  void mark_narrowing() { start_stage(), narrowing_ = end_so_far(); }
   void start_head();
   bool in_head() const { return in_head_; }
 
-  void run(StepArrays step, std::vector<Draw> draws);
+  void run(StepArrays step, std::vector<Draw> draws, Part part = Part::whole);
   // Runs the head again, on other rows of the step that ran last.
   void run_head(std::vector<int32_t> logit_rows, std::vector<Draw> draws);
   // Gives what the latest run's draws came to, once it has ended.
@@ -68,6 +76,12 @@ class Program {
   std::vector<int> stage_tiles() const;  // in the last step
 
  private:
+  // A place in the program, as the numbers of stages and of pauses before it.
+  struct Place {
+    size_t stages = 0, pauses = 0;
+  };
+
+  Place end_so_far() const { return {stages_.size(), pauses_.size()}; }
   template <class Kind>
   Kind& open() {
     if (!dynamic_cast<Kind*>(open_)) append(std::make_unique<Kind>(kernels_, current_));
@@ -85,6 +99,7 @@ class Program {
   int fanout_ = 1;
   size_t body_stages_ = 0, body_pauses_ = 0, next_pause_ = 0;
   std::vector<size_t> pauses_;  // the stage that each comes before
+  Place narrowing_, end_of_run_;
   bool in_head_ = false, paused_ = false;
 
   StepArrays arrays_;

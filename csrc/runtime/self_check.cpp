@@ -62,7 +62,8 @@ class SampleArguments {
   Rows output(int64_t width) { return written = data_.rows(static_cast<int>(width), rows_); }
   GroupRows quantized_output(int width) {
     const int groups = (width + kGroup - 1) / kGroup;
-    return {reinterpret_cast<Group*>(output(groups * sizeof(Group) / sizeof(float)).data), groups};
+    const Rows rows = output(groups * sizeof(Group) / sizeof(float));
+    return {reinterpret_cast<Group*>(rows.data), groups, static_cast<size_t>(groups)};
   }
 
   float number(const char*) { return 1.3f; }
@@ -157,8 +158,9 @@ class Exercise {
 
   void products(int outputs, int columns) {
     const Rows x = random(columns), out = random(outputs), embedded = random(columns);
-    std::vector<Group> groups(rows_ * ((columns + kGroup - 1) / kGroup));
-    const GroupRows quantized{groups.data(), static_cast<int>(groups.size()) / rows_};
+    const int width = (columns + kGroup - 1) / kGroup;
+    std::vector<Group> groups(rows_ * width);
+    const GroupRows quantized{groups.data(), width, static_cast<size_t>(width)};
     for (int row = 0; row < rows_; ++row) kernels_.quantize({x, quantized}, step_, row);
     const int panels = (outputs + kLanes - 1) / kLanes;
     for (size_t layout = 0; layout < std::size(kLayoutNames); ++layout) {
@@ -328,7 +330,9 @@ uint64_t exercise(const Kernels& kernels, bool thorough) {
     }
     digest = digest * 31 + test.digest;
   }
-  return digest;
+  Exercise many_rows(kernels, 37);  // enough for every instruction set to unpack its weights
+  many_rows.products(32, thorough ? 1100 : 32);
+  return digest * 31 + many_rows.digest;
 }
 
 }  // namespace firstword

@@ -35,9 +35,10 @@ void Routing::sort(int rows) {
   for (int pair = 0; pair < rows * choices; ++pair) places[pair] = starts[places[pair] + 1]++;
 }
 
-void RowStage::run(Range rows) {
-  for (int row = rows.begin; row < rows.end; ++row) {
-    for (const auto& operation : chain) operation(current_.step, row);
+void RowStage::run(Range claimed) {
+  const int pieces = static_cast<int>(chains.size());
+  for (int tile = claimed.begin; tile < claimed.end; ++tile) {
+    for (const auto& operation : chains[tile % pieces]) operation(current_.step, tile / pieces);
   }
 }
 

@@ -48,20 +48,21 @@ class Routing {
   const Rows routes_;
 };
 
-// A chain of operations on each row. A tile is a row.
+// A chain of operations on each row, or one for each piece of its columns. A tile is such a piece.
 class RowStage final : public ProgramStage {
  public:
   using ProgramStage::ProgramStage;
-  void plan(int rows) override { tiles = rows * fanout; }
+  void plan(int rows) override { tiles = rows * fanout * static_cast<int>(chains.size()); }
   void open() override {
     if (routing) routing->sort(tiles);
   }
-  void run(Range rows) override;
+  void run(Range tiles) override;
 
   int fanout = 1;                    // rows for each token
   std::unique_ptr<Routing> routing;  // if the chain starts with scatter or combine
 
-  std::vector<std::function<void(const Step&, int row)>> chain;
+  using Chain = std::vector<std::function<void(const Step&, int row)>>;
+  std::vector<Chain> chains{Chain{}};
 };
 
 // Products that do not depend on each other, such as Q, K and V. A tile is a few panels of one

@@ -74,11 +74,11 @@ struct RegDot {
   static constexpr int kMostQuads = 8;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
-  FW_INLINE static RegI start(int32_t bias) { return (RegI)_mm256_set1_epi32(bias); }
+  FW_INLINE static RegI start(RegI bias) { return bias; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     return (RegI)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, splat_four(x));
   }
-  FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
+  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
 };
 
 #else
@@ -101,12 +101,12 @@ struct RegDot {
   static constexpr int kMostQuads = 128 >> kBits;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
-  FW_INLINE static RegI start(int32_t) { return RegI{}; }
+  FW_INLINE static RegI start(RegI) { return RegI{}; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     const __m256i words = _mm256_maddubs_epi16((__m256i)weights, splat_four(x));
     return pinned((RegI)_mm256_add_epi16((__m256i)sum, words));
   }
-  FW_INLINE static RegI finish(RegI sum, int32_t bias) { return add_pairs((__m256i)sum) + bias; }
+  FW_INLINE static RegI finish(RegI sum, RegI bias) { return add_pairs((__m256i)sum) + bias; }
 };
 
 // Unsigned 8-bit codes would saturate the int16 sums of vpmaddubsw. So the zero point is removed
@@ -121,12 +121,12 @@ struct RegDot<8> {
     const __m256i centred = (__m256i)(codes ^ 0x80808080u);
     return {_mm256_abs_epi8(centred), centred};
   }
-  FW_INLINE static RegI start(int32_t) { return RegI{}; }
+  FW_INLINE static RegI start(RegI) { return RegI{}; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     const __m256i flipped = _mm256_sign_epi8(splat_four(x), weights.signs);
     return pinned(sum + add_pairs(_mm256_maddubs_epi16(weights.magnitudes, flipped)));
   }
-  FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
+  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
 };
 
 #endif

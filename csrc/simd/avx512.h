@@ -74,11 +74,11 @@ struct RegDot {
   static constexpr int kMostQuads = 8;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
-  FW_INLINE static RegI start(int32_t bias) { return (RegI)_mm512_set1_epi32(bias); }
+  FW_INLINE static RegI start(RegI bias) { return bias; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     return (RegI)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, splat_four(x));
   }
-  FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
+  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
 };
 
 #else
@@ -100,12 +100,12 @@ struct RegDot {
   static constexpr int kMostQuads = 128 >> kBits;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
-  FW_INLINE static RegI start(int32_t) { return RegI{}; }
+  FW_INLINE static RegI start(RegI) { return RegI{}; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     const __m512i words = _mm512_maddubs_epi16((__m512i)weights, splat_four(x));
     return pinned((RegI)_mm512_add_epi16((__m512i)sum, words));
   }
-  FW_INLINE static RegI finish(RegI sum, int32_t bias) { return add_pairs((__m512i)sum) + bias; }
+  FW_INLINE static RegI finish(RegI sum, RegI bias) { return add_pairs((__m512i)sum) + bias; }
 };
 
 template <>
@@ -119,13 +119,13 @@ struct RegDot<8> {
     const __m512i centred = (__m512i)(codes ^ 0x80808080u);
     return {_mm512_abs_epi8(centred), _mm512_movepi8_mask(centred)};
   }
-  FW_INLINE static RegI start(int32_t) { return RegI{}; }
+  FW_INLINE static RegI start(RegI) { return RegI{}; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     const __m512i four = splat_four(x);
     const __m512i flipped = _mm512_mask_sub_epi8(four, weights.negative, __m512i{}, four);
     return pinned(sum + add_pairs(_mm512_maddubs_epi16(weights.magnitudes, flipped)));
   }
-  FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
+  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
 };
 
 #endif

@@ -27,6 +27,7 @@
 #else
 #define FW_UNROLL _Pragma("GCC unroll 16")
 #endif
+#define FW_ROLLED _Pragma("GCC unroll 1")
 #define FW_EACH_REG FW_UNROLL for (int i = 0; i < kRegs; ++i)
 
 #include FW_ISA_HEADER
@@ -268,7 +269,7 @@ struct Dot {
     FW_EACH_REG out.reg[i] = Reg::prepare(codes.reg[i]);
     return out;
   }
-  FW_INLINE static I32 start(int32_t bias) {
+  FW_INLINE static I32 start(RegI bias) {
     I32 out;
     FW_EACH_REG out.reg[i] = Reg::start(bias);
     return out;
@@ -277,7 +278,7 @@ struct Dot {
     FW_EACH_REG sum.reg[i] = Reg::add(sum.reg[i], weights.reg[i], four);
     return sum;
   }
-  FW_INLINE static I32 finish(I32 sum, int32_t bias) {
+  FW_INLINE static I32 finish(I32 sum, RegI bias) {
     FW_EACH_REG sum.reg[i] = Reg::finish(sum.reg[i], bias);
     return sum;
   }

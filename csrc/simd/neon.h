@@ -65,13 +65,13 @@ struct RegDot {
   static constexpr int kMostQuads = 8;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return kBits == 8 ? codes ^ 0x80808080u : codes; }
-  FW_INLINE static RegI start(int32_t bias) { return (RegI)vdupq_n_s32(kBits == 8 ? 0 : bias); }
+  FW_INLINE static RegI start(RegI bias) { return kBits == 8 ? RegI{} : bias; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     int32_t four;
     std::memcpy(&four, x, sizeof four);
     return (RegI)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)vdupq_n_s32(four));
   }
-  FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
+  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
 };
 
 }  // namespace firstword::FW_ISA

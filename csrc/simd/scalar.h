@@ -67,12 +67,12 @@ struct RegDot {
   static constexpr int kMostQuads = 8;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
-  FW_INLINE static RegI start(int32_t bias) { return bias; }
+  FW_INLINE static RegI start(RegI bias) { return bias; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     for (int i = 0; i < 4; ++i) sum += static_cast<int32_t>(weights >> 8 * i & 0xffu) * x[i];
     return sum;
   }
-  FW_INLINE static RegI finish(RegI sum, int32_t) { return sum; }
+  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
 };
 
 }  // namespace firstword::FW_ISA

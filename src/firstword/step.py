@@ -1,5 +1,6 @@
 """What the scheduler and a runner agree on: the cache groups, and the plan of one step."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -118,6 +119,35 @@ class StepPlan:
     token_types: Sequence[int] = ()
     # Each row's LoRA adapter, where 0 is the base model. If it is empty, all are 0.
     adapters: Sequence[int] = ()
+
+    def narrowed(self) -> tuple[list[int], "StepPlan"]:
+        """Gives the rows that need logits, and the plan of a step that has only those.
+
+        Each run of neighbouring rows becomes a sequence, with the tables of the one it is from.
+        """
+        rows = sorted(set(self.logit_rows))
+        if rows[0] < 0 or rows[-1] >= len(self.tokens):
+            raise ValueError("a logit row is out of range")
+        owners = [bisect_right(self.row_offsets, row) - 1 for row in rows]
+        starts = [
+            i
+            for i, row in enumerate(rows)
+            if i == 0 or row != rows[i - 1] + 1 or owners[i] != owners[i - 1]
+        ]
+
+        def kept(by_row: Sequence[int]) -> list[int]:
+            return [by_row[row] for row in rows] if by_row else []
+
+        return rows, StepPlan(
+            tokens=kept(self.tokens),
+            positions=kept(self.positions),
+            row_offsets=[*starts, len(rows)],
+            tables=[[tables[owners[start]] for start in starts] for tables in self.tables],
+            logit_rows=[bisect_right(rows, row) - 1 for row in self.logit_rows],
+            draws=self.draws,
+            token_types=kept(self.token_types),
+            adapters=kept(self.adapters),
+        )
 
     @classmethod
     def of_passages(cls, groups: Sequence[CacheGroup], passages: Sequence[Passage]) -> "StepPlan":

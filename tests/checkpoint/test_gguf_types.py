@@ -7,6 +7,7 @@ from unittest import mock
 import gguf
 import numpy as np
 import pytest
+from firstword.batch.requests import RowReader
 
 from firstword import LLM, FirstwordError, ModelError, SamplingParams
 from firstword.batch.runner import BatchRun
@@ -138,13 +139,13 @@ def test_answers_from_rounded_weights_are_not_mixed_with_exact_ones(mixture, tmp
         del KEPT["q3_k"]  # It is then rounded to q8, as the last release did.
         with LLM(path) as llm:
             rounded = llm._service.setup.fingerprint
-            settings = BatchRun(llm._service, output, SamplingParams(), None).results._settings
+            settings = BatchRun(llm._service, output, RowReader()).results._settings
     line = json.dumps({"id": 1, "text": "a", "resume": {"format": 1, "settings": settings}})
     output.write_text(line)
     with LLM(path) as llm:
         exact = llm._service.setup.fingerprint
         with pytest.raises(FirstwordError, match="a release that rounded this model's weights"):
-            BatchRun(llm._service, output, SamplingParams(), None)
+            BatchRun(llm._service, output, RowReader())
     assert output.read_text() == line
     assert replace(exact, layouts="") == rounded
     assert str(exact) != str(rounded) and exact.partial != rounded.partial

@@ -133,7 +133,7 @@ def test_only_needed_files_are_fetched_and_only_once(hub, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "word"),
     [
-        ({"model_type": "bert"}, "not supported"),
+        ({"model_type": "t5"}, "not supported"),
         ({"vocab_size": 1 << 24, "hidden_size": 1 << 20}, "memory"),
     ],
 )

@@ -155,7 +155,7 @@ def test_weights_that_are_not_a_whole_transformers_model_get_their_own_remedy(fo
     (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
     assert_refused(folder, "Consolidated weights")
     (folder / "config.json").rename(folder / "adapter_config.json")
-    assert_refused(folder, "only an adapter", "merge_and_unload")
+    assert_refused(folder, "is a LoRA adapter", "--lora")
 
 
 def test_shards_that_are_missing_or_outside(tmp_path):

@@ -126,7 +126,7 @@ def test_the_decoders_of_published_tokenizers_are_accepted(tiny_llama, tmp_path)
         assert spelled == (b"A" if decoder is gemma else b"<0x41>")
     edit_json(folder / "tokenizer.json", decoder={"type": "BPEDecoder", "suffix": "</w>"})
     with pytest.raises(ModelError, match="BPEDecoder"):
-        Pretrained(Folder(folder)).vocabulary()
+        LLM(folder)
 
 
 def test_a_template_that_is_only_in_chat_template_json(tiny_llama, tmp_path):

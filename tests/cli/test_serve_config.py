@@ -1,12 +1,14 @@
 """What `firstword serve` makes of its arguments and its config file."""
 
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from firstword import OptionError
 from firstword.cli import app
+from firstword.cli.serve_config import read_config
 from firstword.config import EngineOptions
 from firstword.server import launch
 
@@ -114,3 +116,9 @@ def test_an_adapter_goes_to_the_base_that_it_names(configure, tiny_llama, tiny_a
         configure("org/a", "org/b", flag)
     with pytest.raises(OptionError, match="NAME=PATH"):
         configure("org/a", "--lora=./adapter")
+
+
+def test_a_missing_path_does_not_become_a_hub_id(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("t.toml").write_text('[models]\nchat = "./tuned/chat"')
+    assert read_config(Path("t.toml")).models["chat"]["model"] == str(tmp_path / "tuned/chat")

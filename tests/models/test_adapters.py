@@ -3,6 +3,7 @@
 import logging
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -202,3 +203,27 @@ def test_damaged_adapters_and_wrong_options(tiny_llama, tiny_adapters, embedder_
         LLM(tiny_llama, lora=str(folder))
     with pytest.raises(OptionError, match="takes no adapter"):
         LLM(embedder_of("bert"), lora=tiny_adapters)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_a_trained_head_is_not_hidden_by_a_quantized_base(tiny_of, tmp_path, kind):
+    base = save_tiny("llama", tmp_path / "base", hidden_size=96)
+    kind = gguf.GGMLQuantizationType[kind]
+
+    def encode(name, values):
+        return (gguf.quantize(values, kind), kind) if name == "output.weight" else (values, None)
+
+    converted = convert(base, tmp_path / "base.gguf", encode)
+    adapter = save_adapter(base, tmp_path / "adapter", modules_to_save=["lm_head"], spread=0.1)
+    tensors = load_file(path := adapter / "adapter_model.safetensors")
+    tensors["base_model.model.lm_head.weight"] *= 1.05
+    save_file(tensors, path)
+    with pytest.raises(ModelError, match="replaced embeddings"):
+        LLM(converted, lora={"a": adapter})
+
+
+def test_unused_adapter_files_of_other_kinds_get_a_warning(tiny_llama, tmp_path, caplog):
+    folder = copy_of(tiny_llama, tmp_path)
+    (folder / "sql-lora-F16.gguf").touch()
+    LLM(folder).close()
+    assert "not applied" in caplog.text and "sql-lora-F16.gguf" in caplog.text

@@ -16,7 +16,7 @@ from firstword.service.offers import Offer
 from firstword.service.registry import Registry
 from support.checkpoints import SMOL
 from support.encoders import MINI
-from support.serving import serving_registry
+from support.serving import serving, serving_registry
 from support.waiting import wait_until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -200,3 +200,12 @@ def test_errors(server, call, status, words):
     with pytest.raises(ollama.ResponseError, match=words) as caught:
         call(server.ollama)
     assert caught.value.status_code == status and not caught.value.error.startswith("{")
+
+
+def test_ollamas_default_penalty_and_a_full_context_are_accepted(tiny_llama):
+    options = {"repeat_penalty": 1.1, "repeat_last_n": 64, "num_predict": 2}
+    body = {"prompt": "the", "context": list(range(5, 205)), "options": options, "stream": False}
+    with serving(tiny_llama, max_context=200) as small:
+        context = json.loads(small.fetch("/api/generate", body).text)["context"]
+        assert 204 in context and 50 not in context[:60] and len(context) < 150
+        assert small.fetch("/api/generate", body | {"truncate": False}).status == 400

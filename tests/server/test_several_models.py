@@ -200,3 +200,13 @@ def test_three_real_models_in_memory_for_two():
             with open(f"/proc/{server.process.pid}/status") as status:
                 assert int(re.search(r"VmHWM:\s+(\d+)", status.read())[1]) << 10 < limit
             assert "needs its memory" in server.log()
+
+
+def test_a_bad_adapter_costs_only_its_own_name(tiny_llama, tiny_adapters, tmp_path):
+    lora = {"bad": str(tmp_path), "good": tiny_adapters["all"]}
+    offers = [Offer("chat", str(tiny_llama), {"lora": lora}), Offer("other", str(tiny_llama))]
+    with serving_registry(Registry(offers)) as server:
+        for name in ("chat", "good"):
+            assert server.complete("the", name, **GREEDY).model == name
+        failed = server.fetch("/v1/completions", {"model": "bad", "prompt": "the"})
+        assert failed.status == 500 and "adapter_config.json" in failed.text

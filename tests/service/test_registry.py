@@ -167,3 +167,25 @@ def test_a_hundred_loads_leak_nothing(registry_of, tiny_llama, tiny_of, embedder
     assert after[0] <= threads and after[1] <= descriptors, threading.enumerate()
     assert after[2] - resident < 8 << 20
     assert len(resources.resources()._claims) == 2
+
+
+def test_a_shared_context_only_lowers_limits(tiny_llama):
+    def limit(asked):
+        offer = Offer("a", str(tiny_llama), {"max_context": asked}, shares_context=True)
+        return offer.options_to_load()["max_context"]
+
+    assert limit(64) == 64 < limit(10**7) == Offer("a", str(tiny_llama)).read_facts().max_context
+
+
+def test_a_drained_model_answers_again_once_another_has_made_room(registry_of, tiny_llama):
+    registry = registry_of(a=tiny_llama, b=tiny_llama, c=tiny_llama)
+    a, _, c = registry.entries
+    may_finish, open_offer = threading.Event(), registry._open
+    with using(registry, 0):
+        with using(registry, 1):
+            registry._open = lambda offer: (open_offer(offer), may_finish.wait(60))[0]
+            for_c = registry.acquire(c)
+            wait_until(lambda: a.is_draining)
+        assert answer(registry, 0) and not for_c.service.done()
+        may_finish.set()
+        for_c.service.result(60)

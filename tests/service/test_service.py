@@ -10,6 +10,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+from firstword.batch.requests import RowReader
 
 from firstword import AsyncLLM, EngineError, RequestError, SamplingParams
 from firstword.batch.rows import read_rows
@@ -91,7 +92,7 @@ def test_an_error_in_one_choice_aborts_the_others(smol, second_choice_fails):
 
 def test_in_a_batch_it_costs_only_that_row(smol, second_choice_fails, tmp_path):
     rows = [{"id": 1, "prompt": "Hi", "n": 3}, {"id": 2, "prompt": "Ho", "max_tokens": 2}]
-    batch = BatchRun(smol._service, tmp_path / "out", ENDLESS, None)
+    batch = BatchRun(smol._service, tmp_path / "out", RowReader(ENDLESS))
     with aborting(smol._service, 2):
         batch.run(list(read_rows("\n".join(map(json.dumps, rows)))), lambda: None)
     failed, answered = map(json.loads, (tmp_path / "out").read_text().splitlines())

@@ -90,6 +90,7 @@ def test_a_real_model_answers_alike_with_every_drafter(eager, temperature):
     [
         *(("llama", kv_cache) for kv_cache in ("f16", "q8", "turbo4", "turbo3", "q8/turbo4")),
         *((family, "f16") for family in ("gpt2", "mistral", "gemma4_text", "qwen3_moe")),
+        *((family, "f16") for family in ("qwen3_5_text", "granitemoehybrid", "lfm2")),
     ],
 )
 @pytest.mark.parametrize("pool", ["256tokens", "4096tokens"])
@@ -115,12 +116,12 @@ def test_the_same_bits_under_penalties_sharing_and_preemption(
         assert accepted(results) > 50
 
 
-def test_a_draft_model_with_the_targets_weights_is_always_right(eager, tiny_llama):
-    """So its KV and its noise follow the text exactly."""
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_draft_model_with_the_targets_weights_is_always_right(eager, tiny_of, family):
+    """So its caches and its noise follow the text exactly."""
     params = SamplingParams(seed=1, max_tokens=200, ignore_eos=True, frequency_penalty=0.5)
-    [result] = answers(
-        tiny_llama, [random_tokens(600)], params, draft=tiny_llama, draft_weights="q8"
-    )
+    tiny = tiny_of(family)
+    [result] = answers(tiny, [random_tokens(600)], params, draft=tiny, draft_weights="q8")
     assert result.timings.accepted_tokens == result.timings.drafted_tokens > 100
 
 
@@ -286,14 +287,20 @@ def test_another_tokenizer_is_refused_by_name():
         LLM(SMOL, draft=GPT2, draft_weights="q8")
 
 
-@pytest.mark.parametrize("draft", ["lookup", "llama", "qwen3_5_text"])
-def test_a_recurrent_model_says_so_and_goes_on_without_drafts(eager, tiny_of, draft, caplog):
-    caplog.set_level("INFO")
-    target = tiny_of("llama" if draft == "qwen3_5_text" else "qwen3_5_text")
-    draft = draft if draft == "lookup" else tiny_of(draft)
-    [result] = answers(target, [[5] * 40], SamplingParams(ignore_eos=True), draft=draft)
-    assert "Speculation is off" in caplog.text and "recurrent state" in caplog.text
-    assert len(result.token_ids) == 16 and result.timings.drafted_tokens == 0
+@pytest.mark.parametrize("period", [3, 10**9])
+def test_a_recurrent_answer_with_drafts_still_leaves_its_snapshots(tiny_of, period):
+    model, prompt = tiny_of("qwen3_5_text"), random_tokens(21)
+    params = SamplingParams(temperature=0, max_tokens=150, ignore_eos=True, logprobs=0)
+    [plain] = answers(model, [prompt], params, draft="off")
+    next_turn = [prompt + plain.token_ids + [7]]
+    with LLM(model) as llm:
+        engine_of(llm).drafter = Scripted([plain], period)
+        [first] = llm.generate([prompt], params)
+        engine_of(llm).drafter = None
+        [second] = llm.generate(next_turn, params)
+    assert visible([first]) == visible([plain]) and accepted([first]) > 30
+    assert second.cached_tokens >= len(next_turn[0]) - 34
+    assert visible([second]) == visible(answers(model, next_turn, params, draft="off"))
 
 
 def test_usage_is_unchanged_and_acceptance_is_reported(eager):

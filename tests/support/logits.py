@@ -122,7 +122,7 @@ def drawn_logits():
     their logits instead of tokens, and those are sampled here.
     """
     seen, logits_of, rows, isa = defaultdict(list), {}, defaultdict(list), choose_isa()
-    run, run_slice, advance = CpuRunner.run, CpuRunner._run_slice, Generate.advance
+    run, go_through, advance = CpuRunner.run, CpuRunner._go_through, Generate.advance
 
     def remember(plan, samples, logits):
         for draw, sample, row in zip(plan.draws, samples, logits, strict=True):
@@ -130,9 +130,9 @@ def drawn_logits():
                 logits_of[id(sample)] = sample, row  # holding the sample keeps its id unique
         return samples
 
-    def copying_slice(self, plan, first):
-        run_slice(self, plan, first)
-        rows[self] += [row.tobytes() for row in self._output_rows[: len(plan.draws[first:])]]
+    def copying_slice(self, pauses, plan, head_rows):
+        go_through(self, pauses, plan, head_rows)
+        rows[self] += [row.tobytes() for row in self._output_rows[:head_rows]]
 
     def local_run(self, plan):
         return remember(plan, run(self, plan), rows.pop(self, []))
@@ -158,7 +158,7 @@ def drawn_logits():
         return reason
 
     with (
-        mock.patch.object(CpuRunner, "_run_slice", copying_slice),
+        mock.patch.object(CpuRunner, "_go_through", copying_slice),
         mock.patch.object(CpuRunner, "run", local_run),
         mock.patch.object(RemoteRunner, "start", remote_start),
         mock.patch.object(Generate, "advance", recording_advance),

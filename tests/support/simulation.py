@@ -5,6 +5,7 @@ from collections import Counter, deque
 
 import pytest
 
+from firstword.scheduling.batch import Batch
 from firstword.scheduling.scheduler import Scheduler
 from firstword.scheduling.sequence import Sequence
 from firstword.step import CacheGroup, Draw, window_blocks_held
@@ -66,6 +67,7 @@ class Simulation:
         self.flights, self.stages, self.grant = deque(), stages, grant
         self.memories = [{} for _ in groups]
         self.limits, self.computed, self.slowness = {}, 0, 1
+        self.drafting = None  # with a random generator here, it drafts, and some tokens are wrong
 
     def add(self, tokens, new=1, **options):
         sequence = Sequence(list(tokens), **options)
@@ -98,6 +100,8 @@ class Simulation:
         """Ranks run steps in order, so a step's writes may as well happen now."""
         for chunk in batch.chunks:
             chunk.draws = [Draw()] if chunk.reaches_end else []
+        if self.drafting:
+            batch = self.with_drafts(batch)
         plan, size = batch.plan(self.scheduler.caches), batch.size
         assert 0 < len(plan.tokens) == size.rows <= self.scheduler.step_rows
         assert len(plan.logit_rows) == len(plan.draws) == size.logit_rows
@@ -115,10 +119,25 @@ class Simulation:
             assert not any(earlier.reaches_end for earlier in chunk.sequence.in_flight[:-1])
         self.flights.append((size, batch.chunks))
 
+    def with_drafts(self, batch):
+        scheduler, rows = self.scheduler, batch.size.rows
+        for chunk in (c for c in batch.chunks if c.reaches_end and c.sequence.is_decoding):
+            sequence, text = chunk.sequence, list(chunk.sequence.tokens)
+            most = min(scheduler.step_rows - rows, self.limits[sequence] - len(text) - 1, 20)
+            wanted = self.drafting.randint(0, min(most, scheduler.most_draft_tokens(sequence)))
+            for _ in range(wanted and scheduler.make_room(sequence, wanted)):
+                text.append(sum(text) % 3 if self.drafting.random() < 0.85 else 3)
+            chunk.draft_tokens = text[chunk.end :]
+            chunk.draws *= 1 + len(chunk.draft_tokens)
+            rows += len(chunk.draft_tokens)
+        return Batch.of(batch.chunks)
+
     def write_kv(self, pool, memory, chunk, table):
-        for position in range(chunk.start, chunk.end):
+        for position in range(chunk.start, chunk.end + len(chunk.draft_tokens)):
             assert pool.references[table[position // 16]] == 1
-            memory[table[position // 16], position % 16] = self.seen(chunk.sequence, position)
+            memory[table[position // 16], position % 16] = self.seen(
+                chunk.sequence, position, chunk.draft_tokens
+            )
 
     def read_kv(self, group, memory, chunk, table):
         positions = range(chunk.end - 1, -1, -7)
@@ -134,11 +153,12 @@ class Simulation:
         assert pool.references[target] == 1
         with pytest.raises(KeyError):  # a snapshot is never written to
             pool.hash_of(target)
-        memory[target] = self.seen(chunk.sequence, chunk.end - 1)
+        last = chunk.end + len(chunk.draft_tokens) - 1
+        memory[target] = self.seen(chunk.sequence, last, chunk.draft_tokens)
 
     @staticmethod
-    def seen(sequence, position):
-        return sequence.salt, tuple(sequence.tokens[: position + 1])
+    def seen(sequence, position, draft_tokens=()):
+        return sequence.salt, (*sequence.tokens[: position + 1], *draft_tokens)[: position + 1]
 
     def record(self, chunk):
         sequence, reached_end = chunk.sequence, chunk.reaches_end
@@ -154,7 +174,12 @@ class Simulation:
             for position, (seen, top) in enumerate(sequence.prompt_logprobs[1:], 1):
                 assert seen == self.seen(sequence, position) and top >= sequence.prompt_top
         if reached_end:
-            sequence.tokens.append(sum(sequence.tokens) % 3)
+            for drafted in (*chunk.draft_tokens, None):
+                sequence.tokens.append(sum(sequence.tokens) % 3)
+                if sequence.tokens[-1] != drafted:
+                    break
+            if chunk.draft_tokens:
+                self.scheduler.settle_drafts(chunk)
             if len(sequence.tokens) == self.limits[sequence]:
                 self.remove(sequence)
 

@@ -4,13 +4,18 @@ import csv
 import re
 import sys
 from collections.abc import Iterator
-from itertools import chain
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple, TextIO
 
 from firstword.errors import RequestError
 
 SUFFIXES = (".csv", ".tsv")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_SAMPLE_ROWS = 20  # the delimiter is chosen on these
+_NO_DELIMITER = "\0"  # for a table of one column
+
+_Rows = Iterator[tuple[int, list[str]]]  # each with the line where it starts
 
 
 class TableRow(NamedTuple):
@@ -20,40 +25,65 @@ class TableRow(NamedTuple):
 
 
 def read_table(lines: TextIO, name: str) -> tuple[list[str], Iterator[TableRow]]:
-    """Gives the names of the columns, and the rows that are not blank."""
-    rows = _tsv_rows(lines) if name.lower().endswith(".tsv") else _csv_rows(lines, name)
-    rows = (row for row in rows if row[1] and (len(row[1]) == 1 or any(map(str.strip, row[1]))))
+    """Gives the names of the columns, and the rows that are not blank. It rewinds `lines`."""
+    csv.field_size_limit(sys.maxsize)
+    rows = _tsv_rows(lines, name) if name.lower().endswith(".tsv") else _csv_rows(lines, name)
     columns = [column.strip() for column in next(rows, (0, []))[1]]
     while columns and not columns[-1]:  # spreadsheets pad with columns that were once in use
         columns.pop()
 
     def checked(line: int, cells: list[str]) -> TableRow:
-        fits = len(cells) >= len(columns) and not any(cells[len(columns) :])
         problem = f"it has {len(cells)} cells, and the first line {len(columns)}"
-        return TableRow(line, cells, None if fits else problem)
+        padded = cells + [""] * (len(columns) - len(cells))  # Excel may leave out empty last cells
+        return TableRow(line, padded, problem if any(cells[len(columns) :]) else None)
 
     return columns, (checked(*row) for row in rows)
 
 
-def _csv_rows(lines: TextIO, name: str) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(sys.maxsize)
-    first = lines.readline()
-    # Spreadsheets save with semicolons in much of the world, and Excel may say so on a line.
-    delimiter, skipped = max(",;\t", key=first.count), int(first.startswith("sep="))
-    source = lines if skipped or not first else chain([first], lines)
-    rows, line = csv.reader(source, delimiter=delimiter, strict=True), 1 + skipped
+def _parsed(lines: TextIO, name: str, delimiter: str) -> _Rows:
+    lines.seek(0)
+    if not (skipped := lines.readline().startswith("sep=")):  # Excel may write this line
+        lines.seek(0)
+    rows, line = csv.reader(lines, delimiter=delimiter, strict=True), 1 + skipped
     try:
         for row in rows:
-            yield line, row
+            if any(map(str.strip, row)):
+                yield line, row
             line = rows.line_num + 1 + skipped
     except csv.Error as cause:
         raise RequestError(f"Line {line} of {name} is not a valid row: {cause}.") from None
 
 
-def _tsv_rows(lines: TextIO) -> Iterator[tuple[int, list[str]]]:
+def _csv_rows(lines: TextIO, name: str) -> _Rows:
+    """Spreadsheets save with semicolons in much of the world, and then quote no comma."""
+
+    def fit(delimiter: str) -> tuple[int, int]:
+        counts = []
+        with suppress(RequestError):
+            for _, row in islice(_parsed(lines, name, delimiter), _SAMPLE_ROWS):
+                counts.append(len(row))
+        return (counts.count(counts[0]), counts[0]) if counts and counts[0] > 1 else (0, 0)
+
+    best = max(",;\t", key=fit)
+    return _parsed(lines, name, best if any(fit(best)) else _NO_DELIMITER)
+
+
+def _tsv_rows(lines: TextIO, name: str) -> _Rows:
     """Spreadsheets quote cells, but corpora do not, and a stray quote must not swallow rows."""
+    widths = {len(cells) for _, cells in _split_lines(lines)}
+    if len(widths) > 1 or widths == {1}:
+        with suppress(RequestError):
+            if len({len(cells) for _, cells in _parsed(lines, name, "\t")}) == 1:
+                return _parsed(lines, name, "\t")
+    return _split_lines(lines)
+
+
+def _split_lines(lines: TextIO) -> _Rows:
+    lines.seek(0)
     for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        cells = line.removesuffix("\n").lstrip("\ufeff").split("\t")
-        yield number, [x[1:-1].replace('""', '"') if _QUOTED.fullmatch(x) else x for x in cells]
+        if line.strip():
+            yield number, list(map(_unquoted, line.removesuffix("\n").lstrip("\ufeff").split("\t")))
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell

@@ -24,6 +24,7 @@ class Changes:
     downs: dict[str, StoredTensor] = field(default_factory=dict)  # [rank, input]
     scales: dict[str, float] = field(default_factory=dict)
     copies: dict[str, StoredTensor] = field(default_factory=dict)  # whole weights that came along
+    trains_copies: bool = False  # its settings say that some of those were trained
 
 
 class Adapter(ABC):
@@ -57,6 +58,7 @@ class IsAdapterError(ModelError):
     def __init__(self, adapter: Adapter) -> None:
         super().__init__(
             f"{adapter.name} is a LoRA adapter, not a model. Give its base model"
-            f"{f' ({adapter.base})' if adapter.base else ''}, with --lora NAME={adapter.name}."
+            f"{f' ({adapter.base})' if adapter.base else ''}. `run` and `serve` then apply it "
+            f"with --lora NAME={adapter.name}."
         )
         self.adapter = adapter

@@ -43,6 +43,7 @@ class PeftAdapter(Adapter):
         remedy = "Pickled .bin weights are not read: save the adapter as safetensors."
         path = self.source.get("adapter_model.safetensors", remedy)
         stored, found = by_name(safetensors.read_header(path)), Changes()
+        found.trains_copies = bool(self._config.get("modules_to_save"))
         for name, tensor in stored.items():
             own = name.removeprefix("base_model.model.")
             if own.endswith(".lora_B.weight"):

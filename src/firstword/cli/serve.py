@@ -94,6 +94,7 @@ def serve(
         raise OptionError("--api-key is empty or has spaces around it.")
     if (request_bytes := parse_bytes(request_memory) or 0) < _LEAST_REQUEST_BYTES:
         raise OptionError("--request-memory must be a size of at least 1MiB, such as 512MiB.")
+    format_logs(log_format)
     options["lora"] = flags.read_adapters(options["lora"])
     registry = _make_registry(models or [], context.meta.get(_CONFIG, Config()), options)
 
@@ -105,7 +106,6 @@ def serve(
     )
     # The engine takes the GIL back after each native call, and by default would wait 5 ms for it.
     sys.setswitchinterval(0.001)
-    format_logs(log_format)
     Server(settings, registry).serve_until_stopped()
     if registry.is_loading:
         os._exit(0)  # a normal exit would wait for the download or the packing

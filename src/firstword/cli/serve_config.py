@@ -113,7 +113,7 @@ class _Reader:
 
         beside = os.path.join(self._path.parent, os.path.expanduser(model))
         is_path = is_local(beside) or not is_hub_id(split_quant(model)[0])
-        return os.path.normpath(beside) if is_path else model
+        return os.path.abspath(beside) if is_path else model
 
     def _refuse(self, key: str, problem: str) -> NoReturn:
         raise OptionError(f"{self._path}: {key} {problem}.")
@@ -140,15 +140,16 @@ def make_offers(
     from firstword.checkpoint.locate import is_local
     from firstword.service.offers import Offer
 
-    offers = []
+    offers, are_several = [], len(arguments) + len(config.models) > 1
     for argument in arguments:
         name, _, model = argument.partition("=")
         if not model or is_local(argument) or not _NAME.fullmatch(name):
             name = model = argument
-        offers.append(Offer(name, model, shared))
+        offers.append(Offer(name, model, shared, are_several))
     for name, table in config.models.items():
         own = {key: value for key, value in table.items() if key != "model"}
-        offers.append(Offer(name, table["model"], {**shared, **own}))
+        shares_context = are_several and "max_context" not in own
+        offers.append(Offer(name, table["model"], {**shared, **own}, shares_context))
     return offers
 
 

@@ -135,6 +135,7 @@ class Device(ABC):
 
     memory_kind: str  # devices of one kind share one memory budget
     limits: DeviceLimits
+    narrows_steps = False  # after the last write to a cache, it computes only the logit rows
 
     def with_step_rows(self, rows: int) -> Self:
         """Gives this device with room for larger steps, since an encoder needs a text in one."""

@@ -15,23 +15,25 @@ def propose_drafts(
 ) -> dict[Job, list[int]]:
     size, cost = batch.size, scheduler.cost
     # A step that prefills is bound by compute and has used up its time.
-    decodes = size.rows == len(batch.chunks) and all(chunk.reaches_end for chunk in batch.chunks)
+    decodes = all(chunk.reaches_end and chunk.sequence.is_decoding for chunk in batch.chunks)
     if not decodes or not cost.most_rows_seen:
         return {}
     seconds = cost.predict_s(size)
-    one_more = size.plus(size.context // size.rows, 1, 1)._replace(context=size.context)
+    one_more = size.plus(size.context // len(batch.chunks), 1, 1)._replace(context=size.context)
     budget = DraftBudget(
-        tokens=size.rows,
+        tokens=len(batch.chunks),
         seconds=seconds,
         row_s=cost.predict_s(one_more) - seconds,
         rows_left=scheduler.step_rows - size.rows,
         limit_s=scheduler.tpot_target_s or math.inf,
+        redoes=not scheduler.memory.can_rewind,
     )
     drafts = {}
     for job in jobs:
         if isinstance(job.task, Generate):
             room = job.task.max_length - len(job.sequence.tokens) - 1
-            drafts[job] = Draft(job.sequence, job.task.sampler, min(MAX_DRAFT_TOKENS, room))
+            room = min(room, MAX_DRAFT_TOKENS, scheduler.most_draft_tokens(job.sequence))
+            drafts[job] = Draft(job.sequence, job.task.sampler, room)
     drafter.propose([draft for draft in drafts.values() if not _take_forced(draft, budget)], budget)
     return {job: draft.tokens for job, draft in drafts.items() if draft.tokens}
 

@@ -197,7 +197,7 @@ class Engine:
         self.counters.generated_tokens += len(job.sequence.tokens) - chunk.end
         self.counters.accepted_tokens += job.accepted_tokens - accepted_before
         if chunk.draft_tokens:
-            self.scheduler.settle_drafts(job.sequence)
+            self.scheduler.settle_drafts(chunk)
         if reason:
             self._remove(job)
             job.listener.finish(job, reason)

@@ -41,6 +41,11 @@ class Graph:
     def calls_of(self, kind: type[AnyOp]) -> Iterator[tuple[AnyOp, Call]]:
         return ((call.op, call) for call in self.calls if isinstance(call.op, kind))
 
+    def live_before(self, index: int) -> list[Value]:
+        """The outputs of the calls before this index that a call from there on reads."""
+        needed = {value for call in self.calls[index:] for value in call.inputs}
+        return [call.output for call in self.calls[:index] if call.output in needed]
+
     @cached_property
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(weight for call in self.calls for weight in call.op.weights))

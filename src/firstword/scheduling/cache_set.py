@@ -15,6 +15,7 @@ _MOST_LOGPROB_BLOCKS = 1 << 16
 class CacheSet:
     def __init__(self, groups: list[CacheGroup], step_rows: int, grant: GroupGrant | None) -> None:
         self.managers = make_managers(groups, step_rows, grant)
+        self.can_rewind = all(cache.can_rewind for cache in self.managers)
         most_blocks = max((group.num_blocks for group in groups), default=0)
         self.prompt_logprobs = PromptLogprobCache(min(most_blocks, _MOST_LOGPROB_BLOCKS))
 
@@ -69,6 +70,7 @@ class CacheSet:
     def advance(self, sequence: Sequence, end: int) -> None:
         """Counts the tokens before `end` as computed, and publishes the blocks that this fills."""
         start, sequence.num_computed_tokens = sequence.num_computed_tokens, end
+        sequence.num_redone_tokens = 0
         for cache in self.managers:
             cache.advance(sequence, start)
         self.prompt_logprobs.store(sequence, start, end)
@@ -77,3 +79,4 @@ class CacheSet:
         for cache in self.managers:
             cache.release(sequence)
         sequence.in_flight, sequence.num_computed_tokens = [], 0
+        sequence.num_redone_tokens = 0

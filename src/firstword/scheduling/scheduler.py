@@ -93,7 +93,8 @@ class Scheduler:
         self._grow_running()
         if self.waiting:
             self._make_way()
-        prefilling = [sequence for sequence in self.running if sequence.num_pending_tokens > 1]
+        self._bound_redone_rows()
+        prefilling = [s for s in self.running if s.num_pending_tokens and not s.is_decoding]
         decoding = self._choose_decoding(prefilling)
         batch = Batch.of([Chunk(s, s.num_computed_tokens, len(s.tokens)) for s in decoding])
         if prefilling or self.waiting:
@@ -103,19 +104,37 @@ class Scheduler:
         return batch
 
     def record(self, chunk: Chunk, prompt_logprobs: Iterable[Logprob] = ()) -> None:
-        """Notes that a step has computed the chunk, but not yet its draft tokens."""
+        """Notes that a step has computed the chunk. With draft tokens, it must still be settled."""
         chunk.sequence.in_flight.remove(chunk)
         chunk.sequence.prompt_logprobs += prompt_logprobs
-        self.memory.advance(chunk.sequence, chunk.end)
+        if not chunk.draft_tokens:
+            self.memory.advance(chunk.sequence, chunk.end)
+
+    def most_draft_tokens(self, sequence: Sequence) -> int:
+        """A recurrent state bounds them. It must first catch up, or its steps could keep growing.
+
+        And they stop at a block's edge, since only there can the answer leave a snapshot.
+        """
+        if self.memory.can_rewind:
+            return self.step_rows
+        is_ready = not sequence.num_redone_tokens and len(sequence.in_flight) == 1
+        return -len(sequence.tokens) % BLOCK_TOKENS if is_ready else 0
 
     def make_room(self, sequence: Sequence, draft_tokens: int) -> int:
         """Returns for how many draft tokens there are blocks. Nobody is preempted for them."""
-        length = len(sequence.tokens)
-        return self.memory.grow(sequence, length + draft_tokens) - length
+        tokens = len(sequence.tokens) + draft_tokens
+        for cache in self.caches:
+            tokens = cache.grow_for_drafts(sequence, tokens)
+        return tokens - len(sequence.tokens)
 
-    def settle_drafts(self, sequence: Sequence) -> None:
-        """Publishes the KV of the accepted draft tokens, once they have joined the sequence."""
-        self.memory.advance(sequence, max(sequence.num_computed_tokens, len(sequence.tokens) - 1))
+    def settle_drafts(self, chunk: Chunk) -> None:
+        """Keeps what the caches can of a chunk, once its accepted tokens are in the sequence."""
+        sequence = chunk.sequence
+        end = len(sequence.tokens) - 1
+        if self.memory.can_rewind or end == chunk.end + len(chunk.draft_tokens):
+            self.memory.advance(sequence, end)
+        else:
+            sequence.num_redone_tokens = end - sequence.num_computed_tokens
         for cache in self.caches:
             cache.trim(sequence)
 
@@ -190,9 +209,19 @@ class Scheduler:
 
     # Rows: who is in the next step.
 
+    def _bound_redone_rows(self) -> None:
+        """A sequence that a step has no room to catch up with is treated as a prompt."""
+        if self.memory.can_rewind:
+            return
+        spare_rows = self.step_rows - len(self.running)
+        for sequence in self.running:
+            if sequence.num_redone_tokens > spare_rows:
+                sequence.num_redone_tokens = 0
+            spare_rows -= sequence.num_redone_tokens
+
     def _choose_decoding(self, prefilling: list[Sequence]) -> list[Sequence]:
         """Where rows are short, each request's first sequences come before anybody's later ones."""
-        ready = [s for s in self.running if s.num_pending_tokens == 1 and not s.in_flight]
+        ready = [s for s in self.running if s.is_decoding and not s.in_flight]
         # A pipeline needs as many steps as it has stages, to keep them all busy.
         most = min(self.step_rows, -(-len(self.running) // self._pipeline_stages))
         yielding = int(self.step_rows * (1 - _PREFILL_SHARE))
@@ -327,7 +356,7 @@ class Scheduler:
         least_rows = decoding.rows + _LEAST_PREFILL_ROWS
         if not decoding.rows:  # in a pipeline, those that decode in other steps wait for this one
             for sequence in self.running:
-                if sequence.num_pending_tokens == 1:
+                if sequence.is_decoding:
                     decoding = decoding.plus(sequence.num_computed_tokens, 1, 1)
         if not decoding.rows:
             return None

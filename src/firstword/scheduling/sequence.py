@@ -24,6 +24,8 @@ class Sequence:
     arrival: int = 0
     is_running: bool = False  # it holds blocks; otherwise it waits, or has been removed
     num_computed_tokens: int = 0
+    # Its last step could not keep these accepted tokens, so its next computes them again.
+    num_redone_tokens: int = 0
     num_cached_tokens: int | None = None  # as found at its first admission
     # The blocks that it last seemed able to skip, and the hash whose arrival would add to them.
     expected_hit: tuple[int, bytes | None] | None = None
@@ -48,6 +50,10 @@ class Sequence:
     @property
     def num_pending_tokens(self) -> int:
         return len(self.tokens) - self.num_computed_tokens
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_pending_tokens == 1 + self.num_redone_tokens
 
     @property
     def num_started_tokens(self) -> int:

@@ -4,7 +4,7 @@ import asyncio
 
 from fastapi import Request
 
-from firstword.errors import FirstwordError
+from firstword.errors import EngineError, FirstwordError
 from firstword.server.delivery import while_connected
 from firstword.server.state import state_of, visit_of
 from firstword.service.choosing import Choice, Served, choose
@@ -27,6 +27,8 @@ async def model_of(request: Request, task: Task | None = None) -> Served:
     state, visit = state_of(request), visit_of(request)
     if visit.served is None:
         name, entry, adapter = choice_of(request, task)
+        if adapter in entry.adapter_problems:
+            raise EngineError(f"{name} failed to load. {entry.adapter_problems[adapter]}")
         visit.lease = lease = state.registry.acquire(entry, state.options.max_queue)
         if not lease.service.done():
             await while_connected(request.receive, asyncio.wrap_future(lease.service))

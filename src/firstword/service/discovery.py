@@ -1,6 +1,7 @@
 """Finds the models that are on this machine and can run, without asking the hub."""
 
 import logging
+import os
 from collections.abc import Mapping
 
 from firstword.checkpoint.store import Store
@@ -21,18 +22,28 @@ class Discovery:
 
     def facts(self) -> dict[str, ModelFacts | None]:
         """Gives each stored model by name, with None if it is unfinished or not supported."""
-        keys = [(name, Stored(name).download_bytes) for name in stored_names(self._store.entries())]
+        keys = [(name, _size_of(name)) for name in stored_names(self._store.entries())]
+        if set(keys) != self._known.keys():  # an adapter's base may have arrived
+            self._known = {key: facts for key, facts in self._known.items() if facts}
         self._known = {
             key: self._known[key] if key in self._known else self._read(key[0]) for key in keys
         }
         return {name: facts for (name, _), facts in self._known.items()}
 
     def offers(self) -> list[Offer]:
-        return [Offer(name, name, self._options) for name, facts in self.facts().items() if facts]
+        return [self._offer(name) for name, facts in self.facts().items() if facts]
+
+    def _offer(self, name: str) -> Offer:
+        return Offer(name, name, self._options, shares_context=True)
 
     def _read(self, name: str) -> ModelFacts | None:
         try:
-            return Offer(name, name, self._options).read_facts()
+            return self._offer(name).read_facts()
         except Exception as error:  # other programs keep files of any kind in the same cache
             log.debug("%s cannot run: %s", name, error)
             return None
+
+
+def _size_of(name: str) -> int:
+    """For the user's own files, it only tells whether they are still there."""
+    return Stored(name).download_bytes + os.path.exists(name)

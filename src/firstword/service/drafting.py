@@ -1,6 +1,5 @@
 """Opens a model together with whatever drafts for it."""
 
-import logging
 from dataclasses import replace
 from functools import partial
 
@@ -10,15 +9,9 @@ from firstword.service.model import OpenModel, Rewrite, open_model
 from firstword.speculation.draft_model import ModelDrafter
 from firstword.speculation.drafter import Drafter
 from firstword.speculation.lookup import LookupDrafter
-from firstword.worker.model_files import is_recurrent
 from firstword.worker.resources import resources
 
-log = logging.getLogger("firstword")
-
 _DRAFT_POOL_SHARE = 8  # a draft model gets one part in this many of the memory or --kv-memory
-_NO_DRAFTS = (
-    "Speculation is off: %s has recurrent state, which cannot take back a wrong draft token."
-)
 
 
 def open_with_drafters(
@@ -39,18 +32,10 @@ def open_with_drafters(
         checkpoint=checkpoint,
         default_adapter=default_adapter,
     )
-    if options.draft in ("off", "lookup"):
-        model = open_target()
-        if options.draft == "off":
-            return model, []
-        if any(group.kind == "state" for group in model.setup.groups):
-            log.info(_NO_DRAFTS, name)
-            return model, []
-        return model, [LookupDrafter() for _ in range(options.replicas)]
-    for each, settings in ((name, options), (options.draft, replace(options, revision="main"))):
-        if is_recurrent(each, settings, refresh):
-            log.warning(_NO_DRAFTS, each)
-            return open_target(), []
+    if options.draft == "off":
+        return open_target(), []
+    if options.draft == "lookup":
+        return open_target(), [LookupDrafter() for _ in range(options.replicas)]
 
     pool = options.kv_memory or KVMemory(resources().device(options).free_bytes(), in_tokens=False)
     if not pool.in_tokens:

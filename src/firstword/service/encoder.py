@@ -29,6 +29,7 @@ from firstword.step import Passage
 from firstword.text.passages import PassageBuilder, as_texts
 from firstword.text.prompts import PromptBuilder
 from firstword.text.template import ChatTemplate
+from firstword.worker.adapters import warn_of_unused_adapters
 from firstword.worker.encoding import build_encoder_runners
 from firstword.worker.model_files import read_encoder
 
@@ -47,6 +48,7 @@ class EncoderService(BaseService):
             raise OptionError(f"{name} embeds or reranks, and takes no adapter. {MERGE}")
         began, options = time.perf_counter(), replace(options, kv_cache="f16")
         files = read_encoder(checkpoint, options)
+        warn_of_unused_adapters(checkpoint)
         encoder, self._pipeline, template = files.encoder, files.pipeline, None
         if files.pipeline.chat_format and files.chat_template is not None:
             template = ChatTemplate(files.chat_template, name)

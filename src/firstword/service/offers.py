@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -10,14 +10,14 @@ from typing import Literal
 from firstword.checkpoint.hub import without_downloads
 from firstword.checkpoint.tensors import in_files
 from firstword.config import EngineOptions
-from firstword.errors import RequestError
+from firstword.errors import FirstwordError, ModelError, RequestError
 from firstword.graph.tracer import trace
 from firstword.models import build_encoder, build_model, text_settings
 from firstword.service.opening import locate_with_base
 from firstword.text.infill import Infiller
 from firstword.text.tokenizer import Tokenizer
 from firstword.worker.adapters import Adapters
-from firstword.worker.model_files import is_encoder, read_encoder, read_model
+from firstword.worker.model_files import ModelFiles, is_encoder, read_encoder, read_model
 
 Task = Literal["generate", "embed", "rerank"]
 
@@ -47,6 +47,7 @@ class Offer:
     name: str  # what requests call it
     model: str  # a MODEL argument
     options: Mapping[str, object] = field(default_factory=dict)
+    shares_context: bool = False  # max_context is meant for several models, so it may be too long
 
     @property
     def adapters(self) -> list[str]:
@@ -61,9 +62,33 @@ class Offer:
         own = EngineOptions.resolve(self.options).lora or {}
         return replace(self, options={**self.options, "lora": {**own, name: place}})
 
-    def download(self) -> None:
-        """Fetches every file that loading will read, so that no request has to."""
-        _download(self.model, EngineOptions.resolve(self.options))
+    def without_adapters(self, names: Collection[str]) -> "Offer":
+        own = EngineOptions.resolve(self.options).lora or {}
+        kept = {name: place for name, place in own.items() if name not in names}
+        return replace(self, options={**self.options, "lora": kept})
+
+    def options_to_load(self) -> Mapping[str, object]:
+        if self.shares_context and EngineOptions.resolve(self.options).max_context:
+            return {**self.options, "max_context": self.read_facts().max_context}
+        return self.options
+
+    def download(self) -> dict[str, FirstwordError]:
+        """Fetches every file that loading will read, so that no request has to.
+
+        It returns the error of each adapter that cannot be applied.
+        """
+        options = EngineOptions.resolve(self.options)
+        files, errors = _download(self.model, replace(options, lora=None)), {}
+        for name, place in (options.lora or {}).items():
+            try:
+                if not files:
+                    raise ModelError(f"{self.name} embeds or reranks, and takes no adapter.")
+                adapters = Adapters(files, replace(options, lora={name: place}))
+                adapters.chat_templates()
+                adapters.added_to(trace(files.decoder.forward))
+            except FirstwordError as error:
+                errors[name] = error
+        return errors
 
     def read_facts(self) -> ModelFacts:
         """Raises if the model is not supported, or if its weights are not all on this machine."""
@@ -78,6 +103,8 @@ class Offer:
         graph, statuses = trace(built.forward), list(map(os.stat, files))
         tasks: tuple[Task, ...] = (pipeline.task,) if pipeline else ()
         usual_limit = pipeline.max_tokens if pipeline and encodes else None
+        own_limit = min(built.max_context, usual_limit or 1 << 30)
+        asked = options.max_context or own_limit
         return ModelFacts(
             tasks=tasks if encodes else (*tasks, "generate"),
             is_adapter=adapter is not None,
@@ -87,7 +114,7 @@ class Offer:
             parameters=graph.parameters,
             width=graph.output.width if encodes and graph.output else graph.matrices[0].columns,
             layers=graph.num_layers,
-            max_context=options.max_context or min(built.max_context, usual_limit or 1 << 30),
+            max_context=min(asked, own_limit) if self.shares_context else asked,
             files=tuple(files),
             nbytes=sum(status.st_size for status in statuses),
             modified_at=max(status.st_mtime for status in statuses),
@@ -105,12 +132,16 @@ class Offer:
         return vocabulary.chat_template, True
 
 
-def _download(model: str, options: EngineOptions) -> None:
+def _download(model: str, options: EngineOptions) -> ModelFiles | None:
+    """Returns the files of a language model, and None for an encoder."""
     model, checkpoint, options, _ = locate_with_base(model, options)
+    files = None
     if is_encoder(checkpoint):
         read_encoder(checkpoint, options)
     else:
-        Adapters(read_model(model, options, checkpoint=checkpoint), options).chat_templates()
+        files = read_model(model, options, checkpoint=checkpoint)
+        Adapters(files, options).chat_templates()
         if options.draft not in ("off", "lookup"):
             _download(options.draft, replace(options, draft="off", lora=None, revision="main"))
     checkpoint.tensors(encodes=checkpoint.pipeline() is not None)
+    return files

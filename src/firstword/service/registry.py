@@ -40,6 +40,7 @@ class Entry:
     loads: int = 0
     task: Task | None = None  # what it was made for, once its files have been read
     problem: str | None = None  # why it last failed to download or load
+    adapter_problems: dict[str, str] = field(default_factory=dict)  # it loads without these
 
     @cached_property
     def facts(self) -> ModelFacts:
@@ -67,7 +68,7 @@ class Lease:
 
 
 def _open(offer: Offer) -> BaseService:
-    return open_service(offer.model, offer.options)
+    return open_service(offer.model, offer.options_to_load())
 
 
 class Registry:
@@ -178,7 +179,9 @@ class Registry:
 
     def _download(self, entry: Entry) -> None:
         try:
-            entry.offer.download()
+            for name, cause in entry.offer.download().items():
+                log.error("%s cannot be served. %s", name, cause)
+                entry.adapter_problems[name] = str(cause)
             entry.task = entry.facts.tasks[0]
         except Exception as error:
             entry.problem = _reason(entry, error)
@@ -221,7 +224,9 @@ class Registry:
         if entry.waiting and not entry.service:
             try:
                 with without_downloads(), replacing_others(partial(self._make_room, entry)):
-                    self._install(entry, self._open(entry.offer))
+                    self._install(
+                        entry, self._open(entry.offer.without_adapters(entry.adapter_problems))
+                    )
             except _NobodyWaits:
                 pass
             except Exception as error:
@@ -230,11 +235,14 @@ class Registry:
         with self._changed:
             if failure:
                 self._fail_waiting(entry, failure)
-            for each in self.entries:
-                each.is_draining = False
-                while each.service and each.waiting:
-                    self._grant(each.waiting.pop(0), each.service)
+            self._stop_draining()
             self._queue = deque(each for each in self._queue if each.waiting)
+
+    def _stop_draining(self) -> None:
+        for entry in self.entries:
+            entry.is_draining = False
+            while entry.service and entry.waiting:
+                self._grant(entry.waiting.pop(0), entry.service)
 
     def _install(self, entry: Entry, service: BaseService) -> None:
         service.name = entry.offer.name
@@ -265,6 +273,8 @@ class Registry:
                     self._changed.wait()
                     continue
             if self._unload_if_idle(chosen, f"{loading.offer.name} needs its memory"):
+                with self._changed:
+                    self._stop_draining()  # that may have been enough, and loading can take long
                 return True
 
     def _unload_if_idle(self, entry: Entry, reason: str) -> bool:

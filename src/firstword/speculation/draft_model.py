@@ -13,6 +13,7 @@ from firstword.scheduling.blocks import BlockPool
 from firstword.scheduling.caches.full import FullCache
 from firstword.scheduling.cost import CostModel, StepSize
 from firstword.scheduling.sequence import Chunk, Sequence
+from firstword.speculation.draft_states import DraftStates
 from firstword.speculation.drafter import Acceptance, Draft, DraftBudget
 from firstword.step import BLOCK_TOKENS, Draw, StepPlan, blocks_for
 
@@ -53,7 +54,10 @@ class ModelDrafter:
     def __init__(self, runner: Runner, max_context: int, vocab_sizes: tuple[int, int]) -> None:
         """`vocab_sizes` are the draft's and the target's, which may differ by padding."""
         # Sliding-window layers keep every block here, so all cache groups can share one table.
-        self.cache = FullCache(BlockPool(min(group.num_blocks for group in runner.groups)))
+        kv_blocks = (group.num_blocks for group in runner.groups if group.kind != "state")
+        self.cache = FullCache(BlockPool(min(kv_blocks, default=blocks_for(max_context))))
+        states = sum(group.num_blocks for group in runner.groups if group.kind == "state")
+        self._states = DraftStates(states) if states else None
         self._runner, self._max_context = runner, max_context
         self._vocab_size, self._target_vocab_size = vocab_sizes
         self._cost = CostModel()
@@ -91,11 +95,17 @@ class ModelDrafter:
         shadow = self._shadows.pop(sequence, None)
         if shadow and shadow.sequence.is_running:
             self.cache.release(shadow.sequence)
+            if self._states:
+                self._states.release(shadow.sequence)
 
     def _shadow_of(self, sequence: Sequence) -> _Shadow:
-        """Brings the shadow up to date: the KV of accepted draft tokens counts as computed."""
+        """Brings the shadow up to date: the KV of accepted draft tokens counts as computed.
+
+        A recurrent state has not kept them, so it reads them again.
+        """
         if sequence not in self._shadows:
-            self._shadows[sequence] = _Shadow(Sequence(sequence.tokens, sequence.salt))
+            salt = None if self._states else sequence.salt  # it keeps no snapshots for prefix hits
+            self._shadows[sequence] = _Shadow(Sequence(sequence.tokens, salt))
         shadow, tokens = self._shadows[sequence], sequence.tokens
         if not shadow.drafted:
             shadow.acceptance.relax()
@@ -107,7 +117,7 @@ class ModelDrafter:
             shadow.acceptance.observe(_NOT_YET_DRAFTED, right)
             if not right:
                 break
-            if position < min(shadow.fed_until, len(tokens) - 1):
+            if not self._states and position < min(shadow.fed_until, len(tokens) - 1):
                 self._advance(shadow.sequence, position + 1)
         shadow.drafted = []
         return shadow
@@ -138,6 +148,10 @@ class ModelDrafter:
         for run in sorted(runs, key=lambda run: run.shadow.sequence.num_pending_tokens):
             sequence = run.shadow.sequence
             if not sequence.is_running:
+                if self._states:
+                    if not self._states.has_room():
+                        continue
+                    self._states.attach(sequence)
                 hit = self.cache.find(sequence, sequence.num_findable_blocks, self.cache.pool.find)
                 self.cache.attach(sequence, hit)
                 sequence.is_running, sequence.num_computed_tokens = True, hit.length * BLOCK_TOKENS
@@ -205,4 +219,8 @@ class ModelDrafter:
     def _plan(self, batch: Batch) -> StepPlan:
         """The target may choose a padding token that the draft model has no embedding for."""
         plan = batch.plan([self.cache] * len(self._runner.groups))
-        return replace(plan, tokens=[min(token, self._vocab_size - 1) for token in plan.tokens])
+        tables = list(plan.tables)
+        if self._states:  # their group comes last
+            tables[-1] = [self._states.table(chunk) for chunk in batch.chunks]
+        tokens = [min(token, self._vocab_size - 1) for token in plan.tokens]
+        return replace(plan, tokens=tokens, tables=tables)

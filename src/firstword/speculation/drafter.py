@@ -9,6 +9,8 @@ from firstword.scheduling.sequence import Sequence
 MAX_DRAFT_TOKENS = 23
 # A draft token must promise this much more than it costs, since both are estimates.
 _MARGIN = 1.15
+# About this share of the accepted draft tokens are followed by a wrong one in their step.
+_REDONE_SHARE = 0.5
 
 
 @dataclass(slots=True)
@@ -30,9 +32,11 @@ class DraftBudget:
     row_s: float  # the time to check one more draft token
     rows_left: int
     limit_s: float
+    redoes: bool = False  # a wrong draft token makes the next step compute the right ones again
 
     def is_worth(self, chance: float, rows: int = 1, drafting_s: float = 0) -> bool:
-        cost_s = rows * self.row_s + drafting_s
+        redone_rows = _REDONE_SHARE * chance if self.redoes else 0
+        cost_s = (rows + redone_rows) * self.row_s + drafting_s
         fits = rows <= self.rows_left and self.seconds + cost_s <= self.limit_s
         return fits and chance * self.seconds > _MARGIN * cost_s * self.tokens
 

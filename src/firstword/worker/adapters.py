@@ -3,13 +3,14 @@
 import hashlib
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NoReturn
 
 import numpy as np
 
 from firstword.arrays import Floats
 from firstword.checkpoint.adapter import Adapter, Changes
+from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.checkpoint.floats import dequantize
 from firstword.checkpoint.locate import is_named, locate_adapter
 from firstword.checkpoint.peft import CONFIG
@@ -26,14 +27,33 @@ from firstword.graph.ops.products import Product
 from firstword.graph.rewrites.adapters import with_adapters
 from firstword.graph.weights import Matrix
 from firstword.models.decoder import HEAD_NAME
-from firstword.worker.model_files import ModelFiles
+from firstword.worker.model_files import ModelFiles, is_encoder
 
 log = logging.getLogger("firstword")
 
 _ROWS_AT_ONCE = 1024
 # A saved copy of a weight is unchanged if no row is further from the base's than this share of its
-# length. The first allows for bf16, and the second for quantization.
-_FLOAT_TOLERANCE, _QUANTIZED_TOLERANCE = 0.01, 0.5
+# length. The first allows for bf16, and the second for 8 bits. The third allows for any
+# quantization, but would hide most training.
+_FLOAT_TOLERANCE, _FINE_TOLERANCE, _COARSE_TOLERANCE = 0.01, 0.02, 0.5
+_NAMED_AS_ADAPTER = re.compile(r"(?<![a-z])(lora|adapter)(?![a-z])[^/]*\.gguf$", re.IGNORECASE)
+
+
+def warn_of_unused_adapters(model: Checkpoint, used: Collection[Adapter] = ()) -> None:
+    """Adapter files beside whole weights may or may not have been merged into them."""
+    source = model.source
+    if any(adapter.source.name == source.name for adapter in used):
+        return
+    found = [source.name] if CONFIG in source.filenames() else []
+    if not model.name.endswith(".gguf") and not _NAMED_AS_ADAPTER.search(f"{model.name}.gguf"):
+        found += filter(_NAMED_AS_ADAPTER.search, source.filenames())
+    if found:
+        remedy = "merge it" if is_encoder(model) else f"add --lora NAME={found[0]}"
+        log.warning(
+            "%s also holds an adapter, which is not applied. Unless it is merged into these "
+            "weights already, %s.",
+            *(model.name, remedy),
+        )
 
 
 class Adapters:
@@ -48,13 +68,7 @@ class Adapters:
 
     def warn_of_doubts(self) -> None:
         model = self._files.checkpoint
-        own_names = [adapter.name for adapter in self.by_name.values()]
-        if CONFIG in model.source.filenames() and model.source.name not in own_names:
-            log.warning(
-                "%s also holds an adapter, which is not applied. Unless it is merged into these "
-                "weights already, add --lora NAME=%s.",
-                *(model.name, model.source.name),
-            )
+        warn_of_unused_adapters(model, self.by_name.values())
         for adapter in self.by_name.values():
             if adapter.base and not is_named(model.name, adapter.base):
                 log.warning(
@@ -156,7 +170,8 @@ class _Fit:
         names = [name, *tables] if name in tables and decoder.tied else [name]
         names += [each.removeprefix(decoder.optional_prefix) for each in names]
         original = next((own[each] for each in names if each in own), None)
-        if not original or original.shape != copy.shape or not _is_close(copy, original):
+        is_alike = original is not None and original.shape == copy.shape
+        if not (original and is_alike and _is_close(copy, original, self._changes.trains_copies)):
             what = "replaced embeddings" if name in tables else "a replaced weight"
             self._adapter.refuse(f"{what} ({name})")
 
@@ -176,9 +191,10 @@ def _floats(tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -
     return values
 
 
-def _is_close(copy: StoredTensor, original: StoredTensor) -> bool:
-    are_floats = {copy.type, original.type} <= FLOAT_LAYOUTS.keys()
-    tolerance = _FLOAT_TOLERANCE if are_floats else _QUANTIZED_TOLERANCE
+def _is_close(copy: StoredTensor, original: StoredTensor, is_suspect: bool) -> bool:
+    types = {copy.type, original.type} - FLOAT_LAYOUTS.keys()
+    tolerance = _FINE_TOLERANCE if is_suspect or types == {"q8_0"} else _COARSE_TOLERANCE
+    tolerance = tolerance if types else _FLOAT_TOLERANCE
     for first in range(0, copy.shape[0], _ROWS_AT_ONCE):
         rows = min(_ROWS_AT_ONCE, copy.shape[0] - first)
         theirs, ours = _floats(copy, first, rows), _floats(original, first, rows)

@@ -9,7 +9,6 @@ from firstword.checkpoint.quantized import require_readable
 from firstword.checkpoint.settings import Settings
 from firstword.config import EngineOptions
 from firstword.errors import ModelError
-from firstword.graph.tracer import trace
 from firstword.models import build_encoder, build_model, text_settings
 from firstword.models.decoder import Decoder
 from firstword.models.encoder import Encoder
@@ -102,9 +101,3 @@ def read_encoder(checkpoint: Checkpoint, options: EngineOptions) -> EncoderFiles
         tokenizer=Tokenizer(vocabulary.backend, vocabulary.named, lowercase=pipeline.lowercase),
         chat_template=vocabulary.chat_template,
     )
-
-
-def is_recurrent(name: str, options: EngineOptions, refresh: bool) -> bool:
-    """Whether the model has recurrent layers. Only its config is read."""
-    config = text_settings(locate(name, options, refresh).config(), name)
-    return any(cache.kind == "state" for cache in trace(build_model(config).forward).caches)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from firstword import hardware
 from firstword.config import EngineOptions
@@ -23,7 +24,14 @@ _TEXT_TABLE_BYTES = 64 << 20
 
 # It unloads another model, waiting for one to be idle if need be. It returns False if none is left.
 MakeRoom = Callable[[], bool]
-_make_room: ContextVar[MakeRoom | None] = ContextVar("make_room", default=None)
+
+
+class _Loading(NamedTuple):
+    make_room: MakeRoom
+    claims: "weakref.WeakSet[Claim]"  # those that it has made so far, such as its draft model's
+
+
+_loading: ContextVar[_Loading | None] = ContextVar("loading", default=None)
 
 
 @contextmanager
@@ -32,15 +40,15 @@ def replacing_others(make_room: MakeRoom) -> Iterator[None]:
 
     So its limits and its answers do not depend on which other models happen to be loaded.
     """
-    token = _make_room.set(make_room)
+    token = _loading.set(_Loading(make_room, weakref.WeakSet()))
     try:
         yield
     finally:
-        _make_room.reset(token)
+        _loading.reset(token)
 
 
 def may_replace_others() -> bool:
-    return _make_room.get() is not None
+    return _loading.get() is not None
 
 
 class Claim:
@@ -136,8 +144,9 @@ class Resources:
             # for ever. So the total is measured while nothing is claimed, and later only raised.
             total = max(free, self._total_bytes[device.memory_kind]) if claims else free
             self._total_bytes[device.memory_kind] = total
-            if may_replace_others():
-                return total
+            if loading := _loading.get():
+                own = [claim for claim in claims if claim in loading.claims]
+                return total - sum(c.fixed_bytes + c.reserved_bytes(total) for c in own)
             return min(free, total - sum(claim.fixed_bytes + claim.pool_bytes for claim in claims))
 
     def spare_pool_bytes(self, asking: Claim) -> int:
@@ -152,12 +161,13 @@ class Resources:
         return room - asking.reserved_bytes(room) - sum(c.reserved_bytes(share) for c in others)
 
     def hold(self, claim: Claim, device: Device) -> None:
-        make_room = _make_room.get()
-        while make_room:
+        if loading := _loading.get():
+            loading.claims.add(claim)
+        while loading:
             with self.lock:
                 if self._fits(claim, device):
                     return self._claims.add(claim)
-            if not make_room():
+            if not loading.make_room():
                 break
         with self.lock:
             self._claims.add(claim)

@@ -13,6 +13,7 @@ from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import ExpertLinear
 from firstword.graph.ops.state_space import Convolve, Scan
 from firstword.graph.packed import packed_bytes
+from firstword.graph.rewrites.narrowing import first_narrow_call
 from firstword.graph.weights import Matrix
 from firstword.step import BLOCK_TOKENS
 
@@ -40,15 +41,17 @@ class StepWork:
     def of(cls, graph: Graph, layouts: Mapping[Matrix, str], device: Device) -> "StepWork":
         sums: Counter[str] = Counter()
         expert_share = 0.0
-        for call in graph.calls:
+        cut = first_narrow_call(graph) if device.narrows_steps else None
+        for index, call in enumerate(graph.calls):
+            for_logits_only = call.output.in_head or (cut is not None and index >= cut)
             out, size = call.output, packed_bytes({m: layouts[m] for m in call.matrices})
             is_sparse = len(call.matrices) > out.fanout
             sums["expert_bytes" if is_sparse else "dense_bytes"] += size
             for matrix in call.matrices[: out.fanout]:
                 kind = "float_products" if layouts[matrix] in FLOAT_LAYOUTS else "int8_products"
-                sums[f"head_{kind}" if out.in_head else kind] += matrix.rows * matrix.columns
+                sums[f"head_{kind}" if for_logits_only else kind] += matrix.rows * matrix.columns
             match call.op:
-                case RowOp() if not out.in_head:
+                case RowOp() if not for_logits_only:
                     sums["row_numbers"] += out.width * out.fanout
                 case ExpertLinear() if is_sparse:
                     expert_share = out.fanout / len(call.matrices)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 import numpy as np
 
 from firstword.arrays import Bytes, Floats
 from firstword.devices.cpu import _native
 from firstword.devices.cpu.memory import state_shape
+from firstword.devices.cpu.stages import group_bytes, stage_fanout
+from firstword.devices.stages import Stage
 from firstword.graph.caches import (
     Convolution,
     KVCache,
@@ -19,7 +22,7 @@ from firstword.graph.caches import (
 from firstword.graph.graph import Call
 from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import RowOp, Value
-from firstword.graph.ops.control import HostCall, Pooling, Select
+from firstword.graph.ops.control import HostCall, Narrow, Pooling, Select
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import (
     Combine,
@@ -29,14 +32,22 @@ from firstword.graph.ops.products import (
     Scatter,
     SplitHeads,
 )
+from firstword.graph.ops.rows import Rotate
 from firstword.graph.ops.state_space import Convolve, Scan
 from firstword.graph.packed import PackedMatrix, Weights
 from firstword.graph.weights import Matrix, Vector
 from firstword.step import CacheGroup
 
+_Array = TypeVar("_Array", bound=Floats | Bytes)
+
 
 def native_matrix(packed: PackedMatrix) -> _native.Matrix:
     return _native.Matrix(packed.layout, packed.rows, packed.columns, packed.panels)
+
+
+def _piece(rows: _Array, piece: int, pieces: int) -> _Array:
+    width = rows.shape[1] // pieces
+    return cast(_Array, rows[:, piece * width : (piece + 1) * width])
 
 
 @dataclass(frozen=True)
@@ -49,17 +60,28 @@ class Binder:
     def floats(self, value: Value) -> Floats:
         return self.buffer(value).view(np.float32)[:, : value.width]
 
-    def write(self, program: _native.Program, call: Call) -> None:
-        """Adds the call to the program's open stage."""
+    def write_stage(self, program: _native.Program, stage: Stage, pieces: int) -> None:
+        program.start_stage(stage_fanout(stage[0]))
+        for call in stage:
+            self.write(program, call, 0, pieces)
+        for piece in range(1, pieces):
+            program.start_piece()
+            for call in stage:
+                self.write(program, call, piece, pieces)
+
+    def write(self, program: _native.Program, call: Call, piece: int = 0, pieces: int = 1) -> None:
+        """Adds the call to the program's open stage. A row operation may be added in pieces."""
         inputs, out = call.inputs, call.output
         floats, vectors = self.floats, self.weights.vectors
         match op := call.op:
             case RowOp():
+                # Every piece reads all of a row's angles, and its one gate.
+                cut = inputs[:1] if isinstance(op, Rotate) else [x for x in inputs if x.width > 1]
                 program.row_op(
                     type(op).__name__,
-                    [floats(x) for x in inputs],
+                    [_piece(floats(x), piece, pieces) if x in cut else floats(x) for x in inputs],
                     lambda name: self._argument(getattr(op, name)),
-                    self._operand(out),
+                    _piece(self._operand(out), piece, pieces),
                 )
             case Linear():
                 bias = vectors[op.bias] if op.bias else None
@@ -132,6 +154,8 @@ class Binder:
                 program.select(floats(inputs[0]), floats(out))
             case HostCall():
                 program.pause()
+            case Narrow():
+                program.mark_narrowing()
             case _:
                 raise NotImplementedError(f"The CPU has no stage for {type(op).__name__}.")
 
@@ -149,7 +173,9 @@ class Binder:
         return attribute
 
     def _operand(self, value: Value) -> Floats | Bytes:
-        return self.buffer(value) if value.quantized else self.floats(value)
+        if value.quantized:
+            return self.buffer(value)[:, : group_bytes(value.width)]
+        return self.floats(value)
 
     def _matrix(self, matrix: Matrix) -> _native.Matrix:
         return native_matrix(self.weights.matrices[matrix])

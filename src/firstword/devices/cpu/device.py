@@ -14,6 +14,7 @@ from firstword.graph.caches import LayerCache
 from firstword.graph.graph import Graph
 from firstword.graph.packed import PackedMatrix, Weights
 from firstword.graph.rewrites.lowering import lowered
+from firstword.graph.rewrites.narrowing import narrowed
 from firstword.step import CacheGroup
 
 ThreadPool = _native.ThreadPool
@@ -21,6 +22,7 @@ ThreadPool = _native.ThreadPool
 
 class CpuDevice(Device):
     memory_kind = "host"
+    narrows_steps = True
     limits = DeviceLimits(
         step_rows=STEP_ROWS,
         text_rows=_native.MAX_ROWS,
@@ -54,7 +56,7 @@ class CpuDevice(Device):
         ]
 
     def compile(self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup]) -> Runner:
-        graph = lowered(graph, weights.is_quantized)
+        graph = narrowed(lowered(graph, weights.is_quantized))
         return CpuRunner(
             graph, weights, groups, isa=self.isa, pool=self.pool, step_rows=self.limits.step_rows
         )

@@ -12,15 +12,15 @@ from firstword.devices.cpu.stages import (
     HEAD_ROWS,
     buffer_bytes,
     buffer_shape,
+    count_pieces,
     into_stages,
-    stage_fanout,
 )
 from firstword.devices.device import Runner, StageProfile
 from firstword.devices.stages import label_of, place_values
 from firstword.graph.caches import LayerCache, members
 from firstword.graph.graph import Call, Graph
 from firstword.graph.ops.base import Op, Value
-from firstword.graph.ops.control import HostCall
+from firstword.graph.ops.control import HostCall, Narrow
 from firstword.graph.packed import Weights
 from firstword.hardware import reserve
 from firstword.step import CacheGroup, Sample, StepPlan
@@ -73,15 +73,22 @@ class CpuRunner(Runner):
         binder = Binder(weights, groups, buffer, layers.__getitem__)
         self._program = _native.Program(isa, pool, step_rows, HEAD_ROWS)
         for stage in stages:
-            self._program.start_stage(stage_fanout(stage[0]))
-            for call in stage:
-                binder.write(self._program, call)
+            binder.write_stage(self._program, stage, count_pieces(stage, pool.threads))
         self._stages: list[tuple[str, Op | None]] = [
             (label_of(stage), stage[0].op)
             for stage in stages
-            if not isinstance(stage[0].op, HostCall)
+            if not isinstance(stage[0].op, HostCall | Narrow)
         ]
-        self._pauses = [_Pause(op, call, binder) for op, call in graph.calls_of(HostCall)]
+        self._pauses: list[_Pause] = []
+        self._narrowed_buffers: list[Bytes] = []
+        self._wide_pauses = 0  # so many of the pauses come before the narrowing
+        for call in graph.calls:
+            if isinstance(call.op, HostCall):
+                self._pauses.append(_Pause(call.op, call, binder))
+            elif isinstance(call.op, Narrow):
+                self._narrowed_buffers = [buffer(value) for value in call.inputs]
+                self._wide_pauses = len(self._pauses)
+        self._head_pauses = [pause for pause in self._pauses if pause.in_head]
         self._output_rows: list[Floats] = []
         if graph.output:
             self._program.start_stage(1)
@@ -90,36 +97,53 @@ class CpuRunner(Runner):
             self._output_rows = list(binder.floats(graph.output))
 
     def run(self, plan: StepPlan) -> list[Sample]:
+        plan = self._run_to_first_slice(plan)
         samples: list[Sample] = []
-        for first in range(0, max(1, len(plan.logit_rows)), HEAD_ROWS):
-            self._run_slice(plan, first)
+        for first in range(0, len(plan.logit_rows), HEAD_ROWS):
+            if first:
+                self._run_head(plan, first)
             samples += map(Sample._make, self._program.take_samples())
         return samples
 
     def outputs(self, plan: StepPlan) -> Iterator[Floats]:
-        self._run_slice(plan, first=0)
-        return self._output_slices(plan)
+        return self._output_slices(self._run_to_first_slice(plan))
 
     def _output_slices(self, plan: StepPlan) -> Iterator[Floats]:
         for first in range(0, len(plan.logit_rows), HEAD_ROWS):
             if first:
-                self._run_slice(plan, first)
+                self._run_head(plan, first)
             yield from self._output_rows[: len(plan.logit_rows) - first]
 
-    def _run_slice(self, plan: StepPlan, first: int) -> None:
-        """Runs the head on the logit rows from `first` on. The first slice also runs the body."""
+    def _run_to_first_slice(self, plan: StepPlan) -> StepPlan:
+        """Runs the body, and the head on its first rows. Returns the plan that the head runs by."""
+        if not self._narrowed_buffers or len(plan.logit_rows) >= len(plan.tokens):
+            self._run_part(_native.Part.whole, plan, self._pauses)
+            return plan
+        self._run_part(_native.Part.wide, plan, self._pauses[: self._wide_pauses])
+        if plan.logit_rows:
+            rows, plan = plan.narrowed()
+            for buffer in self._narrowed_buffers:
+                buffer[: len(rows)] = buffer[rows]
+            self._run_part(_native.Part.narrow, plan, self._pauses[self._wide_pauses :])
+        return plan
+
+    def _run_part(self, part: _native.Part, plan: StepPlan, pauses: list[_Pause]) -> None:
+        head_rows = 0 if part is _native.Part.wide else HEAD_ROWS
+        logit_rows, draws = plan.logit_rows[:head_rows], plan.draws[:head_rows]
+        rows, by_row = (plan.tokens, plan.positions), (plan.token_types, plan.adapters)
+        self._program.run(*rows, plan.row_offsets, plan.tables, logit_rows, draws, *by_row, part)
+        self._go_through(pauses, plan, len(logit_rows))
+
+    def _run_head(self, plan: StepPlan, first: int) -> None:
+        """Runs the head again, on the logit rows from `first` on."""
         logit_rows = plan.logit_rows[first : first + HEAD_ROWS]
-        draws = plan.draws[first : first + HEAD_ROWS]
-        if first == 0:
-            rows = plan.tokens, plan.positions, plan.row_offsets
-            by_row = plan.token_types, plan.adapters
-            self._program.run(*rows, plan.tables, logit_rows, draws, *by_row)
-        else:
-            self._program.run_head(logit_rows, draws)
-        for pause in self._pauses:
-            if pause.in_head or first == 0:
-                pause.run(plan, len(logit_rows if pause.in_head else plan.tokens))
-                self._program.resume()
+        self._program.run_head(logit_rows, plan.draws[first : first + HEAD_ROWS])
+        self._go_through(self._head_pauses, plan, len(logit_rows))
+
+    def _go_through(self, pauses: list[_Pause], plan: StepPlan, head_rows: int) -> None:
+        for pause in pauses:
+            pause.run(plan, head_rows if pause.in_head else len(plan.tokens))
+            self._program.resume()
 
     def read_blocks(self, group: int, blocks: Sequence[int]) -> Bytes:
         self._require_blocks(group, blocks)

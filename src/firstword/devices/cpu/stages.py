@@ -8,12 +8,15 @@ from firstword.graph.graph import Call, Graph
 from firstword.graph.ops.base import RowOp, Value
 from firstword.graph.ops.control import Select
 from firstword.graph.ops.products import Combine, JoinHeads, Product
+from firstword.graph.ops.rows import Activate, Add, ClampedGLU, Norm, Quantize, Rotate, Scale
 
 # This is enough rows to amortize reading the weights, and few enough to keep activations in cache.
 STEP_ROWS = 256
 # The head runs on slices of this many rows, since a row of logits can take a megabyte.
 HEAD_ROWS = 48
 _LINE_BYTES = 64
+_MOST_PIECES = 8
+_LEAST_PIECE = 512  # columns; fewer take no longer than handing them to another thread
 
 
 def stage_fanout(call: Call) -> int:
@@ -39,9 +42,29 @@ def _joins(stage: Stage, call: Call) -> bool:
     return False
 
 
+def count_pieces(stage: Stage, threads: int) -> int:
+    """Cuts a chain's columns into equal pieces, so that threads can share a step of one row."""
+    most = min(_MOST_PIECES, threads, max(call.output.width for call in stage) // _LEAST_PIECE)
+    parts = math.gcd(*map(_independent_parts, stage))
+    return next((count for count in range(most, 1, -1) if parts % count == 0), 1)
+
+
+def _independent_parts(call: Call) -> int:
+    op, width = call.op, call.output.width
+    if isinstance(op, Add | Scale | Activate | ClampedGLU | Quantize):
+        return 1 if width % _native.GROUP else width // _native.GROUP
+    return width // op.head_dim if isinstance(op, Norm | Rotate) else 1
+
+
+def group_bytes(width: int) -> int:
+    return -(-width // _native.GROUP) * _native.GROUP_BYTES
+
+
 def row_bytes(value: Value) -> int:
     if value.quantized:
-        return -(-value.width // _native.GROUP) * _native.GROUP_BYTES
+        # Rows that are a multiple of 1 KiB apart would compete for a few sets of the L1 cache.
+        size = group_bytes(value.width)
+        return size if size % 1024 else size + 4 * _native.GROUP_BYTES
     # An odd number of cache lines makes the rows of a tile fall into different cache sets.
     return (-(-4 * value.width // _LINE_BYTES) | 1) * _LINE_BYTES
 

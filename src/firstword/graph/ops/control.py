@@ -44,6 +44,20 @@ class Pooling(Select):
 
 
 @dataclass(frozen=True)
+class Narrow(Op):
+    """Moves the logit rows of its inputs to the front, in place. The output is empty.
+
+    The calls after it run on those rows alone, as a step with the plan `StepPlan.narrowed`.
+    """
+
+    def output_width(self, *widths: int) -> int:
+        return 0
+
+    def reference(self, step: ReferenceStep, *inputs: Floats) -> Floats:
+        raise NotImplementedError("The reference computes every row.")
+
+
+@dataclass(frozen=True)
 class HostCall(Op):
     """Pauses the step to run Python on the host, as an all-gather does. No model uses it."""
 

@@ -41,11 +41,7 @@ def pipeline_stage(
     """The calls of one stage, between those that receive its inputs and send its results on."""
     calls, layers = graph.calls, [call.layer for call in graph.calls]
     start, end = [0, *map(layers.index, cuts), len(calls)][stage : stage + 2]
-
-    def live(at: int) -> list[Value]:
-        needed = {value for call in calls[at:] for value in call.inputs}
-        return [call.output for call in calls[:at] if call.output in needed]
-
+    live = graph.live_before
     own = [
         *(Call(HostCall("receive", receive, x.width), (), x, None) for x in live(start)),
         *calls[start:end],

@@ -25,6 +25,8 @@ class Hit(NamedTuple):
 class CacheManager(ABC):
     """Keeps one cache group's pool, and the blocks that each running sequence holds in it."""
 
+    can_rewind = True  # it can keep the first tokens of a step, and forget the others
+
     def __init__(self, pool: BlockPool) -> None:
         self.pool = pool
 
@@ -48,6 +50,10 @@ class CacheManager(ABC):
     @abstractmethod
     def grow(self, sequence: Sequence, tokens: int) -> int:
         """Makes room for a step towards that many tokens. Returns for how many there is room."""
+
+    def grow_for_drafts(self, sequence: Sequence, tokens: int) -> int:
+        """Like `grow`, where the tokens past the sequence's own may turn out wrong."""
+        return self.grow(sequence, tokens)
 
     def chunk_limit(self, sequence: Sequence) -> int:
         """The position at which the sequence's next chunk must end at the latest."""

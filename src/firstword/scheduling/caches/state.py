@@ -2,6 +2,9 @@
 
 A snapshot costs no copy. When a chunk ends at a block's edge, the sequence publishes its state
 under that block's hash, and its next step reads from there and writes to a new state.
+
+A step with draft tokens writes to a new state too. If one of them is wrong, the sequence goes back
+to the state that the step read, and computes the accepted tokens again.
 """
 
 import bisect
@@ -22,7 +25,7 @@ _RECENT_SNAPSHOTS = 2
 
 @dataclass(slots=True)
 class _Held:
-    # The state to write. Before it comes a snapshot, if the next step starts from one.
+    # The state to write. Before it comes the one to read, if the next step must leave that intact.
     states: list[int]
     # The lengths at which to leave a lasting snapshot.
     planned: list[int] = field(default_factory=list)
@@ -31,6 +34,8 @@ class _Held:
 
 
 class StateCache(CacheManager):
+    can_rewind = False
+
     def __init__(self, pool: BlockPool) -> None:
         super().__init__(pool)
         self._held: dict[Sequence, _Held] = {}
@@ -66,6 +71,15 @@ class StateCache(CacheManager):
     def grow(self, sequence: Sequence, tokens: int) -> int:
         return tokens
 
+    def grow_for_drafts(self, sequence: Sequence, tokens: int) -> int:
+        states = self._held[sequence].states
+        if len(states) == 1:
+            # Nobody should have to wait for a state because of a draft.
+            if not self.pool.has_room(2):
+                return len(sequence.tokens)
+            states.append(self.pool.allocate())
+        return tokens
+
     def chunk_limit(self, sequence: Sequence) -> int:
         planned = self._held[sequence].planned
         return planned[0] if planned else len(sequence.tokens)
@@ -99,7 +113,7 @@ class StateCache(CacheManager):
                 held.recent.append(digest)
 
     def trim(self, sequence: Sequence) -> None:
-        raise AssertionError("A recurrent state cannot take back a draft token.")
+        """After a wrong draft token, the next step writes to the second state again."""
 
     def release(self, sequence: Sequence) -> None:
         for state in self._held.pop(sequence).states:

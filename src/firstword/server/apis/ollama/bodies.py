@@ -50,6 +50,9 @@ class GenerationBody(ModelBody):
         """Options that only say how to load a model, such as num_ctx, are ignored."""
         options = {key: value for key, value in (self.options or {}).items() if value is not None}
         given = {name: options[name] for name in _SAME_OPTIONS if name in options}
+        # Ollama's clients often send its default window. Only 0, which means off, is followed.
+        if options.pop("repeat_last_n", None) == 0:
+            options["repeat_penalty"] = 1.0
         given |= read_llama_cpp(options)
         limit = options.get("num_predict", -1)
         check_number(limit, "num_predict", True, -2, 2**63 - 1)

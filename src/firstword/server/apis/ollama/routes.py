@@ -102,7 +102,13 @@ async def ollama_generate(request: Request) -> Response:
         has_bos = (
             added[:1] == [service.tokenizer.id_of("bos_token")] == service.tokenizer.encode("")
         )
-        prompt = body.context + (added[1:] if has_bos else added)
+        context, added = body.context, added[1:] if has_bos else added
+        limit = service.setup.max_context
+        if len(context) + len(added) >= limit and body.truncate is not False:
+            # Half of the room is freed, so that the next turns find their prefix in the cache.
+            kept = max(0, limit - len(added)) // 2
+            context = context[:has_bos] + context[len(context) - kept :]
+        prompt = context + added
     reply = OllamaGenerateReply(body.model or served.name, service.tokenizer, load_s)
     reply.gives_context = not body.raw
     return await generate(request, [prompt], params, reply=reply, streamed=body.stream is not False)

@@ -1,0 +1,27 @@
+"""Tables as spreadsheets, scripts and corpora save them."""
+
+import io
+
+import pytest
+
+from firstword.batch.tables import read_table
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"two\nlines"\n', [["id", "text"], ["1", "two\nlines"]]),
+        ("a.tsv", 'text\n"two\nlines"\nb\n', [["text"], ["two\nlines"], ["b"]]),
+        ("a.tsv", 'id\ttext\n1\t"a\tb"\n', [["id", "text"], ["1", "a\tb"]]),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb"\n', [["id", "text"], ["1", '"a'], ["2", 'b"']]),
+        ("a.tsv", 'text\n"No", I said\n"a\n', [["text"], ['"No", I said'], ['"a']]),
+        ("a.csv", "review\nGut, aber teuer\n", [["review"], ["Gut, aber teuer"]]),
+        ("a.csv", 'review\n"a, b"\nc; d\n', [["review"], ["a, b"], ["c; d"]]),
+        ("a.csv", "Preis, netto;text\n5;a\n", [["Preis, netto", "text"], ["5", "a"]]),
+        ("a.csv", "\nid;text\n1;a\n", [["id", "text"], ["1", "a"]]),
+        ("a.csv", "id,text,note\n1,a\n", [["id", "text", "note"], ["1", "a", ""]]),
+    ],
+)
+def test_cells_are_those_that_a_person_sees(name, text, expected):
+    columns, rows = read_table(io.StringIO(text), name)
+    assert [columns, *(row.problem or row.cells for row in rows)] == expected
