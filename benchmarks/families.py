@@ -11,10 +11,8 @@ import torch
 import transformers
 
 from converting import add_padded_tokenizer, convert, divergence
-from firstword.devices.cpu.isa import choose_isa
-from firstword.insight.limits import Probe
-from harness import THREADS, Setting, output_of, print_header, print_row, read_arguments
-from speed import DECODE, PREFILL, Row, measure, print_speed_header
+from harness import Setting, output_of, print_header, print_row, read_arguments
+from speed import DECODE, PREFILL, Row, measure_all
 
 _KEYS = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
 _KEYS += "num_attention_heads", "num_key_value_heads", "head_dim"
@@ -49,13 +47,24 @@ SHAPES = {
         {"num_local_experts": 32, "tie_word_embeddings": False},
     ),
 }
+# No GGUF file is made of this one. Only its vocabulary is smaller than the real model's.
+GEMMA_4_E2B = (
+    "gemma4_text",
+    (49152, 1536, 6144, 35, 8, 1, 256),
+    {
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": 49152,
+    },
+)
 # Each shape's type, with the targets for prefill and decode.
 RACES = dict.fromkeys(SHAPES, ("Q4_0", 1.2, 1.2))
 RACES |= {"LFM2-1.2B": ("Q4_K_M", 1.5, 1.3), "gpt-oss-4-layers": ("MXFP4_MOE", 1.5, 1.3)}
 
 
 def save_random(name: str, folder: Path) -> None:
-    family, sizes, more = SHAPES[name]
+    family, sizes, more = (SHAPES | {"Gemma-4-E2B": GEMMA_4_E2B})[name]
     settings = dict(zip(_KEYS, sizes, strict=True), tie_word_embeddings=True) | more
     config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(0)
@@ -92,10 +101,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as cache:
             files = Path(setting.gguf(name, "bf16")), setting.ggufs / name
             print_row(name, f"{divergence(*files, 600, Path(cache)):.1e}", "1e-4")
-    probe = Probe(choose_isa(), THREADS)
-    print_speed_header()
-    for row in rows:
-        measure(setting, row, probe)
+    measure_all(setting, rows)
 
 
 if __name__ == "__main__":

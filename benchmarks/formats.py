@@ -5,14 +5,12 @@ A file that the folder lacks is made from its 1.7B-bf16.gguf, with llama.cpp's o
 
 from pathlib import Path
 
-from firstword.devices.cpu.isa import choose_isa
-from firstword.insight.limits import Probe
-from harness import THREADS, Setting, output_of, read_arguments
-from speed import DECODE, PREFILL, Row, measure, print_speed_header
+from harness import Setting, output_of, read_arguments
+from speed import DECODE, PREFILL, Row, measure_all
 
 SIZE = "1.7B"
 KINDS = ["Q5_K_M", "Q3_K_M", "Q2_K", "Q5_1", "IQ4_NL", "IQ4_XS", "MXFP4"]
-TARGETS = {PREFILL: 1.3, DECODE: 1.25}
+TARGETS = {PREFILL: 1.3, DECODE: 1.3}
 
 
 def make_file(setting: Setting, kind: str) -> None:
@@ -27,16 +25,12 @@ def make_file(setting: Setting, kind: str) -> None:
 
 
 def main() -> None:
-    setting, isa = read_arguments(__doc__), choose_isa()
+    setting = read_arguments(__doc__)
     rows = [Row(SIZE, kind, work, target) for kind in KINDS for work, target in TARGETS.items()]
     rows = [row for row in rows if setting.wants(row.name)]
     for row in rows:
         make_file(setting, row.kind)
-    probe = Probe(isa, THREADS)
-    print(f"{THREADS} threads, {isa.name}; tokens/s, medians of {setting.rounds} rounds")
-    print_speed_header()
-    for row in rows:
-        measure(setting, row, probe)
+    measure_all(setting, rows)
 
 
 if __name__ == "__main__":

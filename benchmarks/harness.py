@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import socket
 import statistics
 import subprocess
@@ -30,6 +31,7 @@ class Setting:
     ggufs: Path
     rounds: int
     only: str
+    ik: Path | None = None  # the folder with ik_llama.cpp's programs
 
     def gguf(self, size: str, kind: str) -> str:
         return str(self.ggufs / f"{size}-{kind}.gguf")
@@ -40,7 +42,7 @@ class Setting:
         ]
 
     def wants(self, name: str) -> bool:
-        return self.only in name
+        return re.search(self.only, name) is not None
 
     def take_turns(self, *runs: Callable[[], float]) -> list[list[float]]:
         """Each run's figures. They alternate, so that a change in the machine reaches them all."""
@@ -58,7 +60,8 @@ def read_arguments(about: str | None) -> Setting:
     parser.add_argument("llama_cpp", type=Path, help="the folder with llama.cpp's programs")
     parser.add_argument("ggufs", type=Path, help="the folder with files such as 360M-Q4_0.gguf")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="run only rows whose name has this text")
+    parser.add_argument("--only", default="", help="run only rows whose name this pattern finds")
+    parser.add_argument("--ik", type=Path, help="the folder with ik_llama.cpp's programs")
     return Setting(**vars(parser.parse_args()))
 
 

@@ -13,12 +13,10 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, model_info
 
 from firstword.config import EngineOptions, KVMemory
-from firstword.devices.cpu.isa import choose_isa
-from firstword.insight.limits import Probe
 from firstword.insight.quality import compare
 from firstword.service.model import open_model
-from harness import THREADS, Setting, output_of, print_header, print_row, read_arguments
-from speed import DECODE, PREFILL, Row, measure, print_speed_header
+from harness import Setting, output_of, print_header, print_row, read_arguments
+from speed import DECODE, PREFILL, Row, measure_all
 
 MODELS = {  # each with the type that it is quantized to
     "ibm-granite/granite-4.0-350m": "Q4_K_M",
@@ -63,12 +61,8 @@ def main() -> None:
     print_header("GGUF against safetensors", "Token ids", "KL of bf16", "KL, quantized", "To")
     for repo in (repo for repo in MODELS if setting.wants(f"{repo} KL")):
         check(setting, repo)
-    probe = Probe(choose_isa(), THREADS)
-    print_speed_header()
-    for name in (Path(repo).name for repo in MODELS if "granite" in repo):
-        for row in (Row(name, "Q4_K_M", *each) for each in TARGETS.items()):
-            if setting.wants(row.name):
-                measure(setting, row, probe)
+    names = [Path(repo).name for repo in MODELS if "granite" in repo]
+    measure_all(setting, [Row(name, "Q4_K_M", *each) for name in names for each in TARGETS.items()])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The 360M model in 8 bits over HTTP, beside llama-server with as many slots as clients."""
+"""The 360M model over HTTP, beside llama-server with as many slots as clients."""
 
 import random
 import statistics
@@ -37,14 +37,19 @@ def crowd_seconds(url: str, clients: int, shared: int, own: int, output: int) ->
     return time.perf_counter() - began
 
 
-def peer_server(setting: Setting, slots: int, context: int) -> list[str]:
+def peer_server(setting: Setting, slots: int, context: int, kind: str = "Q8_0") -> list[str]:
     return setting.peer(
-        "llama-server", setting.gguf("360M", "Q8_0"), "-np", slots, "-c", slots * context
+        "llama-server", setting.gguf("360M", kind), "-np", slots, "-c", slots * context
     )
 
 
-def crowd(setting: Setting, name: str, target: float, clients: int, *sizes: int) -> None:
-    with server(OURS) as ours, server(peer_server(setting, clients, sum(sizes) + 256)) as theirs:
+def crowd(
+    setting: Setting, name: str, target: float, clients: int, *sizes: int, kind: str = "Q8_0"
+) -> None:
+    """Beside Q8_0 we run our own q8, and otherwise the peer's file."""
+    own = [setting.gguf("360M", kind) if x == MODEL and kind != "Q8_0" else x for x in OURS]
+    peer = peer_server(setting, clients, sum(sizes) + 256, kind)
+    with server(own) as ours, server(peer) as theirs:
         runs = (partial(crowd_seconds, url, clients, *sizes) for url in (ours, theirs))
         own_s, peer_s = setting.medians(*runs)
     print_row(
@@ -112,6 +117,8 @@ def main() -> None:
         crowd(setting, name, 6, 8, 1024, 32, 32)
     if setting.wants(name := "16 unrelated requests, 128 tokens in, 128 out"):
         crowd(setting, name, 1.5, 16, 0, 128, 128)
+    if setting.wants(name := "The same 16 on Q4_0"):
+        crowd(setting, name, 2.5, 16, 0, 128, 128, kind="Q4_0")
     if setting.wants(name := "A 2,000-token prompt arrives"):
         long_prompt(setting, name)
     if setting.wants(name := "One client streaming over HTTP"):

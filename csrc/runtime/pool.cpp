@@ -14,6 +14,25 @@ using namespace std::chrono_literals;
 constexpr auto kSpinFor = 20us;
 constexpr auto kYieldFor = 1ms;
 
+// Gives the tiles of a claim. In each round, the threads share half of the tiles that are left,
+// until they take them one by one. So a claim is one atomic decrement, which never has to be
+// retried.
+Range tiles_of(int claim, const Stage& stage, int threads) {
+  for (int first = 0;; claim -= threads) {
+    const int size = stage.uneven ? 1 : std::max(1, (stage.tiles - first) / (2 * threads));
+    if (size == 1 || claim < threads) return {first + claim * size, first + (claim + 1) * size};
+    first += threads * size;
+  }
+}
+
+int count_claims(const Stage& stage, int threads) {
+  int claims = 0, left = stage.tiles;
+  for (; !stage.uneven && left / (2 * threads) > 1; claims += threads) {
+    left -= threads * (left / (2 * threads));
+  }
+  return claims + left;
+}
+
 }  // namespace
 
 Pool::Pool(int threads) : threads_(threads) {
@@ -57,7 +76,8 @@ void Pool::open_next_stage() {
     stage_->open();
     if (stage_->tiles > 1 && threads_ > 1) {
       unfinished_.store(stage_->tiles, std::memory_order_relaxed);
-      offer_ = 2 * static_cast<uint32_t>(stage_->tiles) + stage_->uneven;
+      claims_ = count_claims(*stage_, threads_);
+      unclaimed_ = claims_;
       break;
     }
     if (stage_->tiles > 0) stage_->run({0, stage_->tiles});
@@ -66,24 +86,22 @@ void Pool::open_next_stage() {
 }
 
 bool Pool::run_some_tiles() {
-  uint32_t offer = offer_.load(std::memory_order_relaxed);
-  int left, count;
-  do {
-    left = static_cast<int>(offer / 2);
-    if (left == 0) return false;
-    count = offer % 2 ? 1 : std::max(1, left / (2 * threads_));
-  } while (!offer_.compare_exchange_weak(offer, offer - 2 * static_cast<uint32_t>(count)));
-
-  // The stage cannot end while we hold its tiles, so only now is it safe to look at it.
-  const int first = stage_->tiles - left;
-  stage_->run({first, first + count});
-  if (unfinished_.fetch_sub(count) == count) open_next_stage();
-  return true;
+  int finished = 0;
+  while (unclaimed_.load(std::memory_order_relaxed) > 0) {
+    const int left = unclaimed_--;
+    if (left <= 0) break;
+    // The stage cannot end while we hold its tiles, so only now is it safe to look at it.
+    const Range tiles = tiles_of(claims_ - left, *stage_, threads_);
+    stage_->run(tiles);
+    finished += tiles.end - tiles.begin;
+  }
+  if (finished && unfinished_.fetch_sub(finished) == finished) open_next_stage();
+  return finished > 0;
 }
 
 void Pool::work_until(const std::atomic<bool>& done) {
   const IeeeMode mode;
-  const auto ready = [&] { return offer_ > 1 || done; };
+  const auto ready = [&] { return unclaimed_ > 0 || done; };
   while (!done) {
     if (run_some_tiles()) continue;
     for (const auto since = Clock::now(); !ready();) {
@@ -105,7 +123,9 @@ void Pool::work_until(const std::atomic<bool>& done) {
 
 void Pool::wake() {
   if (sleepers_ == 0) return;
-  { const std::lock_guard wait_until_asleep(sleep_); }
+  {
+    const std::lock_guard wait_until_asleep(sleep_);
+  }
   alarm_.notify_all();
 }
 

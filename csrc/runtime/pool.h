@@ -79,10 +79,11 @@ class Pool {
   std::span<Stage* const> remaining_;
   Stage* stage_ = nullptr;
   Clock::time_point opened_;
+  int claims_ = 0;  // how many the open stage's tiles make
 
-  // Twice the unclaimed tiles, plus Stage::uneven: all that a claim needs, in one word.
-  alignas(128) std::atomic<uint32_t> offer_{0};
-  std::atomic<int> unfinished_{0};
+  // Each has a cache line of its own, so that threads which finish do not disturb those that wait.
+  alignas(128) std::atomic<int> unclaimed_{0};   // claims; it may fall below zero
+  alignas(128) std::atomic<int> unfinished_{0};  // tiles
   alignas(128) std::atomic<bool> finished_{true};
   std::atomic<bool> stopping_{false};
   std::atomic<int> sleepers_{0};

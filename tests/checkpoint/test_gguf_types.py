@@ -7,9 +7,9 @@ from unittest import mock
 import gguf
 import numpy as np
 import pytest
-from firstword.batch.requests import RowReader
 
 from firstword import LLM, FirstwordError, ModelError, SamplingParams
+from firstword.batch.requests import RowReader
 from firstword.batch.runner import BatchRun
 from firstword.checkpoint.gguf.blocks import KEPT
 from firstword.config import EngineOptions

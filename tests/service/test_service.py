@@ -10,9 +10,9 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-from firstword.batch.requests import RowReader
 
 from firstword import AsyncLLM, EngineError, RequestError, SamplingParams
+from firstword.batch.requests import RowReader
 from firstword.batch.rows import read_rows
 from firstword.batch.runner import BatchRun
 from firstword.sampling.sampler import Sampler

@@ -19,10 +19,11 @@ from firstword.checkpoint.settings import Settings
 from firstword.config import EngineOptions, KVMemory
 from firstword.devices.device import Runner
 from firstword.graph.caches import KVCache
-from firstword.graph.graph import Graph
+from firstword.graph.graph import Call, GraphBuilder, rewritten
 from firstword.graph.layouts import FLOAT_LAYOUTS
 from firstword.graph.ops.attention import Attention
-from firstword.graph.ops.base import Op
+from firstword.graph.ops.base import Op, Value
+from firstword.graph.ops.control import HostCall, Select
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import ExpertLinear, Linear
 from firstword.graph.ops.state_space import Scan
@@ -133,8 +134,14 @@ def _fill_with_floats(data: Bytes, exponent_bits: int, seed: int = 0) -> None:
 
 
 def _work_of(shape: Shape, kind: type[Op]) -> StepWork:
-    calls = [call for _, call in shape.graph.calls_of(kind)]
-    return StepWork.of(Graph(calls, None), shape.layouts, shape.device)
+    return StepWork.of(shape.graph, shape.layouts, shape.device, only=kind)
+
+
+def _on_every_row(builder: GraphBuilder, call: Call, inputs: list[Value]) -> Value:
+    """Keeps a step from narrowing, which would leave out most of a stand-in with one layer."""
+    if isinstance(call.op, Select):
+        builder.apply(HostCall("every row", lambda *_: None))
+    return builder.apply(call.op, *inputs)
 
 
 def _stand_in(shape: Shape, layers: int) -> Shape:
@@ -162,7 +169,7 @@ def _stand_in(shape: Shape, layers: int) -> Shape:
     }
     usual = statistics.mode(shape.layouts[call.matrices[0]] for call in in_layers)
     model = llama.build(Settings(values, "The stand-in"))
-    graph = with_kv_format(trace(model.forward), shape.kv_cache, {})
+    graph = with_kv_format(rewritten(trace(model.forward), _on_every_row), shape.kv_cache, {})
     layouts = dict.fromkeys(graph.matrices, usual) | {model.head: shape.layouts[shape.model.head]}
     return replace(shape, model=model, graph=graph, layouts=layouts)
 

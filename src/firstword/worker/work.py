@@ -8,7 +8,7 @@ from firstword.devices.device import Device
 from firstword.graph.graph import Graph
 from firstword.graph.layouts import FLOAT_LAYOUTS
 from firstword.graph.ops.attention import Attention
-from firstword.graph.ops.base import RowOp
+from firstword.graph.ops.base import Op, RowOp
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import ExpertLinear
 from firstword.graph.ops.state_space import Convolve, Scan
@@ -34,15 +34,22 @@ class StepWork:
     window: int = 0
     window_products: int = 0  # the same two in sliding-window layers
     window_kv_bytes: int = 0
+    head_attention_products: int = 0  # the products of both kinds that only logit rows need
+    head_window_products: int = 0
     state_bytes: int = 0  # for each sequence
     row_numbers: int = 0  # the floats that row operations write for each row
 
     @classmethod
-    def of(cls, graph: Graph, layouts: Mapping[Matrix, str], device: Device) -> "StepWork":
+    def of(
+        cls, graph: Graph, layouts: Mapping[Matrix, str], device: Device, only: type[Op] = Op
+    ) -> "StepWork":
+        """It counts the calls of one kind of operation, or by default all of them."""
         sums: Counter[str] = Counter()
         expert_share = 0.0
         cut = first_narrow_call(graph) if device.narrows_steps else None
         for index, call in enumerate(graph.calls):
+            if not isinstance(call.op, only):
+                continue
             for_logits_only = call.output.in_head or (cut is not None and index >= cut)
             out, size = call.output, packed_bytes({m: layouts[m] for m in call.matrices})
             is_sparse = len(call.matrices) > out.fanout
@@ -56,9 +63,8 @@ class StepWork:
                 case ExpertLinear() if is_sparse:
                     expert_share = out.fanout / len(call.matrices)
                 case Attention(cache=cache):
-                    sums["window_products" if cache.window else "attention_products"] += (
-                        2 * out.width
-                    )
+                    kind = "window_products" if cache.window else "attention_products"
+                    sums[f"head_{kind}" if for_logits_only else kind] += 2 * out.width
                 case DeltaNet(recurrence=layer):  # the state is decayed, read, written and read
                     sums["float_products"] += (
                         4 * layer.value_heads * layer.key_dim * layer.value_dim
@@ -68,13 +74,14 @@ class StepWork:
                 case Convolve():
                     sums["row_numbers"] += out.width
         block_bytes: Counter[str] = Counter()
-        for each in graph.caches:
+        caches = Graph([call for _, call in graph.calls_of(only)], None).caches
+        for each in caches:
             block_bytes[each.kind] += device.cache_bytes(each)
         return cls(
             **sums,
             expert_share=expert_share,
             kv_bytes=block_bytes["full"] // BLOCK_TOKENS,
-            window=max((each.window for each in graph.caches), default=0),
+            window=max((each.window for each in caches), default=0),
             window_kv_bytes=block_bytes["window"] // BLOCK_TOKENS,
             state_bytes=block_bytes["state"],
         )
