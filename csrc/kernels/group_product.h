@@ -65,6 +65,25 @@ FW_INLINE void multiply_codes(const auto& quad, const Group* x, size_t stride, i
   FW_UNROLL for (int first = 0; first < kQuads; first += kRunQuads) {
     const auto bias = [&](int r)
                           FW_LAMBDA { return first ? RegI{} : bias_of<F>(x[r * stride], part); };
+    if constexpr (kRunQuads <= 2) {
+      // The weights of so short a run fit in registers, and all the rows' partial sums do not.
+      typename GroupDot::Weights weights[kRunQuads][kPanels];
+      const int start = part * kQuads + first;
+      FW_UNROLL for (int i = 0; i < kRunQuads; ++i) {
+        FW_UNROLL for (int p = 0; p < kPanels; ++p) weights[i][p] = quad(p, start + i);
+      }
+      FW_UNROLL for (int r = 0; r < kRows; ++r) {
+        FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+          I32 run = GroupDot::start(bias(r));
+          FW_UNROLL for (int i = 0; i < kRunQuads; ++i) {
+            run = GroupDot::add(run, weights[i][p], x[r * stride].codes + 4 * (start + i));
+          }
+          run = GroupDot::finish(run, bias(r));
+          dots[p][r] = first ? dots[p][r] + run : run;
+        }
+      }
+      continue;
+    }
     I32 runs[kPanels][kRows];
     FW_UNROLL for (int r = 0; r < kRows; ++r) {
       FW_UNROLL for (int p = 0; p < kPanels; ++p) runs[p][r] = GroupDot::start(bias(r));

@@ -98,8 +98,8 @@ FW_INLINE void quantized_tile(const Matmul& op, int panel, int row, Share share)
     Factors<FormatOf<L>, kPanels> factors[L::kBundleGroups];
     read_factors<L>(header, panel_bytes, factors);
     const size_t count = lesser(L::kBundleGroups, groups - first);
-    const uint8_t* codes = header + L::codes_at(0);
-    FW_ROLLED for (size_t i = 0; i < count; ++i, ++x, codes += L::kCodeBytes) {
+    const auto multiply_group = [&](size_t i) FW_LAMBDA {
+      const uint8_t* codes = header + L::codes_at(0) + i * L::kCodeBytes;
       const size_t ahead = ahead_of<kPanels>((first + i) * L::kGroupBytes, panel_bytes);
       FW_UNROLL for (size_t line = 0; line < L::kGroupBytes; line += 64) {
         FW_UNROLL for (int p = 0; p < kPanels; ++p)
@@ -114,7 +114,13 @@ FW_INLINE void quantized_tile(const Matmul& op, int panel, int row, Share share)
         const size_t at = p * panel_bytes;
         return Dot<L::kBits>::prepare(L::quad(header + at, codes + at, index));
       };
-      add_group(quad, factors[i], x, op.groups.stride, sums);
+      add_group(quad, factors[i], x++, op.groups.stride, sums);
+    };
+    if constexpr (L::kBundleGroups == 2) {  // Unrolled, so short a bundle keeps its scales at hand.
+      multiply_group(0);
+      if (count > 1) multiply_group(1);
+    } else {
+      for (size_t i = 0; i < count; ++i) multiply_group(i);
     }
   }
   store_tile(op, panel, row, sums);

@@ -8,7 +8,7 @@ namespace {
 
 // A band of activations this large stays in L2 while the weights stream past it.
 constexpr size_t kBandBytes = 384 << 10;
-// Every instruction set's tile height divides this.
+// Bands of a multiple of this many rows leave no short tiles of floats.
 constexpr int kBandMultiple = 12;
 
 constexpr int kTasksPerThread = 4;

@@ -17,8 +17,8 @@ constexpr int kRegLanes = 8;
 // AVX2 has sixteen registers, and a sixteen-lane accumulator takes two of them.
 constexpr int kFloatAccumulators = 6;
 constexpr int kFloatRows = 6;
-constexpr int kDotAccumulators = 4;
-constexpr int kDotRows = 4;
+constexpr int kDotAccumulators = 5;
+constexpr int kDotRows = 5;
 
 FW_INLINE RegF reg_splat(float x) { return _mm256_set1_ps(x); }
 FW_INLINE RegF reg_fma(RegF a, RegF b, RegF c) { return _mm256_fmadd_ps(a, b, c); }

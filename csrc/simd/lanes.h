@@ -27,7 +27,6 @@
 #else
 #define FW_UNROLL _Pragma("GCC unroll 16")
 #endif
-#define FW_ROLLED _Pragma("GCC unroll 1")
 #define FW_EACH_REG FW_UNROLL for (int i = 0; i < kRegs; ++i)
 
 #include FW_ISA_HEADER
