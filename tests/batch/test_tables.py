@@ -4,6 +4,7 @@ import io
 
 import pytest
 
+from firstword import RequestError
 from firstword.batch.tables import read_table
 
 
@@ -11,7 +12,7 @@ from firstword.batch.tables import read_table
     ("name", "text", "expected"),
     [
         ("a.tsv", 'id\ttext\n1\t"two\nlines"\n', [["id", "text"], ["1", "two\nlines"]]),
-        ("a.tsv", 'text\n"two\nlines"\nb\n', [["text"], ["two\nlines"], ["b"]]),
+        ("a.csv", "sep=;\nname, full;text\na, b;c\n", [["name, full", "text"], ["a, b", "c"]]),
         ("a.tsv", 'id\ttext\n1\t"a\tb"\n', [["id", "text"], ["1", "a\tb"]]),
         ("a.tsv", 'id\ttext\n1\t"a\n2\tb"\n', [["id", "text"], ["1", '"a'], ["2", 'b"']]),
         ("a.tsv", 'text\n"No", I said\n"a\n', [["text"], ['"No", I said'], ['"a']]),
@@ -25,3 +26,8 @@ from firstword.batch.tables import read_table
 def test_cells_are_those_that_a_person_sees(name, text, expected):
     columns, rows = read_table(io.StringIO(text), name)
     assert [columns, *(row.problem or row.cells for row in rows)] == expected
+
+
+def test_a_single_column_that_could_be_read_in_two_ways_is_refused():
+    with pytest.raises(RequestError, match="a quote that spans lines"):
+        read_table(io.StringIO('text\n"two\nlines"\nb\n'), "a.tsv")

@@ -15,6 +15,7 @@ from firstword.devices.cpu.memory import by_layer
 from firstword.devices.cpu.stages import STEP_ROWS
 from firstword.graph.ops.attention import Attention
 from firstword.graph.ops.products import Linear
+from firstword.graph.rewrites.narrowing import first_narrow_call
 from firstword.insight import estimate
 from firstword.insight.limits import Limits
 from firstword.insight.plan import latency_seconds
@@ -190,3 +191,12 @@ def test_the_size_of_the_pool_limits_the_users():
     for size, users in [("1GiB", 2), ("13000tokens", 3)]:
         found = plan("llama-3.1-8b", "--kv-memory", size, "--users", 4)
         assert (found["users_that_fit"], found["bound"]) == (users, "memory")
+
+
+def test_the_stand_in_computes_every_row_that_its_work_counts(tiny_llama):
+    options = EngineOptions()
+    shape = read_shape(str(tiny_llama), options, "q8")
+    stand_in = estimate._stand_in(shape, 1)
+    for graph in (stand_in.graph, estimate._RandomWeights(stand_in, 64).graph):
+        assert first_narrow_call(graph) is None
+    assert shape.work.narrow_row_numbers > 0 == stand_in.work.narrow_row_numbers

@@ -312,3 +312,11 @@ def test_usage_is_unchanged_and_acceptance_is_reported(eager):
                 assert server.metric(f"{name}_total") == replies[-1]["timings"][name]
     assert all(replies[0][key] == replies[1][key] for key in ("choices", "usage"))
     assert replies[1]["timings"]["accepted_tokens"] > 20
+
+
+def test_a_draft_model_whose_states_outgrow_its_share_of_the_pool(eager, tiny_llama, tmp_path):
+    sizes = {"linear_key_head_dim": 256, "linear_value_head_dim": 256, "linear_num_value_heads": 18}
+    draft = save_tiny("qwen3_5_text", tmp_path, **sizes)
+    params = SamplingParams(seed=1, max_tokens=20, ignore_eos=True)
+    [result] = answers(tiny_llama, [[5, 6]], params, draft=draft, kv_memory="64MiB")
+    assert result.timings.drafted_tokens > 0

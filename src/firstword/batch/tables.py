@@ -3,6 +3,7 @@
 import csv
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -64,18 +65,26 @@ def _csv_rows(lines: TextIO, name: str) -> _Rows:
                 counts.append(len(row))
         return (counts.count(counts[0]), counts[0]) if counts and counts[0] > 1 else (0, 0)
 
+    lines.seek(0)
+    if named := re.fullmatch(r"sep=([,;\t|])\s*", lines.readline()):
+        return _parsed(lines, name, named[1])
     best = max(",;\t", key=fit)
     return _parsed(lines, name, best if any(fit(best)) else _NO_DELIMITER)
 
 
 def _tsv_rows(lines: TextIO, name: str) -> _Rows:
     """Spreadsheets quote cells, but corpora do not, and a stray quote must not swallow rows."""
-    widths = {len(cells) for _, cells in _split_lines(lines)}
-    if len(widths) > 1 or widths == {1}:
-        with suppress(RequestError):
-            if len({len(cells) for _, cells in _parsed(lines, name, "\t")}) == 1:
-                return _parsed(lines, name, "\t")
-    return _split_lines(lines)
+    plain = Counter(len(cells) for _, cells in _split_lines(lines))
+    try:
+        quoted = Counter(len(cells) for _, cells in _parsed(lines, name, "\t"))
+    except RequestError:
+        return _split_lines(lines)
+    if plain.keys() == quoted.keys() == {1} and plain[1] > quoted[1]:
+        raise RequestError(
+            f"{name} has one column, and a quote that spans lines. If those lines are one cell, "
+            "save the table as CSV. If each is a row, give the file a second column."
+        )
+    return _parsed(lines, name, "\t") if len(quoted) == 1 < len(plain) else _split_lines(lines)
 
 
 def _split_lines(lines: TextIO) -> _Rows:

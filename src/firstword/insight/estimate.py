@@ -64,7 +64,9 @@ class SpeedEstimator:
         depth = work.depth + (work.tokens - chunk) // 2
         step = Work(work.decode, chunk, min(work.sequences, self._step_rows), depth)
         slowness = self._slowness(step)
-        seconds = slowness[_THE_REST] * size.rows * self._shape.work.row_numbers
+        whole = self._shape.work
+        numbers = size.rows * whole.row_numbers + size.logit_rows * whole.narrow_row_numbers
+        seconds = slowness[_THE_REST] * numbers
         for kind, timed_as in _TIMED_AS.items():
             part, own = _work_of(self._shape, kind), slowness
             if part.expert_bytes and (rows := step.tokens * step.sequences) > 1:
@@ -111,7 +113,10 @@ class _RandomWeights:
     fingerprint = Fingerprint(first_rows="", contents="", formats="")
 
     def __init__(self, shape: Shape, max_context: int) -> None:
-        self.graph, self.max_context = trace(shape.model.forward), max_context
+        self.graph, self.max_context = (
+            rewritten(trace(shape.model.forward), _on_every_row),
+            max_context,
+        )
         self.weight_format, self._head = shape.weight_format, shape.model.head
         self.layouts = self.smallest_layouts = shape.layouts
 

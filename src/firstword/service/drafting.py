@@ -9,9 +9,11 @@ from firstword.service.model import OpenModel, Rewrite, open_model
 from firstword.speculation.draft_model import ModelDrafter
 from firstword.speculation.drafter import Drafter
 from firstword.speculation.lookup import LookupDrafter
+from firstword.worker.memory import PoolTooSmallError
 from firstword.worker.resources import resources
 
 _DRAFT_POOL_SHARE = 8  # a draft model gets one part in this many of the memory or --kv-memory
+_LEAST_DRAFT_TOKENS = 1024
 
 
 def open_with_drafters(
@@ -52,7 +54,11 @@ def open_with_drafters(
         lora=None,
         revision="main",
     )
-    drafts = [open_model(options.draft, own, refresh) for _ in range(options.replicas)]
+    try:
+        drafts = [open_model(options.draft, own, refresh) for _ in range(options.replicas)]
+    except PoolTooSmallError:  # recurrent states are large, and a draft needs two for one sequence
+        own = replace(own, kv_memory=KVMemory(_LEAST_DRAFT_TOKENS, in_tokens=True))
+        drafts = [open_model(options.draft, own, refresh) for _ in range(options.replicas)]
     target = open_target(draft=drafts[0])
     sizes = drafts[0].prompts.vocab_size, target.prompts.vocab_size
     return target, [ModelDrafter(draft.runner, draft.setup.max_context, sizes) for draft in drafts]

@@ -181,7 +181,7 @@ class Registry:
         try:
             for name, cause in entry.offer.download().items():
                 log.error("%s cannot be served. %s", name, cause)
-                entry.adapter_problems[name] = str(cause)
+                entry.adapter_problems[name] = f"{cause} Then start the server again."
             entry.task = entry.facts.tasks[0]
         except Exception as error:
             entry.problem = _reason(entry, error)

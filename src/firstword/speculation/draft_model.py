@@ -73,6 +73,8 @@ class ModelDrafter:
         runs = []
         for draft in drafts:
             shadow = self._shadow_of(draft.sequence)
+            if self._states and not (shadow.sequence.is_running or self._states.has_room()):
+                continue
             draft.room = min(draft.room, self._max_context - len(draft.sequence.tokens))
             runs.append(_Run(draft, shadow, draft.sampler))
         self._idle_steps += 1

@@ -23,6 +23,10 @@ _SOME_STATES = 8
 _MOST_GPU_TOKENS = 1 << 20
 
 
+class PoolTooSmallError(OptionError):
+    """The pool could not hold even the start of one sequence."""
+
+
 def room_for_pools(left: int) -> int:
     return int((left - _HEADROOM_BYTES) * _POOL_SHARE)
 
@@ -86,7 +90,7 @@ def size_groups(
             plenty = _counts_for_tokens(groups, max(_MOST_GPU_TOKENS, context))
             size = min(size, sum(n * g.block_bytes for n, g in zip(plenty, groups, strict=True)))
         if size < least:
-            raise OptionError(
+            raise PoolTooSmallError(
                 f"kv-memory must hold at least {BLOCK_TOKENS} tokens, "
                 f"which take {format_bytes(least)}."
             )

@@ -38,6 +38,7 @@ class StepWork:
     head_window_products: int = 0
     state_bytes: int = 0  # for each sequence
     row_numbers: int = 0  # the floats that row operations write for each row
+    narrow_row_numbers: int = 0  # those that they write, before the head, for logit rows alone
 
     @classmethod
     def of(
@@ -58,8 +59,9 @@ class StepWork:
                 kind = "float_products" if layouts[matrix] in FLOAT_LAYOUTS else "int8_products"
                 sums[f"head_{kind}" if for_logits_only else kind] += matrix.rows * matrix.columns
             match call.op:
-                case RowOp() if not for_logits_only:
-                    sums["row_numbers"] += out.width * out.fanout
+                case RowOp() if not out.in_head:
+                    kind = "narrow_row_numbers" if for_logits_only else "row_numbers"
+                    sums[kind] += out.width * out.fanout
                 case ExpertLinear() if is_sparse:
                     expert_share = out.fanout / len(call.matrices)
                 case Attention(cache=cache):
