@@ -11,7 +11,7 @@ from firstword.devices.cpu import _native
 from firstword.devices.cpu.binding import native_matrix
 from firstword.devices.cpu.isa import runnable_isas
 from firstword.graph import layouts
-from firstword.graph.ops import columns, routing, rows
+from firstword.graph.ops import adapters, columns, routing, rows
 from firstword.graph.ops.base import RowOp
 from support.programs import normal, pack
 
@@ -295,8 +295,9 @@ def test_a_stage_refuses_any_array_that_is_too_short(program, name):
     def add(**changes):
         values = GOOD_STAGES[name] | changes
         arrays = {key: zeros(*x) if isinstance(x, tuple) else x for key, x in values.items()}
-        cache = {"cache": pages(2, window=0, cache_group=0)} if name == "attend" else {}
-        getattr(program, name)(**arrays, **cache)
+        if name == "attend":
+            arrays |= {"cache": pages(2, window=0, cache_group=0), "distance_biases": None}
+        getattr(program, name)(**arrays)
 
     for key, shape in GOOD_STAGES[name].items():
         for axis in range(key == "states", len(shape)) if isinstance(shape, tuple) else ():
@@ -307,7 +308,7 @@ def test_a_stage_refuses_any_array_that_is_too_short(program, name):
 
 
 def test_row_operations_and_their_kernels_pair_up(program):
-    members = (op for module in (columns, routing, rows) for op in vars(module).values())
+    members = (op for module in (adapters, columns, routing, rows) for op in vars(module).values())
     operations = (op for op in members if isinstance(op, type) and issubclass(op, RowOp))
     classes = {op.__name__ for op in operations if not inspect.isabstract(op)}
     assert set(re.findall(r"^\s*X\((\w+), \w+\)", ROW_OPS_HEADER.read_text(), re.M)) == classes
@@ -332,3 +333,11 @@ def test_python_and_the_kernels_agree_on_the_size_of_panels(layout):
         for wrong in (panels + 1, size), (panels, size + 4), (panels, size - 4):
             with pytest.raises(ValueError, match="shape"):
                 _native.Matrix(layout, height, width, np.zeros(wrong, np.uint8))
+
+
+def test_pieces_and_narrowing_are_refused_where_they_cannot_be(program):
+    with pytest.raises(ValueError, match="plain chain"):
+        program.start_piece()
+    program.select(zeros(4, 16), zeros(2, 16))
+    with pytest.raises(ValueError, match="a row for each token"):
+        program.mark_narrowing()

@@ -8,7 +8,7 @@ from typing import get_args
 import pytest
 
 from firstword.devices.cpu import _native
-from firstword.graph.ops import columns, routing, rows
+from firstword.graph.ops import adapters, columns, routing, rows
 from firstword.graph.ops.base import RowOp
 from support.commands import require
 
@@ -33,7 +33,7 @@ def test_one_broken_kernel_changes_the_digest(tmp_path):
     subprocess.run(["g++", *flags, *SOURCES, "-o", tmp_path / "coverage"], cwd=ROOT, check=True)
     printed = subprocess.check_output([tmp_path / "coverage"], text=True)
 
-    row_ops = [op for module in (columns, routing, rows) for op in vars(module).values()]
+    row_ops = [op for module in (adapters, columns, routing, rows) for op in vars(module).values()]
     row_ops = {op for op in row_ops if isinstance(op, type) and issubclass(op, RowOp)}
     variants = {
         "row_op": [op.__name__ for op in row_ops - {RowOp, routing.Routing}],
