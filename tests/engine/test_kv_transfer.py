@@ -10,7 +10,7 @@ from firstword.service.model import open_model
 from support.logits import drawn_logits, random_tokens, wait_for_release
 
 
-def open_two_local_runners(name, options, rewrite):
+def open_two_local_runners(name, options, **_):
     decoder, prefiller = (open_model(name, options.in_one_process()) for _ in range(2))
     return replace(decoder, runners=[decoder.runner, prefiller.runner]), []
 

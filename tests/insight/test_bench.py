@@ -46,8 +46,9 @@ def test_limits_follow_from_the_models_shape(smol):
     seconds, bound = limits.least_seconds(setup.step, decode.size(setup.step_rows))
     assert (seconds, bound) == (pytest.approx((weight_bytes + 1000 * 23040) / 10e9), "bandwidth")
     seconds, bound = limits.least_seconds(setup.step, prefill.size(setup.step_rows))
-    attention = 512 * 513 / 2 * 30 * 2 * 576
-    products = 512 * layers + 49152 * 576  # the last token needs logits
+    # After the last layer's queries, keys and values, only the last token goes on.
+    attention = 512 * 513 / 2 * (29 + 1 / 512) * 2 * 576
+    products = 512 * layers - 511 * 576 * (576 + 3 * 1536) + 49152 * 576
     assert (seconds, bound) == (pytest.approx(products / 100e9 + attention / 50e9), "compute")
 
 

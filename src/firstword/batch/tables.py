@@ -48,7 +48,7 @@ def _parsed(lines: TextIO, name: str, delimiter: str) -> _Rows:
     rows, line = csv.reader(lines, delimiter=delimiter, strict=True), 1 + skipped
     try:
         for row in rows:
-            if any(map(str.strip, row)):
+            if len(row) == 1 or any(map(str.strip, row)):  # a lone "" is an empty text
                 yield line, row
             line = rows.line_num + 1 + skipped
     except csv.Error as cause:
