@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
 from firstword import SamplingParams
+from firstword.batch.requests import RowReader
 from firstword.batch.rows import Row
 from firstword.server.bodies import Body
 
@@ -116,7 +117,7 @@ def test_a_batch_row_takes_the_new_fields_and_keeps_its_own_columns():
     theirs = {"add_generation_prompt": False, "max_tokens": -1, "suffix": ""}
     columns = {"lora": "a name", "json_schema": "a note", "n_predict": 7}
     row = Row(1, PREFILLED | ours | theirs | columns)
-    assert row.params(SamplingParams(max_tokens=9)) == SamplingParams(**ours)
+    assert RowReader(SamplingParams(max_tokens=9))._params(row) == SamplingParams(**ours)
 
 
 def test_the_tools_of_codex(stage, say, prepared):

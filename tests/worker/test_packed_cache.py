@@ -124,5 +124,6 @@ def test_a_model_larger_than_memory_is_packed_straight_into_its_file(tmp_path, m
     monkeypatch.setattr(store, "available_bytes", lambda: 0)
     monkeypatch.setattr(store, "reserve", None)
     for fill in (lambda data: data.fill(7), None):
-        data = store.Store(tmp_path).fetch(("model", "kind"), "key", "stamp", 3 << 20, fill)
+        label = store.Label("model", "kind", tmp_path)
+        data = store.Store(tmp_path).fetch(label, "key", "stamp", 3 << 20, fill)
         assert data.min() == data.max() == 7
