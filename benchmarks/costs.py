@@ -75,7 +75,7 @@ def serial_share(setting: Setting) -> None:
         total = seconds(lambda: llm.generate("Once", params))
         after = runner.profile()
     shared = sum(b.seconds - a.seconds for a, b in zip(before, after, strict=True) if b.tiles > 1)
-    print_row("Serial work in a 1.7B `q8` decode step", f"{1 - shared / total:.1%}", "2%")
+    print_row("Serial work in a 1.7B `q8` decode step", f"{1 - shared / total:.1%}", "1.5%")
     products = min(stage.tiles for stage in after if "proj" in stage.label)
     attention = min(stage.tiles for stage in after if stage.label == "attention")
     print_row(

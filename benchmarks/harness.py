@@ -55,13 +55,19 @@ class Setting:
         return [statistics.median(own) for own in self.take_turns(*runs)]
 
 
+def _absolute(text: str) -> Path:
+    return Path(text).absolute()
+
+
 def read_arguments(about: str | None) -> Setting:
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("llama_cpp", type=Path, help="the folder with llama.cpp's programs")
-    parser.add_argument("ggufs", type=Path, help="the folder with files such as 360M-Q4_0.gguf")
+    parser.add_argument(
+        "ggufs", type=_absolute, help="the folder with files such as 360M-Q4_0.gguf"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="run only rows whose name this pattern finds")
-    parser.add_argument("--ik", type=Path, help="the folder with ik_llama.cpp's programs")
+    parser.add_argument("--ik", type=_absolute, help="the folder with ik_llama.cpp's programs")
     return Setting(**vars(parser.parse_args()))
 
 

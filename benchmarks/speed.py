@@ -5,6 +5,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -84,7 +85,9 @@ def ik_speed(setting: Setting, row: Row) -> float:
     if work.sequences > 1 or work.depth:
         sizes = "-npp", max(1, work.depth), "-ntg", work.tokens, "-npl", work.sequences
         command = [*peer("llama-batched-bench"), "-rtr", "-c", 4096 + work.depth, *sizes]
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+        with tempfile.TemporaryDirectory() as folder:  # it writes a log where it runs
+            words = list(map(str, command))
+            done = subprocess.run(words, cwd=folder, capture_output=True, text=True, check=True)
         table = [line for line in (done.stdout + done.stderr).splitlines() if line.startswith("|")]
         return float(table[-1].split("|")[8])
     sizes = ("-p", 0, "-n", work.tokens) if work.decode else ("-p", work.tokens, "-n", 0)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from firstword.scheduling.cost import CostModel, StepSize
 from support.simulation import Simulation, each_combination
 
 
@@ -20,3 +21,11 @@ def test_every_step_sees_only_accepted_tokens(groups, step_rows, stages):
                 simulation.step()
     simulation.finish()
     assert all(cache.pool.num_used == 0 for cache in simulation.scheduler.caches)
+
+
+def test_a_first_draft_token_looks_cheap_to_a_lone_sequence():
+    cost, decode = CostModel(), StepSize().plus(16, 1, 1)
+    cost.observe(StepSize().plus(0, 16, 1), 0.1)
+    for position in range(16, 20):
+        cost.observe(StepSize().plus(position, 1, 1), 0.028)
+    assert cost.predict_s(StepSize().plus(16, 2, 2)) < 1.25 * cost.predict_s(decode)

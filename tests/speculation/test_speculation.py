@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firstword import LLM, OptionError, RequestError, SamplingParams
+from firstword.scheduling.cost import CostModel
 from firstword.scheduling.sequence import Sequence
 from firstword.speculation.drafter import Draft, DraftBudget
 from firstword.speculation.lookup import LookupDrafter
@@ -320,3 +321,17 @@ def test_a_draft_model_whose_states_outgrow_its_share_of_the_pool(eager, tiny_ll
     params = SamplingParams(seed=1, max_tokens=20, ignore_eos=True)
     [result] = answers(tiny_llama, [[5, 6]], params, draft=draft, kv_memory="64MiB")
     assert result.timings.drafted_tokens > 0
+
+
+def test_one_slow_step_does_not_end_drafting(tiny_llama):
+    """The costs are given, and not timed. The first step with a draft is very slow."""
+    observe, slow_steps = CostModel.observe, [0.02]
+
+    def given_cost(self, size, seconds):
+        extra_s = slow_steps.pop() if slow_steps and size.logit_rows > 1 else 0
+        observe(self, size, 0.02 + 0.002 * size.rows + extra_s)
+
+    params = SamplingParams(temperature=0, max_tokens=200, logit_bias={7: 100})
+    with mock.patch.object(CostModel, "observe", given_cost):
+        assert accepted(answers(tiny_llama, [random_tokens(16)], params)) > 100
+    assert not slow_steps

@@ -9,6 +9,10 @@ from firstword.scheduling.batch import Batch
 from firstword.scheduling.scheduler import Scheduler
 from firstword.speculation.drafter import MAX_DRAFT_TOKENS, Draft, DraftBudget, Drafter
 
+# One slow step can make draft rows look dear, and only a step with drafts can put that right. So
+# after this many steps of one size, their rows are offered at a discount.
+_RETRY_STEPS, _RETRY_DISCOUNT = 12, 0.4
+
 
 def propose_drafts(
     batch: Batch, jobs: list[Job], scheduler: Scheduler, drafter: Drafter
@@ -20,10 +24,13 @@ def propose_drafts(
         return {}
     seconds = cost.predict_s(size)
     one_more = size.plus(size.context // len(batch.chunks), 1, 1)._replace(context=size.context)
+    row_s = cost.predict_s(one_more) - seconds
+    if cost.steps_alike % _RETRY_STEPS == 0:
+        row_s *= _RETRY_DISCOUNT
     budget = DraftBudget(
         tokens=len(batch.chunks),
         seconds=seconds,
-        row_s=cost.predict_s(one_more) - seconds,
+        row_s=row_s,
         rows_left=scheduler.step_rows - size.rows,
         limit_s=scheduler.tpot_target_s or math.inf,
         redoes=not scheduler.memory.can_rewind,

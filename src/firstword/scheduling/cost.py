@@ -41,12 +41,15 @@ class CostModel:
         self._staleness = 0  # it grows with each step since the last fit
         self._pace: float | None = 1.0
         self.most_rows_seen = 0
+        self.steps_alike = 0  # the latest so many steps have all had the same number of rows
 
     def observe(self, size: StepSize, seconds: float) -> None:
         sample = size, max(seconds, 1e-6)
         bucket = self._samples[size.rows.bit_length(), (size.attended // size.rows).bit_length()]
         self._staleness += _REFIT_STEPS if len(bucket) < 2 else 1
         bucket.append(sample)
+        is_alike = self._latest and self._latest[-1][0].rows == size.rows
+        self.steps_alike = self.steps_alike + 1 if is_alike else 1
         self._latest.append(sample)
         self.most_rows_seen = max(self.most_rows_seen, size.rows)
         self._pace = None
@@ -73,6 +76,10 @@ class CostModel:
         shares = np.array([size for size, _ in samples]) / [[seconds] for _, seconds in samples]
         sizes = np.linalg.norm(shares, axis=0)
         active = sizes > 0
+        # While each step has had one row of logits, its cost is a guess. A high guess would keep
+        # every draft out, and so never be corrected.
+        if all(size.logit_rows == size.steps for size, _ in samples):
+            active[StepSize._fields.index("logit_rows")] = False
         while active.any():
             # The ridge spreads the time over causes that the samples cannot tell apart yet.
             columns = shares[:, active] / sizes[active]
