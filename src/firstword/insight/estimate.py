@@ -113,10 +113,8 @@ class _RandomWeights:
     fingerprint = Fingerprint(first_rows="", contents="", formats="")
 
     def __init__(self, shape: Shape, max_context: int) -> None:
-        self.graph, self.max_context = (
-            rewritten(trace(shape.model.forward), _on_every_row),
-            max_context,
-        )
+        self.graph = rewritten(trace(shape.model.forward), _on_every_row)
+        self.max_context = max_context
         self.weight_format, self._head = shape.weight_format, shape.model.head
         self.layouts = self.smallest_layouts = shape.layouts
 
