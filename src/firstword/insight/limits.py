@@ -44,7 +44,7 @@ class Limits:
 
     def computing_seconds(self, work: StepWork, size: StepSize) -> float:
         int8 = size.rows * work.int8_products + size.logit_rows * work.head_int8_products
-        floats = size.rows * work.float_products + size.logit_rows * work.head_float_products
+        floats = float(size.rows * work.float_products + size.logit_rows * work.head_float_products)
         read = size.logit_rows / max(1, size.rows)  # the share of the rows that give logits
         floats += size.attended * (work.attention_products + read * work.head_attention_products)
         in_window = min(size.attended, size.rows * work.window)
