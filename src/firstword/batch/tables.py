@@ -68,8 +68,8 @@ def _csv_rows(lines: TextIO, name: str) -> _Rows:
     lines.seek(0)
     if named := re.fullmatch(r"sep=([,;\t|])\s*", lines.readline()):
         return _parsed(lines, name, named[1])
-    best = max(",;\t", key=fit)
-    return _parsed(lines, name, best if any(fit(best)) else _NO_DELIMITER)
+    # If no delimiter splits the first line, all tie, and the first is taken.
+    return _parsed(lines, name, max((_NO_DELIMITER, *",;\t"), key=fit))
 
 
 def _tsv_rows(lines: TextIO, name: str) -> _Rows:

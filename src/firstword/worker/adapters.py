@@ -170,8 +170,8 @@ class _Fit:
         names = [name, *tables] if name in tables and decoder.tied else [name]
         names += [each.removeprefix(decoder.optional_prefix) for each in names]
         original = next((own[each] for each in names if each in own), None)
-        is_alike = original is not None and original.shape == copy.shape
-        if not (original and is_alike and _is_close(copy, original, self._changes.trains_copies)):
+        suspect = self._changes.trains_copies
+        if not original or original.shape != copy.shape or not _is_close(copy, original, suspect):
             what = "replaced embeddings" if name in tables else "a replaced weight"
             self._adapter.refuse(f"{what} ({name})")
 

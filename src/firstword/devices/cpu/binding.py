@@ -62,10 +62,9 @@ class Binder:
 
     def write_stage(self, program: _native.Program, stage: Stage, pieces: int) -> None:
         program.start_stage(stage_fanout(stage[0]))
-        for call in stage:
-            self.write(program, call, 0, pieces)
-        for piece in range(1, pieces):
-            program.start_piece()
+        for piece in range(pieces):
+            if piece:
+                program.start_piece()
             for call in stage:
                 self.write(program, call, piece, pieces)
 
