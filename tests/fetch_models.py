@@ -12,6 +12,10 @@ for repo, others in {
     "openai-community/gpt2": OLDER,
     "ibm-granite/granite-4.0-350m": ["chat_template.jinja"],
     "ibm-granite/granite-3.1-1b-a400m-instruct": [],
+    "HuggingFaceTB/SmolVLM-256M-Instruct": [
+        *OLDER,
+        *("chat_template.json", "preprocessor_config.json", "processor_config.json"),
+    ],
 }.items():
     for name in FILES + others:
         hf_hub_download(repo, name)

@@ -88,7 +88,8 @@ inline size_t page_bytes(KVFormat format, int head_dim) {
 
 struct LayerCache {
   LayerCache(PageArray array, int head_dim, const std::string& key_format,
-             const std::string& value_format, int window, int cache_group, bool bidirectional)
+             const std::string& value_format, int window, int cache_group, bool bidirectional,
+             bool sees_images)
       : owner(array) {
     const KVFormat keys = kv_format_named(key_format), values = kv_format_named(value_format);
     require(window >= 0, "the window is negative");
@@ -100,10 +101,10 @@ struct LayerCache {
     require(array.stride(2) == 1 && array.stride(0) > 0 && stride % 4 == 0 &&
                 (array.shape(1) == 1 || array.stride(1) == static_cast<int64_t>(head_bytes)),
             "a block's pages are not contiguous");
-    require(!is_latent || !bidirectional, "latent attention is causal");
-    pages = {array.data(), keys,        values,       dimension(array.shape(1)),
-             head_dim,     key_bytes,   head_bytes,   stride,
-             window,       cache_group, bidirectional};
+    require(is_latent + bidirectional + sees_images <= 1, "attention is of one kind at most");
+    pages = {array.data(), keys,        values,        dimension(array.shape(1)),
+             head_dim,     key_bytes,   head_bytes,    stride,
+             window,       cache_group, bidirectional, sees_images};
   }
 
   Pages pages;

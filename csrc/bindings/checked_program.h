@@ -40,6 +40,7 @@ class CheckedProgram {
     const size_t heads = width / from.head_dim;
     Attention op{rows(queries), from, scale, rows(out, width), soft_cap, floats(sinks, heads)};
     if (distance_biases) {
+      require(!from.sees_images, "images have no biases");
       require(distance_biases->shape(0) == heads && distance_biases->shape(1) % 2 == 1,
               "the biases have the wrong shape");
       op.distance_biases = keep(*distance_biases);
@@ -192,19 +193,27 @@ class CheckedProgram {
 
   void run(Ints tokens, Ints positions, Ints row_offsets, std::vector<std::vector<Ints>> tables,
            Ints logit_rows, std::vector<PythonDraw> draws, Ints token_types, Ints adapters,
-           Part part) {
+           Ints rows_ahead, Part part) {
     auto checked = checked_draws(draws, logit_rows.size());
     if (token_types.empty()) token_types.resize(tokens.size());
     if (adapters.empty()) adapters.resize(tokens.size());
-    StepArrays step{std::move(tokens),   std::move(positions),   std::move(token_types),
-                    std::move(adapters), std::move(row_offsets), std::move(logit_rows),
-                    std::move(tables)};
+    if (rows_ahead.empty()) rows_ahead.resize(tokens.size());
+    StepArrays step{std::move(tokens),     std::move(positions),  std::move(token_types),
+                    std::move(adapters),   std::move(rows_ahead), std::move(row_offsets),
+                    std::move(logit_rows), std::move(tables)};
     check(step);
     sealed_ = true;
     const nb::gil_scoped_release unlocked;
     const std::lock_guard lock(running_);
     draws_.swap(draws);
     program_.run(std::move(step), std::move(checked), part);
+  }
+
+  bool advance(double seconds) {
+    const nb::gil_scoped_release unlocked;
+    const std::lock_guard lock(running_);
+    require(program_.rows_of_last_step() > 0, "no step has begun");
+    return program_.advance(seconds);
   }
 
   void run_head(Ints logit_rows, std::vector<PythonDraw> draws) {
@@ -381,6 +390,8 @@ class CheckedProgram {
             "a token type is missing or out of range");
     require(step.adapters.size() == rows && all_below(step.adapters, kMaxDimension),
             "an adapter is missing or out of range");
+    require(step.rows_ahead.size() == rows && all_below(step.rows_ahead, kMaxRows),
+            "a count of rows ahead is missing or out of range");
     check_logit_rows(step.logit_rows, rows);
 
     const Ints& starts = step.row_offsets;
@@ -392,6 +403,8 @@ class CheckedProgram {
       for (int row = starts[i] + 1; row < starts[i + 1]; ++row) {
         require(step.positions[row] == step.positions[row - 1] + 1,
                 "positions are not consecutive");
+        require(step.rows_ahead[row] + 1 >= step.rows_ahead[row - 1],
+                "a row sees less far than the one before it");
       }
     }
     check_tables(step);
@@ -406,7 +419,8 @@ class CheckedProgram {
       require(index < step.tables.size(), "a cache group has no block tables");
       for (size_t sequence = 0; sequence < sequences; ++sequence) {
         const Ints& table = step.tables[index][sequence];
-        const size_t last_position = step.positions[step.row_offsets[sequence + 1] - 1];
+        const int last_row = step.row_offsets[sequence + 1] - 1;
+        const size_t last_position = step.positions[last_row] + step.rows_ahead[last_row];
         require(group.is_state ? table.size() == 2 : last_position / kLanes < table.size(),
                 "a block table has the wrong length");
         require(all_below(table, group.blocks), "a block is out of range");

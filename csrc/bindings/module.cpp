@@ -106,9 +106,9 @@ NB_MODULE(_native, m) {
            "rows"_a, "columns"_a, exact("panels"));
 
   nb::class_<LayerCache>(m, "Pages")
-      .def(nb::init<PageArray, int, const std::string&, const std::string&, int, int, bool>(),
+      .def(nb::init<PageArray, int, const std::string&, const std::string&, int, int, bool, bool>(),
            exact("array"), "head_dim"_a, "keys"_a, "values"_a, "window"_a, "cache_group"_a,
-           "bidirectional"_a = false);
+           "bidirectional"_a = false, "sees_images"_a = false);
 
   nb::class_<Pool>(m, "ThreadPool", nb::is_weak_referenceable())
       .def(nb::new_([](int threads) { return std::make_unique<Pool>(thread_count(threads)); }),
@@ -118,7 +118,8 @@ NB_MODULE(_native, m) {
   nb::enum_<Part>(m, "Part")
       .value("whole", Part::whole)
       .value("wide", Part::wide)
-      .value("narrow", Part::narrow);
+      .value("narrow", Part::narrow)
+      .value("none", Part::none);
 
   using P = CheckedProgram;
   nb::class_<P>(m, "Program")
@@ -153,7 +154,9 @@ NB_MODULE(_native, m) {
       .def("start_piece", &P::start_piece)
       .def("start_stage", &P::start_stage)
       .def("run", &P::run, "tokens"_a, "positions"_a, "row_offsets"_a, "tables"_a, "logit_rows"_a,
-           "draws"_a, "token_types"_a = Ints{}, "adapters"_a = Ints{}, "part"_a = Part::whole)
+           "draws"_a, "token_types"_a = Ints{}, "adapters"_a = Ints{}, "rows_ahead"_a = Ints{},
+           "part"_a = Part::whole)
+      .def("advance", &P::advance)
       .def("mark_narrowing", &P::mark_narrowing)
       .def("pause", &P::pause)
       .def("resume", &P::resume)

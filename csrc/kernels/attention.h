@@ -267,6 +267,7 @@ FW_INLINE int first_seen(const Pages& pages, int position) {
 }
 
 FW_INLINE int last_seen(const Pages& pages, const Step& step, int row) {
+  if (pages.sees_images) return step.positions[row] + step.rows_ahead[row];
   if (!pages.bidirectional) return step.positions[row];
   const int rows_ahead = step.end_rows[row] - 1 - row;
   return step.positions[row] + (pages.window ? lesser(rows_ahead, pages.window - 1) : rows_ahead);

@@ -30,6 +30,7 @@
   X(Add, add)                    \
   X(Scale, scale)                \
   X(SoftCap, soft_cap)           \
+  X(Clamp, clamp_row)            \
   X(Columns, columns)            \
   X(Repeat, repeat)              \
   X(Concatenate, concatenate)    \
@@ -101,6 +102,19 @@ struct SoftCap {
   void read(auto& from) {
     x = from.input();
     limit = from.number("limit");
+    out = from.output(x.width);
+  }
+};
+
+struct Clamp {
+  Rows x;
+  float low, high;
+  Rows out;
+
+  void read(auto& from) {
+    x = from.input();
+    low = from.number("low");
+    high = from.number("high");
     out = from.output(x.width);
   }
 };
@@ -215,6 +229,8 @@ struct PositionGain {
 };
 
 struct Angles {
+  Rows shifts;        // from a row's position to its place on each axis; its data may be null
+  const float* axes;  // the column of `shifts` that each pair takes
   const float* frequencies;
   float gain;
   Rows out;  // cosines, then sines
@@ -222,6 +238,8 @@ struct Angles {
   void read(auto& from) {
     from.uses_positions();
     const int pairs = from.size("pairs", {19});
+    shifts = from.has_input() ? from.input() : Rows{};
+    axes = shifts.data ? from.floats("axes", pairs) : nullptr;
     frequencies = from.floats("frequencies", pairs);
     gain = from.number("gain");
     out = from.output(2 * pairs);

@@ -82,6 +82,16 @@ inline void soft_cap(const SoftCap& op, const Step&, int row) {
   });
 }
 
+inline void clamp_row(const Clamp& op, const Step&, int row) {
+  const float* x = row_of(op.x, row);
+  float* out = row_of(op.out, row);
+  const F32 low = splat(op.low), high = splat(op.high);
+  for_lanes(op.x.width, [&](int i, int count) FW_LAMBDA {
+    const F32 value = load(x + i, count), raised = where_greater(low, value, low, value);
+    store(out + i, where_greater(raised, high, high, raised), count);
+  });
+}
+
 inline void columns(const Columns& op, const Step&, int row) {
   float* out = row_of(op.out, row);
   for (int at = op.first; at < op.x.width; at += op.period, out += op.count) {
@@ -181,8 +191,12 @@ inline void angles(const Angles& op, const Step& step, int row) {
   const int pairs = op.out.width / 2;
   float* out = row_of(op.out, row);
   for (int i = 0; i < pairs; ++i) {
+    auto position = static_cast<float>(step.positions[row]);
+    for (int axis = 0; op.shifts.data && axis < op.shifts.width; ++axis) {
+      if (op.axes[i] == static_cast<float>(axis)) position += row_of(op.shifts, row)[axis];
+    }
     // The product is rounded to fp32 first, as it was when the model was trained.
-    const Turn by = turn(static_cast<float>(step.positions[row]) * op.frequencies[i]);
+    const Turn by = turn(position * op.frequencies[i]);
     out[i] = static_cast<float>(by.cos) * op.gain;
     out[pairs + i] = static_cast<float>(by.sin) * op.gain;
   }

@@ -51,6 +51,7 @@ struct Step {
   const int32_t* positions;             // by row
   const int32_t* token_types;           // by row
   const int32_t* adapters;              // by row
+  const int32_t* rows_ahead;            // by row: the later positions of its image, if it sees them
   const int32_t* end_rows;              // by row: where the rows of its sequence end
   const int32_t* const* const* tables;  // [cache group][row]: the block table of the row's sequence
   const int32_t* logit_rows;
@@ -99,6 +100,7 @@ struct Pages {
   int window;                  // positions that a query sees, its own included; 0 for all
   int cache_group;             // whose block tables number these blocks
   bool bidirectional = false;  // a query also sees ahead in the step, as far as it sees back
+  bool sees_images = false;    // a query also sees its row's `rows_ahead` later positions
 };
 
 }  // namespace firstword

@@ -1,9 +1,26 @@
 #include "runtime/program.h"
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
 namespace firstword {
+namespace {
+
+// Some neighbouring tiles of a stage that is already open.
+class Slice final : public Stage {
+ public:
+  Slice(Stage& whole, int first, int count) : whole_(whole), first_(first) {
+    tiles = count, uneven = whole.uneven;
+  }
+  void run(Range own) override { whole_.run({first_ + own.begin, first_ + own.end}); }
+
+ private:
+  Stage& whole_;
+  const int first_;
+};
+
+}  // namespace
 
 Program::Program(const Kernels& kernels, Pool& pool) : kernels_(kernels), pool_(pool) {
   current_.threads = pool.threads();
@@ -28,8 +45,12 @@ void Program::add_store(const StoreKV& op) {
 
 void Program::add_attention(const Attention& op) {
   const Pages& pages = op.pages;
-  const AttentionPlan::Shape shape{op.queries.width / pages.head_dim, pages.kv_heads,
-                                   pages.head_dim, pages.window, pages.bidirectional};
+  const AttentionPlan::Shape shape{op.queries.width / pages.head_dim,
+                                   pages.kv_heads,
+                                   pages.head_dim,
+                                   pages.window,
+                                   pages.bidirectional,
+                                   pages.sees_images};
   auto plan = std::find_if(attention_plans_.begin(), attention_plans_.end(),
                            [&](const auto& other) { return other->shape == shape; });
   if (plan == attention_plans_.end()) {
@@ -82,19 +103,43 @@ void Program::run(StepArrays step, std::vector<Draw> draws, Part part) {
   }
   end_rows_.clear();
   for (const int32_t end : arrays_.row_offsets) end_rows_.resize(end, end);
-  current_.step = {arrays_.tokens.data(),
-                   arrays_.positions.data(),
-                   arrays_.token_types.data(),
-                   arrays_.adapters.data(),
-                   end_rows_.data(),
-                   group_tables_.data(),
-                   nullptr};
+  current_.step = {arrays_.tokens.data(),      arrays_.positions.data(),
+                   arrays_.token_types.data(), arrays_.adapters.data(),
+                   arrays_.rows_ahead.data(),  end_rows_.data(),
+                   group_tables_.data(),       nullptr};
   current_.row_offsets = arrays_.row_offsets;
   for (const auto& plan : attention_plans_) plan->update(current_);
+  progress_ = {part == Part::none ? 0 : body_stages_};
   const Place start = part == Part::narrow ? narrowing_ : Place{};
-  end_of_run_ = part == Part::wide ? narrowing_ : end_so_far();
+  end_of_run_ = part == Part::none ? Place{} : part == Part::wide ? narrowing_ : end_so_far();
   next_pause_ = start.pauses;
   run_from(start.stages);
+}
+
+bool Program::advance(double seconds) {
+  const auto began = std::chrono::steady_clock::now();
+  for (double left = seconds; progress_.stages < body_stages_;) {
+    ProgramStage& stage = *stages_[progress_.stages];
+    // A stage's first slice is small, and shows how long its tiles take.
+    double count = 2 * pool_.threads();
+    if (progress_.tiles == 0) {
+      stage.plan(rows_of_last_step());
+      stage.open();
+    } else {
+      count = std::max(count, left / 2 / progress_.tile_seconds);
+    }
+    const double remaining = stage.tiles - progress_.tiles;
+    Slice slice(stage, progress_.tiles, static_cast<int>(std::min(count, remaining)));
+    Stage* const only[] = {&slice};
+    pool_.run(only);
+    stage.seconds += slice.seconds;
+    progress_.tiles += slice.tiles;
+    progress_.tile_seconds = std::max(1e-9, slice.seconds / std::max(1, slice.tiles));
+    if (progress_.tiles == stage.tiles) progress_ = {progress_.stages + 1};
+    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - began;
+    if (!((left = seconds - spent.count()) > 0)) break;
+  }
+  return progress_.stages == body_stages_;
 }
 
 void Program::run_head(std::vector<int32_t> logit_rows, std::vector<Draw> draws) {

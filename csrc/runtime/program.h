@@ -12,12 +12,14 @@
 namespace firstword {
 
 struct StepArrays {
-  std::vector<int32_t> tokens, positions, token_types, adapters, row_offsets, logit_rows;
+  std::vector<int32_t> tokens, positions, token_types, adapters, rows_ahead;
+  std::vector<int32_t> row_offsets, logit_rows;
   std::vector<std::vector<std::vector<int32_t>>> tables;  // [cache group][sequence][block]
 };
 
-// Which of a program's stages a run goes through: all, those before its narrowing, or the rest.
-enum class Part { whole, wide, narrow };
+// Which of a program's stages a run goes through: all, those before its narrowing, the rest, or
+// none, which leaves the body to `advance`.
+enum class Part { whole, wide, narrow, none };
 
 class Program {
  public:
@@ -63,6 +65,8 @@ class Program {
   bool in_head() const { return in_head_; }
 
   void run(StepArrays step, std::vector<Draw> draws, Part part = Part::whole);
+  // Goes on with the body for about so long, through any pause. It returns whether that has ended.
+  bool advance(double seconds);
   // Runs the head again, on other rows of the step that ran last.
   void run_head(std::vector<int32_t> logit_rows, std::vector<Draw> draws);
   // Gives what the latest run's draws came to, once it has ended.
@@ -79,6 +83,13 @@ class Program {
   // A place in the program, as the numbers of stages and of pauses before it.
   struct Place {
     size_t stages = 0, pauses = 0;
+  };
+
+  // How far `advance` has come: through so many stages, and so many tiles of the next.
+  struct Progress {
+    size_t stages = 0;
+    int tiles = 0;
+    double tile_seconds = 0;
   };
 
   Place end_so_far() const { return {stages_.size(), pauses_.size()}; }
@@ -100,6 +111,7 @@ class Program {
   size_t body_stages_ = 0, body_pauses_ = 0, next_pause_ = 0;
   std::vector<size_t> pauses_;  // the stage that each comes before
   Place narrowing_, end_of_run_;
+  Progress progress_;
   bool in_head_ = false, paused_ = false;
 
   StepArrays arrays_;

@@ -128,10 +128,12 @@ class Exercise {
   Exercise(const Kernels& kernels, int rows)
       : kernels_(kernels), rows_(rows), numbers_(rows), end_rows_(rows, rows) {
     std::iota(numbers_.begin(), numbers_.end(), 0);
+    rows_ahead_.assign(numbers_.rbegin(), numbers_.rend());
     tables_.assign(rows, numbers_.data());
     only_group_ = tables_.data();
     const int32_t* numbers = numbers_.data();
-    step_ = {numbers, numbers, numbers, numbers, end_rows_.data(), &only_group_, numbers};
+    step_ = {numbers,          numbers,      numbers, numbers, rows_ahead_.data(),
+             end_rows_.data(), &only_group_, numbers};
   }
 
   void row_operations(int width) {
@@ -304,7 +306,7 @@ class Exercise {
   const Kernels& kernels_;
   const int rows_;
   std::vector<int32_t> numbers_;  // tokens, positions and blocks alike
-  std::vector<int32_t> end_rows_;
+  std::vector<int32_t> rows_ahead_, end_rows_;
   std::vector<const int32_t*> tables_;
   const int32_t* const* only_group_;
   Step step_;

@@ -149,8 +149,10 @@ void AttentionPlan::update(const StepContext& current) {
     if (shape.bidirectional) ahead = shape.window ? std::min(length, shape.window - 1) : length;
     for (int first = current.row_offsets[sequence] * sharing; first < end; first += kTaskQueries) {
       const Range queries{first, std::min(first + kTaskQueries, end)};
-      const int after_last = current.step.positions[(queries.end - 1) / sharing] + 1;
-      const int context = std::min(length, after_last + ahead);
+      const int last_row = (queries.end - 1) / sharing;
+      const int after_last = current.step.positions[last_row] + 1;
+      const int context = shape.sees_images ? after_last + current.step.rows_ahead[last_row]
+                                            : std::min(length, after_last + ahead);
       const int after_first = current.step.positions[first / sharing] + 1;
       const int hidden = shape.window ? std::max(0, after_first - shape.window) : 0;
       const Range spans{hidden / kSpanTokens, divide_up(context, kSpanTokens)};

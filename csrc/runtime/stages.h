@@ -158,7 +158,7 @@ class AttentionPlan {
 
   struct Shape {
     int heads, kv_heads, head_dim, window;
-    bool bidirectional;
+    bool bidirectional, sees_images;
     bool operator==(const Shape&) const = default;
   };
 

@@ -9,7 +9,7 @@ from typing import Self
 from firstword.arrays import Floats
 from firstword.request import Piece, RerankResult, Result, SamplingParams
 from firstword.service.budget import Account
-from firstword.service.opening import generating, open_service
+from firstword.service.opening import generating, open_for_a_program
 from firstword.service.preparation import Params, one_chat
 from firstword.service.ranking import best_first, check_top_n
 from firstword.text.messages import Message
@@ -23,7 +23,7 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: object) -> None:
-        self._service = open_service(os.fspath(model), options)
+        self._service = open_for_a_program(os.fspath(model), options)
 
     @property
     def fingerprint(self) -> str:

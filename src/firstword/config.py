@@ -157,6 +157,12 @@ class EngineOptions:
     max_context: int | None = _option(
         None, _count(2, 1 << 24), "TOKENS", "Longest prompt plus answer. Default: the model's."
     )
+    image_tokens: int | None = _option(
+        None,
+        _count(1, 8192),
+        "TOKENS",
+        "The most tokens that one image may take. Default: the model's, up to 2048.",
+    )
     threads: int | None = _option(
         None, _count(1, 1024), "COUNT", "Default: the physical cores that we may use."
     )

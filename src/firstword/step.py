@@ -12,6 +12,11 @@ BLOCK_TOKENS = 16
 # last one a little before its end.
 WINDOW_SLACK_TOKENS = 48
 
+# These name the floats that a step may bring. An image's row has the vectors that the tower made,
+# and -1 as its mark. RoPE may place rows on three axes: time, and an image's height and width.
+IMAGE_VECTORS, IMAGE_MARKS, ROPE_SHIFTS = "image vectors", "image marks", "RoPE shifts"
+ROPE_AXES = 3
+
 CacheKind = Literal["full", "window", "state"]
 BlockTable = Sequence[int]
 
@@ -60,6 +65,14 @@ class Passage(NamedTuple):
     tokens: Sequence[int]
     token_types: Sequence[int] = ()  # if it is empty, all are 0
     first_pooled: int = 0  # the token that stands for the passage, or the first of those that do
+
+
+class GivenRows(NamedTuple):
+    """Floats that a step brings under a name for some neighbouring rows, such as an image's."""
+
+    name: str
+    first_row: int
+    values: Floats
 
 
 class LogitEdits(NamedTuple):
@@ -119,6 +132,10 @@ class StepPlan:
     token_types: Sequence[int] = ()
     # Each row's LoRA adapter, where 0 is the base model. If it is empty, all are 0.
     adapters: Sequence[int] = ()
+    given: Sequence[GivenRows] = ()  # any other row of such an input is zero
+    # How many later rows each row sees, in the layers where an image's rows see each other. If it
+    # is empty, all are 0.
+    rows_ahead: Sequence[int] = ()
 
     def narrowed(self) -> tuple[list[int], "StepPlan"]:
         """Gives the rows that need logits, and the plan of a step that has only those.
@@ -147,6 +164,7 @@ class StepPlan:
             draws=self.draws,
             token_types=kept(self.token_types),
             adapters=kept(self.adapters),
+            rows_ahead=kept(self.rows_ahead),
         )
 
     @classmethod

@@ -17,12 +17,11 @@ class Vocabulary:
     chat_template: str | None
 
 
-class Checkpoint(Protocol):
-    """A model's files. In every format, settings and tensors have transformers' names."""
+class WeightFiles(Protocol):
+    """Files with weights. In every format, settings and tensors have transformers' names."""
 
     name: str
     is_gguf: bool
-    source: Source
 
     @property
     def stored_as(self) -> str:
@@ -32,14 +31,6 @@ class Checkpoint(Protocol):
 
     def stored_settings(self) -> dict[str, Any]:
         """The model's settings in the files' own words, which no release of ours can change."""
-
-    def generation_config(self) -> dict[str, Any]: ...
-
-    def pipeline(self) -> Pipeline | None:
-        """Says how the model embeds or reranks. It is None if the model only generates text."""
-
-    def vocabulary(self, encodes: bool = False) -> Vocabulary:
-        """`encodes` asks for the tokenizer that embeds or reranks, which may end texts too."""
 
     def listed_tensors(self) -> dict[str, StoredTensor] | None:
         """Gives the tensors' types and shapes, if they are known without downloading the weights.
@@ -52,3 +43,26 @@ class Checkpoint(Protocol):
 
         `encodes` asks for those of the pipeline's dense layers too.
         """
+
+
+class TowerFiles(WeightFiles, Protocol):
+    """The files of a vision tower. Nothing is downloaded or read until a method is called."""
+
+    def image_processor(self) -> dict[str, Any]: ...
+
+
+class Checkpoint(WeightFiles, Protocol):
+    """All the files of a model."""
+
+    source: Source
+
+    def generation_config(self) -> dict[str, Any]: ...
+
+    def pipeline(self) -> Pipeline | None:
+        """Says how the model embeds or reranks. It is None if the model only generates text."""
+
+    def vocabulary(self, encodes: bool = False) -> Vocabulary:
+        """`encodes` asks for the tokenizer that embeds or reranks, which may end texts too."""
+
+    def tower(self) -> TowerFiles | None:
+        """It is None if the model reads no images."""

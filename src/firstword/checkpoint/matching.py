@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from firstword.checkpoint.tensor_names import text_tensors
+from firstword.checkpoint.tensor_names import text_tensors, tower_tensors
 from firstword.checkpoint.tensor_rules import Rule
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
@@ -21,6 +21,7 @@ class Naming:
     # Tensors that match this pattern are ignored. Some versions of transformers saved buffers.
     unused: str = ""
     rules: Sequence[Rule] = ()
+    of_tower: bool = False  # it names the vision tower, and not the text model beside that
 
 
 def match_tensors(
@@ -31,7 +32,8 @@ def match_tensors(
     A missing, misshapen or surplus tensor is an error, because it means that the config describes
     another model than the weights do.
     """
-    stored, matched = text_tensors(stored, naming.rules), {}
+    select = tower_tensors if naming.of_tower else text_tensors
+    stored, matched = select(stored, naming.rules), {}
     expected_names: set[str] = set()
     for weight in needed:
         names = [weight.name, weight.name.removeprefix(naming.optional_prefix)]

@@ -1,7 +1,7 @@
 """Reads a model in the format that transformers saves: JSON files beside safetensors."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 
@@ -50,6 +50,14 @@ class Pretrained:
     @cached_property
     def _pipeline(self) -> Pipeline | None:
         return read_pipeline(self.source, self.config())
+
+    def tower(self) -> Self | None:
+        return self if self.config().get("vision_config") else None
+
+    def image_processor(self) -> dict[str, Any]:
+        nested = self.source.optional_json("processor_config.json").get("image_processor")
+        own_file = "preprocessor_config.json"
+        return nested if isinstance(nested, dict) else self.source.optional_json(own_file)
 
     def listed_tensors(self) -> None:
         return None

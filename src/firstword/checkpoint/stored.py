@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from firstword.checkpoint.gguf.choosing import name_ggufs
-from firstword.checkpoint.gguf.model import SPLIT
+from firstword.checkpoint.gguf.choosing import SPLIT, name_ggufs
 from firstword.checkpoint.hub import downloads_folder, repo_folder
 from firstword.checkpoint.locate import is_hub_id, is_local, split_quant
 from firstword.checkpoint.store import Entry

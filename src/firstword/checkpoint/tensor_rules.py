@@ -3,10 +3,11 @@
 A rule is given each tensor in turn, and returns what takes its place. Nothing is read or copied.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 from firstword.checkpoint.tensors import StoredTensor
 from firstword.errors import ModelError
@@ -27,6 +28,22 @@ class Rename:
 
     def __call__(self, name: str, tensor: StoredTensor) -> Mapping[str, StoredTensor]:
         return {re.sub(self.pattern, self.replacement, name): tensor}
+
+
+@dataclass(frozen=True)
+class Flatten:
+    """Makes a matrix of a tensor with more axes, and keeps the first axis or the last."""
+
+    pattern: str
+    keeps: Literal["rows", "columns"] = "rows"
+
+    def __call__(self, name: str, tensor: StoredTensor) -> Mapping[str, StoredTensor]:
+        shape = tensor.shape
+        if len(shape) < 3 or not re.search(self.pattern, name):
+            return {name: tensor}
+        if self.keeps == "columns":
+            return {name: tensor.tall}
+        return {name: replace(tensor, shape=(shape[0], math.prod(shape[1:])))}
 
 
 @dataclass(frozen=True)

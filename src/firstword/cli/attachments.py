@@ -1,4 +1,4 @@
-"""Adds the text of files to a prompt."""
+"""Adds files to a prompt, as text or as images."""
 
 import sys
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from firstword.errors import RequestError
 from firstword.files import decode_text, read_text
+from firstword.images.sources import GivenImage
 
 STDIN = "-"
 
@@ -25,6 +26,16 @@ def read_attachments(paths: Sequence[str], stdin: bool = True) -> list[str]:
         name = f"{path}:\n" if len(paths) > 1 and not is_piped else ""
         texts.append(name + text.strip("\n"))
     return texts
+
+
+def read_images(paths: Sequence[str], stdin: bool = True) -> list[GivenImage]:
+    """The files are read at once, so that a chat goes on even if they are changed or removed."""
+    return [
+        GivenImage(sys.stdin.buffer.read(), "the piped input")
+        if stdin and path == STDIN
+        else GivenImage(GivenImage(Path(path), path).contents(opens_paths=True), path)
+        for path in paths
+    ]
 
 
 def with_attachments(prompt: str | None, attachments: Sequence[str]) -> str:

@@ -7,14 +7,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from firstword.cli.attachments import read_attachments, with_attachments
+from firstword.cli.attachments import read_attachments, read_images, with_attachments
 from firstword.cli.conversation import Conversation
 from firstword.cli.terminal import notice
 from firstword.errors import RequestError
+from firstword.images.sources import GivenImage
 
 _COMMANDS = {
     "/help": "Show this list.",
     "/file": "Add the text of the file at PATH to the next message, as in /file PATH.",
+    "/image": "Add the image at PATH to the next message, as in /image PATH.",
     "/system": "Set the system message, as in /system TEXT, and forget the chat.",
     "/clear": "Forget the chat.",
     "/exit": "Leave. Ctrl-D does so too.",
@@ -24,8 +26,13 @@ _KEYS = "Enter sends, Alt-Enter starts a new line, and Ctrl-C stops an answer."
 _COMMAND = re.compile(r"(/[a-z?]+)(?: +([^\n]*))?")
 
 
-def chat(conversation: Conversation, attachments: Sequence[str], history_file: Path) -> None:
-    """`attachments` go with the first message."""
+def chat(
+    conversation: Conversation,
+    attachments: Sequence[str],
+    images: Sequence[GivenImage],
+    history_file: Path,
+) -> None:
+    """`attachments` and `images` go with the first message."""
     read, pending = _reader(history_file), list(attachments)
     opening = list(conversation.history)
     notice("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
@@ -36,18 +43,21 @@ def chat(conversation: Conversation, attachments: Sequence[str], history_file: P
             match command.groups() if command else None:
                 case None if text.strip():
                     message, pending = with_attachments(text, pending), []
-                    conversation.answer(message)
+                    shown, images = images, []
+                    conversation.answer(message, shown)
                 case ("/exit" | "/bye" | "/quit", _):
                     return
                 case ("/clear", _):
-                    conversation.history, pending = list(opening), []
+                    conversation.history, pending, images = list(opening), [], []
                 case ("/system", words) if not conversation.raw:
                     opening = [{"role": "system", "content": words}] if words else []
                     conversation.history = list(opening)
-                case ("/file", str(path)):
-                    pending += read_attachments(
-                        [os.path.expanduser(path.strip("'\""))], stdin=False
-                    )
+                case ("/file" | "/image" as kind, str(path)):
+                    paths = [os.path.expanduser(path.strip("'\""))]
+                    if kind == "/file":
+                        pending += read_attachments(paths, stdin=False)
+                    else:
+                        images = [*images, *read_images(paths, stdin=False)]
                     notice("It goes with your next message.")
                 case (name, _):
                     if name not in ("/help", "/?"):
@@ -59,7 +69,8 @@ def chat(conversation: Conversation, attachments: Sequence[str], history_file: P
             notice("")
             return
         except RequestError as error:
-            notice(f"{error} /clear starts afresh." if error.code else str(error))
+            is_too_long = error.code == "context_length_exceeded"
+            notice(f"{error} /clear starts afresh." if is_too_long else str(error))
 
 
 def _reader(history_file: Path) -> Callable[[], str]:

@@ -1,11 +1,14 @@
 """Streams the answers of `firstword run` to the terminal."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from firstword.cli.prefill_bar import showing_prefill
 from firstword.cli.terminal import notice, write_reasoning, write_text
+from firstword.errors import RequestError
+from firstword.images.sources import GivenImage
 from firstword.request import Result, SamplingParams, result_fields
 
 if TYPE_CHECKING:
@@ -20,10 +23,12 @@ class Conversation:
     params: SamplingParams
     raw: bool
     as_json: bool
-    history: list[dict[str, str]]
+    history: list[dict[str, Any]]
 
-    def answer(self, text: str) -> None:
-        turn = {"role": "user", "content": text}
+    def answer(self, text: str, images: Sequence[GivenImage] = ()) -> None:
+        if images and self.raw:
+            raise RequestError("An image needs a chat template, and does not go with --raw.")
+        turn = {"role": "user", "content": [*images, text]}
         pieces = self.llm._stream_with_progress(
             text if self.raw else [*self.history, turn], self.params
         )

@@ -17,7 +17,7 @@ SAMPLING, BATCHES, SERVER = "Sampling", "Batches", "Server"  # these are section
 _ENGINE_SECTIONS = {
     "Model": "weights calibration lora chat_template reasoning_effort revision cache_dir",
     "Memory": "kv_cache kv_memory max_context prefix_cache disk_cache",
-    "Speed": "device threads tpot_target draft draft_weights backend",
+    "Speed": "device threads tpot_target image_tokens draft draft_weights backend",
     "Several processes": "tensor_parallel pipeline_parallel replicas prefill_replicas hosts",
 }
 

@@ -8,7 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from firstword.cli import options as flags
-from firstword.cli.attachments import STDIN, read_attachments, read_piped, with_attachments
+from firstword.cli.attachments import (
+    STDIN,
+    read_attachments,
+    read_images,
+    read_piped,
+    with_attachments,
+)
 from firstword.cli.chat import chat
 from firstword.cli.conversation import Conversation
 from firstword.cli.terminal import has_piped_input, notice
@@ -32,6 +38,10 @@ def run(
     file: Annotated[
         list[str] | None,
         typer.Option("--file", metavar="FILE", help="Add its text; - is stdin. May be repeated."),
+    ] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option("--image", metavar="FILE", help="Add an image; - is stdin. May be repeated."),
     ] = None,
     raw: flags.Raw = False,
     system: flags.System = None,
@@ -90,13 +100,14 @@ def run(
         )
     if len(adapters) > 1:
         raise RequestError("A prompt or a chat takes one --lora. A batch's rows can name several.")
-    if [*files, prompt].count(STDIN) > 1:
+    named = [*files, *(image or ())]
+    if [*named, prompt].count(STDIN) > 1:
         raise RequestError("The piped input can be read only once.")
-    leaves_stdin = STDIN not in files and prompt not in (None, STDIN)
-    attachments = read_attachments(files)
-    if prompt == STDIN or (prompt is None and (STDIN in files or not sys.stdin.isatty())):
-        prompt = "" if STDIN in files else read_piped("The piped prompt")
-    if prompt is not None and not (prompt := with_attachments(prompt, attachments)):
+    leaves_stdin = STDIN not in named and prompt not in (None, STDIN)
+    attachments, images = read_attachments(files), read_images(image or ())
+    if prompt == STDIN or (prompt is None and (STDIN in named or not sys.stdin.isatty())):
+        prompt = "" if STDIN in named else read_piped("The piped prompt")
+    if prompt is not None and not (prompt := with_attachments(prompt, attachments)) and not images:
         raise RequestError("The prompt is empty. Give it as an argument or pipe it in.")
 
     from firstword.llm import LLM
@@ -109,6 +120,6 @@ def run(
             notice("The piped input is ignored, since there is a PROMPT. --file - adds it.")
         conversation = Conversation(llm, params, raw, as_json, opening)
         if prompt is None:
-            chat(conversation, attachments, engine.cache_folder / "history")
+            chat(conversation, attachments, images, engine.cache_folder / "history")
         else:
-            conversation.answer(prompt)
+            conversation.answer(prompt, images)

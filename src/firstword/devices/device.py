@@ -1,6 +1,7 @@
 """The seam between the engine and the hardware."""
 
 import copy
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -52,6 +53,20 @@ class StageProfile(NamedTuple):
     tiles: int  # the pieces of work that threads could share in the last step
 
 
+class Pace:
+    """Tells work that runs in pieces when its current piece is to end."""
+
+    def __init__(self) -> None:
+        self._deadline = 0.0
+
+    def allow(self, seconds: float) -> None:
+        self._deadline = time.perf_counter() + seconds
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.perf_counter()
+
+
 class Runner(ABC):
     """Owns one model's weights, caches and scratch memory, and runs its steps.
 
@@ -80,6 +95,16 @@ class Runner(ABC):
 
         A row is valid only until the next is taken.
         """
+
+    def outputs_in_pieces(self, plan: StepPlan, out: Floats, pace: Pace) -> Iterator[None]:
+        """Fills `out` as `outputs` would, and yields whenever a piece has had its time.
+
+        The graph must make no host call. Only the CPU can stop within a step.
+        """
+        for row, values in zip(out, self.outputs(plan), strict=True):
+            row[:] = values
+        if pace.seconds_left <= 0:
+            yield
 
     def step_seconds(self, elapsed_s: float) -> float:
         """Given the time since its start, says how long the latest step would take by itself."""

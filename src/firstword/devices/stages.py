@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from firstword.graph.graph import Call, Graph
 from firstword.graph.ops.base import Value
-from firstword.graph.ops.control import Select
+from firstword.graph.ops.control import Given, Select
 
 Stage = list[Call]  # calls that a device runs together
 
@@ -38,6 +38,9 @@ def place_values(
     }
     # The head's input is kept too, because the head may run again on other rows of it.
     kept = {output, *(stage[0].inputs[0] for stage in stages if isinstance(stage[0].op, Select))}
+    # A step's own floats are written before its first stage, so they share their places with none.
+    given = {stage[0].output for stage in stages if isinstance(stage[0].op, Given)}
+    kept |= given
     dying = defaultdict(list)
     for value in (value for value in last_use if value not in kept):
         dying[last_use[value]].append(value)
@@ -48,7 +51,7 @@ def place_values(
     for index, stage in enumerate(stages):
         for call in stage:
             size = size_of(call.output, step_rows)
-            if free[size]:
+            if free[size] and call.output not in given:
                 offsets[call.output] = free[size].pop()
             else:
                 offsets[call.output] = total

@@ -32,7 +32,7 @@ def propose_drafts(
         seconds=seconds,
         row_s=row_s,
         rows_left=scheduler.step_rows - size.rows,
-        limit_s=scheduler.tpot_target_s or math.inf,
+        limit_s=(scheduler.tpot_target_s or math.inf) - scheduler.tower_s,
         redoes=not scheduler.memory.can_rewind,
     )
     drafts = {}

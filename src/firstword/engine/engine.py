@@ -11,6 +11,7 @@ from firstword.devices.device import Runner
 from firstword.disk_cache.cache import DiskCache
 from firstword.disk_cache.tier import DiskTier
 from firstword.engine.drafting import propose_drafts
+from firstword.engine.images import TowerTurns
 from firstword.engine.job import Job
 from firstword.errors import EngineError, RanksLostError, UnavailableError
 from firstword.sampling.sampler import as_logprob
@@ -52,7 +53,9 @@ class Engine:
         runner: Runner,
         drafter: Drafter | None,
         disk_cache: DiskCache | None = None,
+        tower: TowerTurns | None = None,
     ) -> None:
+        self._tower = tower
         self.scheduler, self.runner, self.drafter = scheduler, runner, drafter
         self.counters = Counters()
         self.jobs: dict[Sequence, Job] = {}
@@ -65,6 +68,9 @@ class Engine:
 
     def close(self) -> None:
         """Lets go of the weights, the KV memory and the threads."""
+        if self._tower:
+            self._tower.stop()
+        self._tower = None
         del self.runner, self.drafter, self.scheduler.is_fetching, self.scheduler.stop_a_fetch
 
     def add(self, job: Job) -> None:
@@ -80,19 +86,26 @@ class Engine:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.jobs or self._in_flight or (self.disk and self.disk.is_reading))
+        readers = (each for each in (self.disk, self._tower) if each)
+        return bool(self.jobs or self._in_flight) or any(each.is_reading for each in readers)
 
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Starts as many steps as the runner takes, calls `meanwhile`, and finishes the oldest."""
         self.recover()
         if self.disk:
             self.disk.collect()
+        if self._tower:
+            self._tower.run_a_piece(
+                self.scheduler, lambda s, error: self._fail(self.jobs[s], error)
+            )
         while len(self._in_flight) < self.runner.steps_in_flight and self._start_step():
             pass
         meanwhile()
         if self._in_flight:
             self._finish_step(self._in_flight.popleft())
-        else:  # it waits for blocks from the disk or from another replica
+        elif (
+            not self.scheduler.tower_s
+        ):  # it waits for blocks from the disk or from another replica
             time.sleep(0.001)
 
     def recover(self) -> None:

@@ -66,6 +66,7 @@ class KVTransfer:
             priority=first.priority,
             request=first.request,
             adapter=first.adapter,
+            images=first.images,
         )
         self._stand_in = replace(jobs[0], sequence=sequence, task=Score(), listener=self)
 

@@ -22,6 +22,8 @@ class KVCache:
     is_latent: bool = False
     # In an encoder a query sees as far ahead as back. A step must then hold whole sequences.
     bidirectional: bool = False
+    # If this is not 0, the rows of an image see each other. A step must then hold so many at once.
+    image_rows: int = 0
 
     @property
     def kind(self) -> CacheKind:

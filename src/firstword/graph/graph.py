@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from firstword.graph.caches import LayerCache
+from firstword.graph.caches import KVCache, LayerCache
 from firstword.graph.ops.base import CacheOp, Op, Value
 from firstword.graph.ops.products import Product
 from firstword.graph.weights import Matrix, Vector, Weight
@@ -65,6 +65,11 @@ class Graph:
     @property
     def parameters(self) -> int:
         return sum(matrix.rows * matrix.columns for matrix in self.matrices)
+
+    @property
+    def image_rows(self) -> int:
+        """The most rows of an image that see each other, and so must share a step."""
+        return max((c.image_rows for c in self.caches if isinstance(c, KVCache)), default=0)
 
     @property
     def num_layers(self) -> int:

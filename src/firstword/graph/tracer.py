@@ -10,11 +10,12 @@ from firstword.graph.ops import rows
 from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import Value
 from firstword.graph.ops.columns import Columns, Constant
-from firstword.graph.ops.control import Select
+from firstword.graph.ops.control import Given, Select
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import Combine, ExpertLinear, JoinHeads, Linear, SplitHeads
 from firstword.graph.ops.routing import Routing
 from firstword.graph.weights import Filter, Matrix, Vector
+from firstword.step import ROPE_AXES, ROPE_SHIFTS
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ class Rope:
     frequencies: tuple[float, ...]
     gain: float = 1.0
     unrotated: int = 0  # the coordinates at the end of each head that RoPE leaves alone
+    axes: tuple[int, ...] | None = None  # the one that each pair follows, where images have several
 
     @property
     def head_dim(self) -> int:
@@ -49,6 +51,9 @@ class Ops(GraphBuilder):
 
     def embed(self, table: Matrix, index: rows.EmbedIndex = "token") -> Value:
         return self.apply(rows.Embed(table, index))
+
+    def given(self, name: str, width: int) -> Value:
+        return self.apply_once(Given(name, width))
 
     def linear(self, x: Value, weight: Matrix, bias: Vector | None = None) -> Value:
         return self.apply(Linear(weight, bias), x)
@@ -81,7 +86,8 @@ class Ops(GraphBuilder):
 
     def rope(self, x: Value, rope: Rope) -> Value:
         # All layers share one step's angles. A table for every position could take 100 MB.
-        angles = self.apply_once(rows.Angles(rope.frequencies, rope.gain))
+        shifts = [self.given(ROPE_SHIFTS, ROPE_AXES)] if rope.axes else []
+        angles = self.apply_once(rows.Angles(rope.frequencies, rope.gain, rope.axes), *shifts)
         return self.apply(rows.Rotate(len(rope.frequencies), rope.head_dim), x, angles)
 
     def store_kv(self, keys: Value, values: Value, cache: KVCache) -> None:

@@ -39,7 +39,7 @@ class Weight:
 @dataclass(frozen=True, kw_only=True)
 class Vector(Weight):
     # This turns the stored numbers into those that operations take.
-    adjust: Literal["plus_one", "negative_exp"] | None = None
+    adjust: Literal["plus_one", "negative_exp", "finite"] | None = None
 
     @property
     def size(self) -> int:

@@ -92,11 +92,13 @@ _MULTIMODAL = (
     "gemma3",
     "gemma4",
     "gemma4_unified",
+    "idefics3",
     "mistral3",
     "qwen3_5",
     "qwen3_5_moe",
     "qwen3_vl",
     "qwen3_vl_moe",
+    "smolvlm",
 )
 
 
@@ -109,11 +111,8 @@ def text_settings(
         return config
     shared = ("eos_token_id", "tie_word_embeddings")
     outer = {key: values[key] for key in shared if config.get(key) is not None}
-    return (
-        config.section("text_config")
-        .with_defaults(model_type=values["model_type"])
-        .with_values(**outer)
-    )
+    family = "llama" if values["model_type"] in ("idefics3", "smolvlm") else values["model_type"]
+    return config.section("text_config").with_defaults(model_type=family).with_values(**outer)
 
 
 def build_model(config: Settings) -> Decoder:

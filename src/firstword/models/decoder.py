@@ -10,6 +10,7 @@ from firstword.graph.ops.rows import SoftCap
 from firstword.graph.tracer import Ops
 from firstword.graph.weights import Matrix
 from firstword.models.layers import Chain, Layer
+from firstword.step import IMAGE_MARKS, IMAGE_VECTORS
 
 # These bound the work of reading a config. What can really run is for the device to say.
 MAX_LAYERS = 1024
@@ -26,6 +27,9 @@ class Decoder:
     tied: bool
     soft_cap: float | None = None  # on the logits
     max_context: int
+    # An image's row brings so many vectors. The first takes the place of its embedding, and the
+    # others are added to the outputs of the first blocks.
+    image_vectors: int = 0
     optional_prefix: str = "model."
     unused_tensors: str = r".*\.rotary_emb\.inv_freq"
     rules: Sequence[Rule] = ()  # they turn stored tensors into those that the layers name
@@ -46,7 +50,18 @@ class Decoder:
 
     def forward(self, ops: Ops) -> Value:
         x = self.on_embedding(ops, ops.embed(self.embedding))
-        for block in ops.layers(self.blocks):
+        if self.image_vectors:
+            marks, image = ops.given(IMAGE_MARKS, 1), self._image_vector(ops, 0)
+            # Both sums are exact: a mark is -1 or 0, and a text's row brings zeros.
+            x = ops.add(ops.add(x, ops.multiply(marks, x)), image)
+        for number, block in enumerate(ops.layers(self.blocks), 1):
             x = block(ops, x)
+            if number < self.image_vectors:
+                x = ops.add(x, self._image_vector(ops, number))
         logits = ops.linear(self.final_norm(ops, ops.logit_rows(x)), self.head)
         return ops.apply(SoftCap(self.soft_cap), logits) if self.soft_cap else logits
+
+    def _image_vector(self, ops: Ops, index: int) -> Value:
+        width = self.embedding.columns
+        vectors = ops.given(IMAGE_VECTORS, self.image_vectors * width)
+        return ops.columns(vectors, index * width, width, vectors.width)

@@ -10,6 +10,7 @@ from firstword.models.layers import Chain, Layer, Residual, Scale
 from firstword.models.parts import FULL, SLIDING, Parts
 from firstword.models.rope import read_rope
 
+IMAGE_ROWS = 256
 _DEFAULTS = {  # the multimodal checkpoints leave these out
     "vocab_size": 262208,
     "num_attention_heads": 8,
@@ -38,12 +39,13 @@ def build(config: Settings) -> Decoder:
         SLIDING: read_rope(near, parts.head_dim, parts.context, by_kind.section(SLIDING)),
     }
     scale = 1 / math.sqrt(config.number("query_pre_attn_scalar", 256))
+    image_rows = IMAGE_ROWS if config.get("image_vectors") and not both_ways else 0
 
     def block(layer: int) -> Chain:
         window = parts.window() if kinds[layer] == SLIDING else 0
         attention = parts.attention(layer, ropes[kinds[layer]], window, normed=True)
         mlp = Chain(parts.norm(f"model.layers.{layer}.pre_feedforward_layernorm"), parts.mlp(layer))
-        cache = replace(attention.cache, bidirectional=both_ways)
+        cache = replace(attention.cache, bidirectional=both_ways, image_rows=image_rows)
         return gemma_block(parts, layer, replace(attention, scale=scale, cache=cache), mlp)
 
     return gemma_decoder(parts, [block(layer) for layer in parts.layers])

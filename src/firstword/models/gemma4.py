@@ -50,6 +50,11 @@ class _Stack:
         return x
 
 
+def image_rows(wanted: int | None) -> int:
+    """The most tokens that an image gets."""
+    return min(wanted or 280, 1120)
+
+
 def build_unified(config: Settings) -> Decoder:
     return build(config.with_values(hidden_size_per_layer_input=0, enable_moe_block=False))
 
@@ -97,6 +102,11 @@ def _attention(parts: Parts, layer: int, kind: str) -> Attention:
     scaling = config.section("rope_parameters").section(kind)
     rope = read_rope(config, parts.head_dim, parts.context, scaling)
     attention = parts.attention(layer, rope, parts.window() if kind == SLIDING else 0, normed=True)
+    # In the larger models, the rows of an image see each other in the sliding layers.
+    is_open = kind == SLIDING and config.get("use_bidirectional_attention") == "vision"
+    if is_open and config.get("image_vectors"):
+        rows = image_rows(config.count("image_tokens", 0))
+        attention = replace(attention, cache=replace(attention.cache, image_rows=rows))
     value = None if keys_as_values else attention.value
     return replace(attention, value=value, scale=1, on_value=RMSNorm(parts.head_dim, parts.epsilon))
 

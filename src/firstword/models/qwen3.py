@@ -12,7 +12,7 @@ from firstword.models.decoder import Decoder
 from firstword.models.layers import Layer
 from firstword.models.parts import Parts
 from firstword.models.qwen2 import late_windows
-from firstword.models.rope import read_rope
+from firstword.models.rope import read_rope, with_image_axes
 
 
 def build(config: Settings) -> Decoder:
@@ -36,7 +36,6 @@ def build_moe(config: Settings) -> Decoder:
 
 
 def build_vl(config: Settings) -> Decoder:
-    """Its RoPE has three axes for images, but text has the same position on all of them."""
     return build(config.with_defaults(rope_theta=5e5))
 
 
@@ -61,5 +60,6 @@ def has_experts(config: Settings, layer: int) -> bool:
 
 def _decoder(parts: Parts, windows: Sequence[int], mlps: Sequence[Layer]) -> Decoder:
     rope = read_rope(parts.config, parts.head_dim, parts.context)
+    rope = with_image_axes(rope, parts.config, usual=(24, 20, 20))
     attentions = [parts.attention(i, rope, windows[i], normed=True) for i in parts.layers]
     return parts.decoder([parts.block(i, attentions[i], mlps[i]) for i in parts.layers])

@@ -12,7 +12,7 @@ from firstword.models.decoder import Decoder
 from firstword.models.layers import Attention, Chain, Layer, Linear, RMSNorm, Sum
 from firstword.models.parts import FULL, Parts
 from firstword.models.qwen3 import has_experts
-from firstword.models.rope import read_rope
+from firstword.models.rope import read_rope, with_image_axes
 
 _LINEAR = "linear_attention"
 
@@ -99,8 +99,8 @@ def _decoder(parts: Parts, mlps: Sequence[Layer]) -> Decoder:
     period = config.size("full_attention_interval", 4)
     usual = [_LINEAR if (layer + 1) % period else FULL for layer in parts.layers]
     kinds = config.listed("layer_types", usual, (FULL, _LINEAR))
-    # Its RoPE has three axes for images, but text has the same position on all of them.
     rope = read_rope(config, parts.head_dim, parts.context, partial=True)
+    rope = with_image_axes(rope, config, usual=(11, 11, 10))
 
     def mixer(layer: int) -> Layer:
         if kinds[layer] == _LINEAR:

@@ -170,3 +170,27 @@ def read_rope(
 def _frequencies(theta: float, turned: int) -> tuple[float, ...]:
     log_theta = _log(theta)
     return tuple(_exp(-log_theta * i / turned) for i in range(0, turned, 2))
+
+
+def with_image_axes(rope: Rope, config: Settings, usual: tuple[int, int, int]) -> Rope:
+    """Qwen's pairs take turns among time, height and width, until the last two have their share.
+
+    Text has the same place on all three axes, so a model that reads no images needs none.
+    """
+    if not config.get("image_vectors"):
+        return rope
+    shares = rope_section(config).get("mrope_section", config.get("mrope_section", list(usual)))
+    if not isinstance(shares, list) or [type(share) for share in shares[:3]] != [int] * 3:
+        config.refuse("mrope_section must be a list of three whole numbers.")
+    pairs = range(len(rope.frequencies))
+    return replace(rope, axes=tuple(i % 3 if i < 3 * shares[i % 3] else 0 for i in pairs))
+
+
+def grid_rope(config: Settings, head_dim: int, theta: float, width_first: bool) -> Rope:
+    """In a tower, half of a head's pairs follow a patch's row, and the others its column."""
+    theta = config.section("rope_parameters").number("rope_theta", theta)
+    if head_dim % 4 or theta <= 1:
+        config.refuse("the tower's RoPE needs a rope_theta above 1, and heads that 4 divides.")
+    half = _frequencies(theta, head_dim // 2)
+    axes = (2, 1) if width_first else (1, 2)
+    return Rope(half * 2, axes=tuple(axis for axis in axes for _ in half))

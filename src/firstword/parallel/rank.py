@@ -22,7 +22,7 @@ from firstword.parallel.channel import HEARTBEAT_S, KEY_VARIABLE, Channel, Messa
 from firstword.parallel.layout import RankLayout
 from firstword.parallel.mpi import Peers
 from firstword.parallel.share import share_of
-from firstword.parallel.wire import read_draws, read_plan
+from firstword.parallel.wire import read_draws, read_given, read_plan
 from firstword.worker.adapters import Adapters
 from firstword.worker.building import RankContext, Setup, build_runner
 from firstword.worker.gpus import with_own_gpu
@@ -93,7 +93,10 @@ class _Rank:
 
     def _step(self, message: Message) -> None:
         packed, *buffers = message["parts"]
-        plan, began = read_plan(packed, read_draws(message["draws"], buffers)), time.perf_counter()
+        count = len(message["given"])
+        given = read_given(message["given"], buffers[:count])
+        plan = read_plan(packed, read_draws(message["draws"], buffers[count:]), given)
+        began = time.perf_counter()
         answers = self._layout.sends_results(self._peers.rank)
         samples, rows = [], []
         if plan.draws:

@@ -9,7 +9,7 @@ from firstword.arrays import Bytes, Floats
 from firstword.devices.device import Runner
 from firstword.parallel.channel import Message
 from firstword.parallel.cluster import Cluster
-from firstword.parallel.wire import pack_draws, pack_plan, read_samples
+from firstword.parallel.wire import pack_draws, pack_given, pack_plan, read_samples
 from firstword.step import Sample, StepPlan
 
 
@@ -46,9 +46,10 @@ class RemoteRunner(Runner):
         They say all that it needs to know, so a rank's death costs no sampler its state.
         """
         job, layout, packed = self._job, self._cluster.layout, pack_plan(plan)
+        given, floats = pack_given(plan.given)
         for rank in layout.ranks_of(self._replica):
             draws, buffers = pack_draws(plan.draws if layout.sends_results(rank) else ())
-            job.tell_rank(rank, "step", [packed, *buffers], draws=draws)
+            job.tell_rank(rank, "step", [packed, *floats, *buffers], draws=draws, given=given)
 
         def wait() -> Message:
             message = job.finish_step(self._replica)

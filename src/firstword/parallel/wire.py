@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from firstword.step import Draw, LogitEdits, Sample, StepPlan
+from firstword.step import Draw, GivenRows, LogitEdits, Sample, StepPlan
 
 
 def pack_plan(plan: StepPlan) -> bytes:
-    """Packs all but the draws as int32: the number of lists, their lengths, and their values."""
-    lists = [plan.tokens, plan.positions, plan.row_offsets, plan.logit_rows, plan.adapters]
-    lists += chain(*plan.tables)
+    """Packs all but the arrays as int32: the number of lists, their lengths, and their values."""
+    lists = [plan.tokens, plan.positions, plan.row_offsets, plan.logit_rows]
+    lists += plan.adapters, plan.rows_ahead, *chain(*plan.tables)
     return array("i", chain([len(lists)], map(len, lists), *lists)).tobytes()
 
 
-def read_plan(data: bytes, draws: Sequence[Draw]) -> StepPlan:
+def read_plan(data: bytes, draws: Sequence[Draw], given: Sequence[GivenRows] = ()) -> StepPlan:
     count, *numbers = array("i", data)
     edges = accumulate(numbers[:count], initial=count)
     lists = (numbers[first:end] for first, end in pairwise(edges))
-    tokens, positions, row_offsets, logit_rows, adapters, *tables = lists
+    tokens, positions, row_offsets, logit_rows, adapters, rows_ahead, *tables = lists
     sequences = len(row_offsets) - 1
     return StepPlan(
         tokens=tokens,
@@ -31,7 +31,21 @@ def read_plan(data: bytes, draws: Sequence[Draw]) -> StepPlan:
         logit_rows=logit_rows,
         draws=draws,
         adapters=adapters or (),
+        given=given,
+        rows_ahead=rows_ahead or (),
     )
+
+
+def pack_given(given: Sequence[GivenRows]) -> tuple[list[Any], list[bytes]]:
+    fields = [[name, first_row, len(values)] for name, first_row, values in given]
+    return fields, [rows.values.tobytes() for rows in given]
+
+
+def read_given(fields: list[Any], buffers: Sequence[bytes]) -> list[GivenRows]:
+    return [
+        GivenRows(name, first_row, np.frombuffer(data, np.float32).reshape(rows, -1))
+        for (name, first_row, rows), data in zip(fields, buffers, strict=True)
+    ]
 
 
 def pack_draws(draws: Sequence[Draw]) -> tuple[list[Any], list[bytes]]:

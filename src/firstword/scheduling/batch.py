@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from firstword.scheduling.caches.manager import CacheManager
 from firstword.scheduling.cost import StepSize
+from firstword.scheduling.images import ImageRows
 from firstword.scheduling.sequence import Chunk
 from firstword.step import Draw, StepPlan
 
@@ -36,7 +37,7 @@ class Batch:
         logit_rows: list[int] = []
         adapters: list[int] = []
         draws: list[Draw] = []
-        row_offsets = [0]
+        row_offsets, images = [0], ImageRows(tokens)
         for chunk in self.chunks:
             sequence, row_of_position_0 = chunk.sequence, len(tokens) - chunk.start
             for position in chunk.prompt_logprob_positions:
@@ -52,6 +53,8 @@ class Batch:
             tokens += chunk.draft_tokens
             positions += range(chunk.start, stop)
             adapters += [sequence.adapter] * (stop - chunk.start)
+            if sequence.images:
+                images.add(sequence, range(chunk.start, stop), row_offsets[-1])
             row_offsets.append(len(tokens))
         return StepPlan(
             tokens=tokens,
@@ -61,4 +64,6 @@ class Batch:
             logit_rows=logit_rows,
             draws=draws,
             adapters=adapters if any(adapters) else (),
+            given=images.given or (),
+            rows_ahead=images.rows_ahead or (),
         )

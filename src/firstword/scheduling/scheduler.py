@@ -5,6 +5,7 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 
 from firstword.request import Logprob
 from firstword.scheduling.batch import Batch
@@ -12,6 +13,7 @@ from firstword.scheduling.cache_set import CacheSet
 from firstword.scheduling.caches import GroupGrant
 from firstword.scheduling.caches.manager import CacheManager
 from firstword.scheduling.cost import CostModel, StepSize
+from firstword.scheduling.images import awaited, rows_needed_at_once
 from firstword.scheduling.prefill import PrefillRoom, TimeBudget
 from firstword.scheduling.prefix import Prefix
 from firstword.scheduling.sequence import Chunk, Sequence
@@ -22,6 +24,8 @@ from firstword.step import BLOCK_TOKENS, CacheGroup, chunk_rows
 DEFAULT_SLOWDOWN = 4
 # Prefill gets this much of every step, however tight the target. So few rows are nearly free.
 _LEAST_PREFILL_ROWS = 4
+# The tower gets at least the first of these between two steps, and the second if it is alone.
+_LEAST_TOWER_S, _IDLE_TOWER_S = 0.005, 0.1
 # Once shorter prompts have overtaken it in this many steps, the oldest prompt goes first.
 _PATIENCE_STEPS = 4
 # A request's further sequences yield this share of a step's rows to other requests' prompts.
@@ -59,6 +63,7 @@ class Scheduler:
         self.is_fetching: Callable[[Sequence, Prefix], bool] = lambda sequence, prefix: False
         # It ends a fetch and frees its blocks, and returns whether there was one.
         self.stop_a_fetch: Callable[[], bool] = lambda: False
+        self.tower_s = 0.0  # the tower has just had this much of the time between two tokens
         self._arrivals = itertools.count()
         self._overtaken_steps = 0
         self._stuck: set[Turn] = set()  # in the last step, their next prompt could not be admitted
@@ -109,6 +114,18 @@ class Scheduler:
         chunk.sequence.prompt_logprobs += prompt_logprobs
         if not chunk.draft_tokens:
             self.memory.advance(chunk.sequence, chunk.end)
+        if vectors := chunk.sequence.image_vectors:
+            chunk.sequence.image_vectors = {s: v for s, v in vectors.items() if s.end > chunk.end}
+
+    def seconds_for_tower(self) -> float:
+        """How long the tower may run before the next step. It shares that with other prompts."""
+        prompts = [s for s in self.running if not s.is_decoding and not awaited(s)]
+        shares, decoding = bool(prompts or self.waiting), self._all_decoding()
+        if decoding.rows:
+            spare_s = self._target_s(decoding) - self.cost.predict_s(decoding)
+            return max(_LEAST_TOWER_S, spare_s / 2 if shares else spare_s)
+        rows = min(self.step_rows, sum(sequence.num_pending_tokens for sequence in prompts))
+        return max(_IDLE_TOWER_S, self.cost.predict_s(decoding.plus(0, rows, 0)) if rows else 0)
 
     def most_draft_tokens(self, sequence: Sequence) -> int:
         """A recurrent state bounds them. It must first catch up, or its steps could keep growing.
@@ -224,6 +241,8 @@ class Scheduler:
         ready = [s for s in self.running if s.is_decoding and not s.in_flight]
         # A pipeline needs as many steps as it has stages, to keep them all busy.
         most = min(self.step_rows, -(-len(self.running) // self._pipeline_stages))
+        for sequence in filter(attrgetter("images"), prefilling):
+            most = min(most, self.step_rows - rows_needed_at_once(sequence))
         yielding = int(self.step_rows * (1 - _PREFILL_SHARE))
         if len(ready) > yielding:
             prompts = itertools.chain(map(self.turns.of, prefilling), self.turns.queue)
@@ -355,10 +374,17 @@ class Scheduler:
         """There is none if nobody is decoding."""
         least_rows = decoding.rows + _LEAST_PREFILL_ROWS
         if not decoding.rows:  # in a pipeline, those that decode in other steps wait for this one
-            for sequence in self.running:
-                if sequence.is_decoding:
-                    decoding = decoding.plus(sequence.num_computed_tokens, 1, 1)
+            decoding = self._all_decoding()
         if not decoding.rows:
             return None
-        seconds = self.tpot_target_s or self._slowdown * self.cost.predict_s(decoding)
-        return TimeBudget(self.cost, seconds, least_rows)
+        return TimeBudget(self.cost, self._target_s(decoding) - self.tower_s, least_rows)
+
+    def _all_decoding(self) -> StepSize:
+        size = StepSize()
+        for sequence in self.running:
+            if sequence.is_decoding:
+                size = size.plus(sequence.num_computed_tokens, 1, 1)
+        return size
+
+    def _target_s(self, decoding: StepSize) -> float:
+        return self.tpot_target_s or self._slowdown * self.cost.predict_s(decoding)

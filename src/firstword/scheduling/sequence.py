@@ -4,6 +4,8 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field, replace
 
+from firstword.arrays import Floats
+from firstword.images.layout import ImageSpan
 from firstword.request import Logprob
 from firstword.step import BLOCK_TOKENS, Draw
 
@@ -18,6 +20,7 @@ class Sequence:
     priority: int = 0  # a lower one goes first
     request: object = None  # the sequences of one request share its turn; None shares with nobody
     adapter: int = 0  # as in StepPlan; the salt must tell adapters apart too
+    images: tuple[ImageSpan, ...] = ()
 
     prompt: list[int] = field(init=False)  # the choices of one prompt share this list
     prompt_length: int = field(init=False)
@@ -33,6 +36,8 @@ class Sequence:
     in_flight: list["Chunk"] = field(default_factory=list)
     # There is one for each prompt token so far. Nothing predicts the first token.
     prompt_logprobs: list[Logprob | None] = field(default_factory=lambda: [None])
+    # What the tower has made of the spans that it is about to compute.
+    image_vectors: dict[ImageSpan, Floats] = field(default_factory=dict)
     _hashes: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -40,7 +45,7 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """Returns another choice of this new prompt, which costs next to nothing while it waits."""
-        return replace(self, in_flight=[], prompt_logprobs=[None])
+        return replace(self, in_flight=[], prompt_logprobs=[None], image_vectors={})
 
     def unshare(self) -> None:
         """Copies what it shares with its forks. That must happen before it gains a token."""
@@ -73,12 +78,14 @@ class Sequence:
         return range(0) if self.salt is None else range(start // BLOCK_TOKENS, end // BLOCK_TOKENS)
 
     def block_hash(self, index: int) -> bytes:
-        """The hash stands for the salt and for every token up to the end of this full block."""
+        """The hash stands for the salt, and every token and image up to this full block's end."""
         while len(self._hashes) <= index:
             parent = self._hashes[-1] if self._hashes else _digest(b"salt:" + (self.salt or b""))
             start = len(self._hashes) * BLOCK_TOKENS
             tokens = array("i", self.tokens[start : start + BLOCK_TOKENS])
-            self._hashes.append(_digest(b"next:" + parent + tokens.tobytes()))
+            spans = (s for s in self.images if start <= s.start < start + BLOCK_TOKENS)
+            images = b"".join(span.start.to_bytes(4) + span.digest for span in spans)
+            self._hashes.append(_digest(b"next:" + parent + tokens.tobytes() + images))
         return self._hashes[index]
 
 

@@ -1,7 +1,7 @@
 """Reads a request's JSON body within the server's limits, and describes it in /openapi.json."""
 
 import re
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -13,8 +13,10 @@ from firstword.server.state import account_of, visit_of
 from firstword.text.json_size import structure_bytes
 
 MAX_BODY_BYTES = 16 << 20
+MAX_CHAT_BYTES = 96 << 20  # a chat may hold photos
 MAX_BODY_VALUES = 1_000_000  # parsing holds the GIL, which stalls the engine
 _TEXT_COPIES = 8  # a parsed body is charged for these, and for its structure
+_IMAGE_COPIES = 3  # what lies beyond MAX_BODY_BYTES cannot be text for any model
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 # This matches the escape of a high surrogate that no low one follows, and the other way round.
 _LONE_SURROGATE = re.compile(
@@ -27,6 +29,7 @@ class Body(BaseModel):
     """The base of every request body. Unknown fields are kept in `model_extra`."""
 
     model_config = ConfigDict(extra="allow")
+    most_bytes: ClassVar[int] = MAX_BODY_BYTES
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -61,11 +64,12 @@ async def read_body(request: Request, kind: type[B]) -> B:
     async for part in request.stream():
         account.charge(len(part))
         data += part
-        if len(data) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+        if len(data) > kind.most_bytes:
+            raise HTTPException(413, f"The body is larger than {kind.most_bytes >> 20} MiB.")
     if data.count(b",") + data.count(b"[") > MAX_BODY_VALUES:
         raise HTTPException(413, f"The body has more than {MAX_BODY_VALUES:,} values or commas.")
-    account.charge(len(data) * (_TEXT_COPIES - 1))
+    text_bytes = min(len(data), MAX_BODY_BYTES)
+    account.charge(text_bytes * (_TEXT_COPIES - _IMAGE_COPIES) + len(data) * (_IMAGE_COPIES - 1))
     text = bytes(data)
     account.charge(structure_bytes(text))
     body = kind.parse(text)

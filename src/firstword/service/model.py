@@ -15,6 +15,7 @@ from firstword.graph.graph import Graph
 from firstword.hardware import format_bytes
 from firstword.scheduling.caches import GroupGrant
 from firstword.service.defaults import Defaults
+from firstword.service.vision import Vision
 from firstword.text.prompts import PromptBuilder
 from firstword.text.template import ChatTemplate, warm_up
 from firstword.text.turn_ends import TurnEnds, find_turn_ends
@@ -28,12 +29,15 @@ if TYPE_CHECKING:
 log = logging.getLogger("firstword")
 
 Rewrite = Callable[[Graph], Graph]
+_NO_TOWER = "this model reads only text. Use one that has a vision tower, such as SmolVLM."
+_NO_PROJECTOR = f"{_NO_TOWER} A GGUF file needs its mmproj file beside it."
 
 
 @dataclass(frozen=True, kw_only=True)
 class OpenModel:
     name: str
     prompts: PromptBuilder
+    vision: Vision | None
     defaults: Defaults
     runners: list[Runner]  # one for each replica
     setup: Setup
@@ -95,9 +99,12 @@ def open_model(
         *(name, setup.weight_format, format_bytes(setup.weight_bytes), options.kv_cache),
         *(setup.max_context, where, time.perf_counter() - began),
     )
+    vision = Vision(files, options, weights.graph.image_rows) if files.tower else None
+    why_not = _NO_PROJECTOR if files.checkpoint.is_gguf else _NO_TOWER
     return OpenModel(
         name=name,
-        prompts=PromptBuilder(tokenizer, template, vocab_size, setup.max_context),
+        prompts=PromptBuilder(tokenizer, template, vocab_size, setup.max_context, vision, why_not),
+        vision=vision,
         defaults=defaults,
         runners=runners,
         setup=setup,

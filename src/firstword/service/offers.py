@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -26,6 +27,7 @@ Task = Literal["generate", "embed", "rerank"]
 class ModelFacts:
     tasks: tuple[Task, ...]  # the first is what it was made for
     is_adapter: bool
+    reads_images: bool
     family: str
     is_gguf: bool
     stored_as: str
@@ -100,6 +102,7 @@ class Offer:
             encodes = pipeline is not None and not pipeline.generates
             built = build_encoder(config, pipeline) if pipeline and encodes else build_model(config)
             files = sorted({x.path for x in in_files(checkpoint.tensors(encodes).values())})
+            reads_images = checkpoint.tower() is not None
         graph, statuses = trace(built.forward), list(map(os.stat, files))
         tasks: tuple[Task, ...] = (pipeline.task,) if pipeline else ()
         usual_limit = pipeline.max_tokens if pipeline and encodes else None
@@ -108,6 +111,7 @@ class Offer:
         return ModelFacts(
             tasks=tasks if encodes else (*tasks, "generate"),
             is_adapter=adapter is not None,
+            reads_images=reads_images,
             family=str(config.get("model_type")).removesuffix("_text"),
             is_gguf=checkpoint.is_gguf,
             stored_as=checkpoint.stored_as,
@@ -141,6 +145,11 @@ def _download(model: str, options: EngineOptions) -> ModelFiles | None:
     else:
         files = read_model(model, options, checkpoint=checkpoint)
         Adapters(files, options).chat_templates()
+        with suppress(
+            ModelError
+        ):  # the model can answer text, and the first image will say why not
+            if files.tower:
+                files.tower.image_processor()
         if options.draft not in ("off", "lookup"):
             _download(options.draft, replace(options, draft="off", lora=None, revision="main"))
     checkpoint.tensors(encodes=checkpoint.pipeline() is not None)

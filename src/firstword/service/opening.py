@@ -1,5 +1,6 @@
 """Opens the kind of service that a model needs."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,12 +9,14 @@ from firstword.checkpoint.adapter import IsAdapterError
 from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.checkpoint.locate import locate
 from firstword.config import EngineOptions
-from firstword.errors import ModelError
+from firstword.errors import ModelError, RequestError
 from firstword.service.base import BaseService
 from firstword.service.drafting import open_with_drafters
 from firstword.service.encoder import EncoderService
 from firstword.service.service import Service
 from firstword.worker.model_files import is_encoder
+
+log = logging.getLogger("firstword")
 
 
 class Located(NamedTuple):
@@ -51,6 +54,14 @@ def open_service(model: str, given_options: Mapping[str, object]) -> BaseService
     return Service(model, given, checkpoint=checkpoint, default_adapter=adapter)
 
 
+def open_for_a_program(model: str, given_options: Mapping[str, object]) -> BaseService:
+    """Unlike a server's clients, the program that opens a model may name images by their paths."""
+    service = open_service(model, given_options)
+    if isinstance(service, Service):
+        service.trust_callers()
+    return service
+
+
 def pack_ahead(model: str, options: EngineOptions) -> bool:
     """Fetches a model's newest version and packs it. Returns whether the result was kept."""
     model, checkpoint, options, adapter = locate_with_base(model, options, refresh=True)
@@ -59,6 +70,12 @@ def pack_ahead(model: str, options: EngineOptions) -> bool:
     opened, _ = open_with_drafters(
         model, options, refresh=True, checkpoint=checkpoint, default_adapter=adapter
     )
+    if opened.vision:
+        opened.vision.trusts_callers = True
+        try:
+            opened.vision.load()
+        except RequestError as error:
+            log.warning("%s", error)
     return opened.kept_on_disk
 
 

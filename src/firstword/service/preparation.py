@@ -12,6 +12,7 @@ from firstword.config import EngineOptions
 from firstword.engine.job import Task
 from firstword.engine.tasks import Generate, Score
 from firstword.errors import RequestError
+from firstword.images.layout import ImageSpan
 from firstword.request import SamplingParams
 from firstword.sampling.sampler import Sampler
 from firstword.service.adapters import AdapterNames
@@ -40,6 +41,7 @@ class Request:
     """A checked prompt and its task, with every default filled in."""
 
     tokens: list[int]
+    images: tuple[ImageSpan, ...]
     salt: bytes | None  # only prompts with equal salts share KV; None shares nothing
     adapter: int  # its number in a step
     task: Task  # each of the `n` answers runs a copy
@@ -147,7 +149,9 @@ class Preparer:
         # Huge texts are tokenized one at a time, so that memory need only be there.
         require_room = partial(account.require_room, running=True)
         prompt = with_suffix(prompt, params.suffix)
-        tokens, answer_format = self._prompts.encode(prompt, params, require_room)
+        tokens, spans, answer_format = self._prompts.encode_with_images(
+            prompt, params, require_room
+        )
         context, wanted, is_chat = self._prompts.max_context, params.max_tokens, as_chat(prompt)
         is_free_chat = is_chat and not answer_format.constrained
         turn_ends = self._defaults.chat_stops if is_free_chat and not params.ignore_eos else ()
@@ -158,6 +162,7 @@ class Preparer:
             raise self._prompts.too_long(str(len(tokens)), "messages" if is_chat else "prompt")
         answer_bytes = _ANSWER_BYTES + len(tokens) * logprob_bytes(params.prompt_logprobs)
         account.charge(len(tokens) * _PROMPT_TOKEN_BYTES + params.n * answer_bytes)
+        account.charge(sum(picture.file.nbytes for picture in {span.picture for span in spans}))
         budget = _reasoning_budget(params, room=min(wanted, context - len(tokens)))
         guide = self._guide(shared, answer_format, budget, account)
         task: Task = Score()
@@ -170,6 +175,7 @@ class Preparer:
             )
         return Request(
             tokens=tokens,
+            images=tuple(spans),
             salt=self._salt(params),
             adapter=self._adapters.number(params.adapter),
             task=task,

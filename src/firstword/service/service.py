@@ -16,6 +16,7 @@ from firstword.config import EngineOptions
 from firstword.disk_cache.cache import DiskCache
 from firstword.disk_cache.store import KVStore
 from firstword.engine.engine import Engine
+from firstword.engine.images import RecentVectors, TowerTurns
 from firstword.engine.job import Job
 from firstword.engine.router import Router
 from firstword.request import SamplingParams
@@ -70,8 +71,16 @@ class Service(BaseService):
                 self._embedder = LazyEmbedder(model, options, opened.checkpoint)
         self._waker = LoopWaker()
         self._disk_cache = _open_disk_cache(opened, self.options)
+        vision, recent = opened.vision, RecentVectors()
+        self._vision = vision
         engines = [
-            Engine(_scheduler(opened, self.options), runner, drafter, self._disk_cache)
+            Engine(
+                _scheduler(opened, self.options),
+                runner,
+                drafter,
+                self._disk_cache,
+                tower=TowerTurns(vision.encode, recent) if vision else None,
+            )
             for runner, drafter in zip_longest(opened.runners, drafters)
         ]
         self._router = Router(engines, self.options.prefill_replicas, self._waker.wake)
@@ -81,6 +90,8 @@ class Service(BaseService):
         closing.callback(self._preparer.close)
         for executor in self._executors:
             closing.callback(executor.shutdown, wait=False)
+        if vision:
+            closing.callback(vision.close)
         if self._embedder:
             closing.callback(self._embedder.close)
         if self._disk_cache:
@@ -94,6 +105,11 @@ class Service(BaseService):
     @property
     def sampling_defaults(self) -> dict[str, Any]:
         return self.defaults.sampling
+
+    def trust_callers(self) -> None:
+        """Lets images be named by their paths, and the first of them download the tower."""
+        if self._vision:
+            self._vision.trusts_callers = True
 
     def warm_up_grammars(self) -> None:
         if self.defaults.eos_ids:
@@ -168,6 +184,7 @@ class Service(BaseService):
                 priority=params.priority,
                 request=turn,
                 adapter=request.adapter,
+                images=request.images,
             )
             shelf = self._disk_cache.look_up(prompt) if self._disk_cache else None
             for index in range(params.n):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
 from firstword.structured.tools import ToolUse
+from firstword.text.chat_images import ChatImages
 from firstword.text.conversation import Conversation
 from firstword.text.messages import Messages, map_strings, well_formed
 from firstword.text.parser import AnswerFormat
@@ -28,6 +29,7 @@ class ChatPrompt:
     params: SamplingParams
     tools: ToolUse | None
     check: Callable[[str], None]
+    images: ChatImages
 
     def encode(self, messages: Messages) -> tuple[list[int], AnswerFormat]:
         """The messages may be changed in place."""
@@ -86,7 +88,7 @@ class ChatPrompt:
         def render(escape: Callable[[str], str]) -> str:
             nonlocal prompt
             named = {**self.tokenizer.named, **map_strings(variables, escape)}
-            prompt = self.template.render(map_strings(messages, escape), named)
+            prompt = self.images.render(self.template, map_strings(messages, escape), named)
             prompt = conversation.with_open_turn(prompt, named)
             if may_skip_reasoning and variables.get("enable_thinking") is False:
                 prompt = conversation.without_reasoning(prompt)

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from firstword.errors import RequestError
+from firstword.images.sources import PART_TYPES, GivenImage
 from firstword.structured.schema import is_too_deep
 from firstword.text.json_size import structure_bytes
 
 MAX_MESSAGES = 20_000
 Message = Mapping[str, Any]
 Messages = list[dict[str, Any]]
+_Mark = Callable[[GivenImage], str]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = ("text", "refusal", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
@@ -33,8 +35,11 @@ class Spliced:
     parts: Sequence["str | Markup | Spliced"]
 
 
-def normalize(messages: object, require_room: Callable[[int], None]) -> Messages:
-    """`require_room` is told how much memory the calls' parsed arguments take, and may raise."""
+def normalize(messages: object, require_room: Callable[[int], None], mark: _Mark) -> Messages:
+    """`require_room` is told how much memory the calls' parsed arguments take, and may raise.
+
+    `mark` is given each image, and returns the text that takes its place.
+    """
     parsed_bytes = 0
 
     def parse(arguments: str) -> object:
@@ -50,18 +55,27 @@ def normalize(messages: object, require_room: Callable[[int], None]) -> Messages
         raise RequestError("messages must be a list of at least one message.", "messages")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"messages may hold {MAX_MESSAGES:,} messages at most.", "messages")
-    return [_message(message, f"messages[{i}]", parse) for i, message in enumerate(messages)]
+    return [_message(m, f"messages[{i}]", parse, mark) for i, m in enumerate(messages)]
 
 
-def _message(given: object, where: str, parse: Callable[[str], object]) -> dict[str, Any]:
+def _message(
+    given: object, where: str, parse: Callable[[str], object], mark: _Mark
+) -> dict[str, Any]:
     if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}.", f"{where}.role")
     message = {key: value for key, value in given.items() if value is not None}
     if message["role"] == "developer":
         message["role"] = "system"
-    if "content" not in message and message["role"] != "assistant":
+    images = message.pop("images", [])  # as in Ollama's API
+    if not isinstance(images, list | tuple):
+        raise RequestError(f"{where}.images must be a list.", f"{where}.images")
+    if "content" not in message and message["role"] != "assistant" and not images:
         raise RequestError(f"{where} has no content.", f"{where}.content")
-    message["content"], reasoning = _content(message.get("content", ""), f"{where}.content")
+    if message["role"] not in ("user", "tool"):
+        mark = _refuse_image
+    leading = "".join(mark(GivenImage(x, f"{where}.images[{i}]")) for i, x in enumerate(images))
+    text, reasoning = _content(message.get("content", ""), f"{where}.content", mark)
+    message["content"] = leading + text
     if reasoning:
         message.setdefault("reasoning_content", reasoning)
     if isinstance(message.get("reasoning"), str):  # vLLM's name for reasoning_content
@@ -74,26 +88,38 @@ def _message(given: object, where: str, parse: Callable[[str], object]) -> dict[
     return message
 
 
-def _content(content: object, where: str) -> tuple[str, str]:
+def _refuse_image(given: GivenImage) -> str:
+    problem = "is an image, but only the user's messages and tools' results may hold one."
+    raise RequestError(f"{given.where} {problem}", given.param)
+
+
+def _content(content: object, where: str, mark: _Mark) -> tuple[str, str]:
     """Returns the text of a message's content, and any reasoning among its parts."""
     if isinstance(content, str):
         return content, ""
     if not isinstance(content, list):
-        raise RequestError(f"{where} must be a string or a list of text parts.", where)
-    texts, thoughts = [], []
-    for given in content:
+        raise RequestError(f"{where} must be a string or a list of parts.", where)
+    earlier, texts, thoughts = "", [], []  # `earlier` ends with the latest image
+    for index, given in enumerate(content):
         part = {"type": "text", "text": given} if isinstance(given, str) else given
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind in _REASONING_PARTS:
             thoughts += _reasoning_texts(part)
         elif kind in _TEXT_PARTS and isinstance(text := part.get("text", part.get(kind)), str):
             texts.append(text)
+        elif kind in PART_TYPES or isinstance(part, GivenImage):
+            image = part
+            if not isinstance(
+                image, GivenImage
+            ):  # an API that moves parts names their places itself
+                image = GivenImage.of_part(image, f"{where}[{index}]")
+            earlier, texts = earlier + join_parts(texts) + mark(image), []
         elif kind not in _REPEATED_PARTS:
             raise RequestError(
-                f"{where} has a part of type {kind!r:.40} without text. Only text is supported.",
+                f"{where} has a part of type {kind!r:.40} without text. Give text or images.",
                 where,
             )
-    return join_parts(texts), join_parts(thoughts)
+    return earlier + join_parts(texts), join_parts(thoughts)
 
 
 def _reasoning_texts(part: Mapping[str, Any]) -> list[str]:

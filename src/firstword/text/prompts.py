@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from firstword.errors import RequestError
+from firstword.images.layout import ImageSpan
 from firstword.request import SamplingParams, check_text
 from firstword.structured.tools import ToolUse, read_tools
+from firstword.text.chat_images import ChatImages, ImageReader
 from firstword.text.chat_prompt import ChatPrompt, from_place, places_to_cut
 from firstword.text.conversation import Conversation
 from firstword.text.infill import Infill, Infiller
@@ -68,6 +70,8 @@ class PromptBuilder:
     template: ChatTemplate | None
     vocab_size: int
     max_context: int
+    images: ImageReader | None = None
+    without_images: str = "this model reads only text."  # why there is no reader
 
     def encode(
         self,
@@ -75,15 +79,22 @@ class PromptBuilder:
         params: SamplingParams,
         require_room: Callable[[int], None] = lambda size: None,
     ) -> tuple[list[int], AnswerFormat]:
-        """Returns the prompt's token ids, and the format that its answer may have.
+        """Returns the prompt's token ids, and the format that its answer may have."""
+        ids, _, answer_format = self.encode_with_images(prompt, params, require_room)
+        return ids, answer_format
 
-        `require_room` is told how much memory tokenizing will take, and may raise.
-        """
+    def encode_with_images(
+        self, prompt: object, params: SamplingParams, require_room: Callable[[int], None]
+    ) -> tuple[list[int], list[ImageSpan], AnswerFormat]:
+        """`require_room` is told how much memory tokenizing will take, and may raise."""
+        spans: list[ImageSpan] = []
         chat, tools = as_chat(prompt), read_tools(params)
         param = "messages" if chat else "prompt"
         answer_format = AnswerFormat(constrained=params._constraint is not None)
         if chat:
-            ids, answer_format = self._encode_chat(chat, params, tools, require_room)
+            images = ChatImages(self.images, self.without_images, params.cache_salt)
+            ids, answer_format = self._encode_chat(chat, params, tools, images, require_room)
+            ids, spans = images.expand(ids, self.tokenizer)
         elif tools:
             raise RequestError("tools need chat messages, not a plain prompt.", "tools")
         elif params.continue_final_message:
@@ -104,7 +115,7 @@ class PromptBuilder:
             raise self.too_long(str(len(ids)), param)
         if not ids:
             raise RequestError(f"The {param} must give at least one token; this gives none.", param)
-        return self.checked_ids(ids, param), answer_format
+        return self.checked_ids(ids, param), spans, answer_format
 
     def too_long(self, size: str, param: str) -> RequestError:
         """Returns the error for a prompt of `size` tokens that does not fit the context."""
@@ -154,6 +165,7 @@ class PromptBuilder:
         chat: Chat,
         params: SamplingParams,
         tools: ToolUse | None,
+        images: ChatImages,
         require_room: Callable[[int], None],
     ) -> tuple[list[int], AnswerFormat]:
         template, conversation = self.template, self._conversation
@@ -163,9 +175,9 @@ class PromptBuilder:
                 "messages",
             )
         check = partial(self._check, param="messages", require_room=require_room)
-        prompt = ChatPrompt(self.tokenizer, template, conversation, params, tools, check)
+        prompt = ChatPrompt(self.tokenizer, template, conversation, params, tools, check, images)
         try:
-            messages = normalize(chat.messages, require_room)
+            messages = normalize(chat.messages, require_room, images.mark)
             # A template may drop earlier messages, so only the last can be checked beforehand.
             check(well_formed(messages[-1]["content"]))
             if chat.truncate:
@@ -185,7 +197,7 @@ class PromptBuilder:
                 if error.code != _TOO_LONG:
                     raise
                 return False
-            return len(ids) + answer <= self.max_context
+            return len(prompt.images.expand(ids, self.tokenizer)[0]) + answer <= self.max_context
 
         places = places_to_cut(messages)
         first = 0 if fits(0) else bisect_left(places, True, lo=1, key=fits)

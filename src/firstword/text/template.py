@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ MAX_CPU_S = 3.0
 _DEADLINE_S = 20.0  # by the clock, for a process that is frozen and so uses no CPU time
 _MAX_RENDERERS = 4
 _TOO_SLOW = f"it ran for more than {MAX_CPU_S:g} s."
+_PROBE = "probe_a1b"
 _SCRIPT = Path(__file__).with_name("renderer.py")
 
 
@@ -116,6 +118,29 @@ class ChatTemplate:
             )
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, object]) -> str:
+        if self._needs_parts:
+            messages = [m | {"content": _as_parts(m.get("content", ""))} for m in messages]
+        return self._render(messages, variables)
+
+    @cached_property
+    def prompt_with_an_image(self) -> str:
+        """It is empty if the template refuses a message whose content is a list of parts."""
+        return self._try([{"type": "image"}, *_as_parts(_PROBE)])
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates for images, such as SmolVLM's, lose a content that is just a string."""
+        if "image" not in self.text or _PROBE in self._try(_PROBE):
+            return False
+        return _PROBE in self.prompt_with_an_image
+
+    def _try(self, content: object) -> str:
+        try:
+            return self._render([{"role": "user", "content": content}], {})
+        except RequestError:
+            return ""
+
+    def _render(self, messages: list[dict[str, Any]], variables: Mapping[str, object]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             answer = self._run({**defaults, **variables, "messages": messages})
@@ -129,3 +154,7 @@ class ChatTemplate:
     def _run(self, variables: dict[str, Any] | None) -> dict[str, str]:
         job = {"source": self.text, "variables": variables, "seconds": MAX_CPU_S}
         return _renderers.ask(json.dumps(job).encode() + b"\n")
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content

@@ -20,6 +20,9 @@ from firstword.worker.memory import blocks_for_one_sequence, require_room, size_
 from firstword.worker.resources import Claim, may_replace_others, resources
 from firstword.worker.work import StepWork
 
+# Where an image's rows must share a step, the step has room for so many of other sequences too.
+_ROWS_BESIDE_AN_IMAGE = 64
+
 
 class WeightSource(Protocol):
     """A model's graph and its weights. Nothing is downloaded or read until it is asked for."""
@@ -103,6 +106,8 @@ def build_runner(
     owner, rewrite = resources(), rewrite or (lambda graph: graph)
     device = owner.device(options)
     device.limits.check(source.graph, source.name)
+    if (rows := source.graph.image_rows + _ROWS_BESIDE_AN_IMAGE) > device.limits.step_rows:
+        device = device.with_step_rows(rows)
     whole = with_kv_format(source.graph, options.kv_cache, {})
     graph, step_rows = rewrite(whole), device.limits.step_rows
 

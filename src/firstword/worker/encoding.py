@@ -65,7 +65,9 @@ def build_encoder_runners(
     try:
         weights = source.load()
         runners = [
-            device.with_step_rows(count).compile(each, weights, _groups(device, graph, count))
+            device.with_step_rows(count).compile(
+                each, weights, scratch_groups(device, graph, count)
+            )
             for count, each in zip(rows, (graph, with_pauses(graph, meanwhile)), strict=False)
         ]
     except BaseException:
@@ -104,8 +106,8 @@ def _step_rows(device: Device, limit: int) -> list[int]:
     return [_SHORT_TEXT_ROWS, limit]
 
 
-def _groups(device: Device, graph: Graph, rows: int) -> list[CacheGroup]:
-    """Each text starts a block of its own."""
+def scratch_groups(device: Device, graph: Graph, rows: int) -> list[CacheGroup]:
+    """Sizes the KV of a step that remembers nothing. Each text starts a block of its own."""
     blocks = blocks_for(rows) + most_passages(rows)
     return [
         replace(g, block_bytes=device.block_bytes(members(g, graph.caches)), num_blocks=blocks)
@@ -116,6 +118,6 @@ def _groups(device: Device, graph: Graph, rows: int) -> list[CacheGroup]:
 def _working_bytes(device: Device, graph: Graph, limit: int) -> int:
     return sum(
         device.with_step_rows(rows).scratch_bytes(graph)
-        + sum(group.nbytes for group in _groups(device, graph, rows))
+        + sum(group.nbytes for group in scratch_groups(device, graph, rows))
         for rows in _step_rows(device, limit)
     )

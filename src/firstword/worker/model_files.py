@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from firstword.checkpoint.checkpoint import Checkpoint
+from firstword.checkpoint.checkpoint import Checkpoint, TowerFiles
 from firstword.checkpoint.locate import locate
 from firstword.checkpoint.pipeline import Pipeline
 from firstword.checkpoint.quantized import require_readable
@@ -12,6 +12,7 @@ from firstword.errors import ModelError
 from firstword.models import build_encoder, build_model, text_settings
 from firstword.models.decoder import Decoder
 from firstword.models.encoder import Encoder
+from firstword.models.vision import with_image_inputs
 from firstword.text.tokenizer import Tokenizer
 from firstword.worker.weights import WeightLoader
 
@@ -22,6 +23,7 @@ class ModelFiles:
     config: Settings
     generation_config: Settings
     decoder: Decoder
+    tower: TowerFiles | None
     tokenizer: Tokenizer
     chat_template: str | None
 
@@ -38,7 +40,8 @@ class EncoderFiles:
     chat_template: str | None
 
     def weights(self, options: EngineOptions) -> WeightLoader:
-        return WeightLoader(self.checkpoint, self.encoder, options, self.tokenizer.encode)
+        encode, pipeline = self.tokenizer.encode, self.pipeline.for_fingerprint()
+        return WeightLoader(self.checkpoint, self.encoder, options, encode, pipeline=pipeline)
 
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
@@ -70,6 +73,10 @@ def read_model(
     require_generator(checkpoint)
     origin = _origin(checkpoint, "config.json")
     config = text_settings(checkpoint.config(), origin, options.max_context)
+    if tower := checkpoint.tower():
+        config = with_image_inputs(
+            config, Settings(checkpoint.config(), origin), options.image_tokens
+        )
     decoder = build_model(config)
     require_readable(checkpoint.config(), origin)
     vocabulary = checkpoint.vocabulary()
@@ -82,6 +89,7 @@ def read_model(
             checkpoint.generation_config(), _origin(checkpoint, "generation_config.json")
         ),
         decoder=decoder,
+        tower=tower,
         tokenizer=tokenizer,
         chat_template=vocabulary.chat_template,
     )

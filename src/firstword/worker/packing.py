@@ -81,6 +81,8 @@ def read_vectors(tensors: Mapping[Weight, StoredTensor]) -> dict[Vector, Floats]
             values = widen(data, float_type).reshape(tensor.shape)[vector.first_row :][
                 : vector.rows
             ]
+            if vector.adjust == "finite":  # a bound that is off is stored as an infinity
+                values = np.nan_to_num(values, nan=np.nan)
             if not np.isfinite(values).all():
                 raise _not_finite(tensor)
             vectors[vector] = values if tensor.converted else _adjusted(vector, values)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from firstword.arrays import Bytes
-from firstword.checkpoint.checkpoint import Checkpoint
+from firstword.checkpoint.checkpoint import WeightFiles
 from firstword.checkpoint.matching import match_tensors
 from firstword.checkpoint.quantized import expected_types
 from firstword.checkpoint.store import Label, Store
@@ -35,6 +35,7 @@ from firstword.graph.weights import Matrix, Weight
 from firstword.hardware import format_bytes
 from firstword.models.decoder import Decoder
 from firstword.models.encoder import Encoder
+from firstword.models.vision.tower import Tower
 from firstword.progress import progress
 from firstword.worker import packing
 from firstword.worker.fingerprint import (
@@ -61,16 +62,16 @@ class WeightLoader:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        model: Decoder | Encoder,
+        checkpoint: WeightFiles,
+        model: Decoder | Encoder | Tower,
         options: EngineOptions,
         encode: Encode,
+        **further_settings: object,
     ) -> None:
+        """The fingerprint covers `further_settings` too."""
         self._checkpoint, self._model, self._options = checkpoint, model, options
         self.name, self._encode = checkpoint.name, encode
-        self._settings = checkpoint.stored_settings()
-        if isinstance(model, Encoder) and (pipeline := checkpoint.pipeline()):
-            self._settings = self._settings | {"pipeline": pipeline.for_fingerprint()}
+        self._settings = checkpoint.stored_settings() | further_settings
         self.store = Store(options.cache_folder)
         self.graph, self.max_context = trace(model.forward), model.max_context
         self._format = options.weights
@@ -189,8 +190,8 @@ class WeightLoader:
             list(self.layouts.items()),  # their order is that of the packed bytes
             calibrates and (self.calibration_text, self._encode("")),  # with or without BOS
         )
-        if isinstance(self._model, Encoder):  # the same files may be packed for generating too
-            kind = f"encoder's {kind}"
+        if not isinstance(self._model, Decoder):  # the same files may be packed for generating too
+            kind = f"{type(self._model).__name__.lower()}'s {kind}"
         source = min(each.path for each in in_files(self._tensors.values()))
         label = Label(self.name, kind + (", own calibration" if own_text else ""), source)
         return self.store.fetch(label, (paths, kind, own_text), stamp, size, fill)
@@ -214,6 +215,7 @@ class WeightLoader:
                         packer.pack(matrix, importance)
 
     def _calibration(self, weights: Weights, window: int) -> Calibration:
+        assert not isinstance(self._model, Tower)
         text, window = self.calibration_text, min(window, self._model.max_context)
         tokens = [t for t in self._encode(text[: 4 << 20]) if t < self._model.vocab_size]
         if len(tokens) < _LEAST_CALIBRATION_TOKENS:

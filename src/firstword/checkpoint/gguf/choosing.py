@@ -7,17 +7,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from firstword.checkpoint.gguf.model import SPLIT
 from firstword.checkpoint.source import QUANT, Folder, Source
 
 log = logging.getLogger("firstword")
 
+SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 # Vision projectors and drafters are published beside a model, and cannot run alone.
 _COMPANION = re.compile(r"mmproj|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
 # Elsewhere in a name, these words may also mark a whole model that includes such a part.
 _DOUBTFUL_WORDS = {"mtp", "dflash", "dspark", "eagle3", "draft", "lora"}
 # These words say how a file was quantized, and not which model it holds.
 _METHOD_WORDS = {"ud", "i1", "imat", "imatrix"}
+_PROJECTOR_WORDS = {"mmproj", "model"}
+_PROJECTOR_TYPES = ("q8_0", "f16", "bf16", "f32")  # the fastest first
 _BITS_IN_ORDER = (4, 5, 6, 8, 3, 16, 2, 32, 1)
 _KINDS_IN_ORDER = (r"q\d_k_m", r"q\d_k", r"q\d_k_\w+", r"q\d_0", r"\w+")
 
@@ -97,6 +99,26 @@ def choose_gguf(source: Source, quant: str, place: str) -> str | None:
     if len(matching if quant else models) > 1:
         log.info("%s: using %s. Give %s:QUANT for another.", place, chosen.stem, place)
     return chosen.filename
+
+
+def choose_projector(source: Source, model_file: str) -> str | None:
+    """Returns the mmproj file that belongs to a model's file, going by their names."""
+    names = [name for name in source.filenames() if name.endswith(".gguf")]
+    projectors = [
+        _Candidate(name, name.removesuffix(".gguf"))
+        for name in names
+        if re.match(r"(?!\.).*mmproj", PurePosixPath(name).name, re.IGNORECASE)
+    ]
+    [model] = _models_among([model_file]) or [_Candidate(model_file, "")]
+    fitting = [each for each in projectors if each.words - _PROJECTOR_WORDS <= model.words]
+    if len({frozenset(each.words - _METHOD_WORDS) for each in _models_among(names)}) <= 1:
+        fitting = fitting or projectors  # there is no other model that they could belong to
+
+    def rank(each: _Candidate) -> tuple[int, int, str]:
+        speed = (*_PROJECTOR_TYPES, each.quant).index(each.quant)
+        return -len(each.words - _PROJECTOR_WORDS), speed, each.stem
+
+    return min(fitting, key=rank).filename if fitting else None
 
 
 def _defaults(models: list[_Candidate], may_mix_models: bool) -> list[_Candidate]:

@@ -142,6 +142,10 @@ def _gemma4(file: GGUFContents) -> Config:
     sliding_rope = {"rope_theta": config.get("rope_local_base_freq", 10000)}
     has_values = file.layers_with("attn_v.weight", "attn_qkv.weight")[kinds.index(FULL)]
     return config | {
+        # Files do not say it, but only the models with per-layer embeddings read images causally.
+        "use_bidirectional_attention": None
+        if config.get("hidden_size_per_layer_input")
+        else "vision",
         "attention_k_eq_v": not has_values,
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in file.tensors,
         "rope_parameters": {FULL: config["rope_scaling"], SLIDING: sliding_rope},
@@ -155,15 +159,17 @@ class Family:
     names: Names = names.LLAMA
     # The converter has put the query and key rows that RoPE rotates together side by side.
     interleaved: bool = False
+    projectors: tuple[str, ...] = ()  # the types of mmproj file that may come with it
 
 
+_QWEN_VL = ("qwen3vl_merger",)
 FAMILIES = {
     "bert": Family("bert", encoders.bert_or_distilbert, names.BERT),
     "deepseek2": Family("deepseek_v3", _deepseek2, names.DEEPSEEK),
     "gemma-embedding": Family("gemma3", _gemma_embedding, names.GEMMA3),
     "gemma2": Family("gemma2", _gemma2, names.GEMMA3),
-    "gemma3": Family("gemma3", _gemma3, names.GEMMA3),
-    "gemma4": Family("gemma4", _gemma4, names.GEMMA4),
+    "gemma3": Family("gemma3", _gemma3, names.GEMMA3, projectors=("gemma3",)),
+    "gemma4": Family("gemma4", _gemma4, names.GEMMA4, projectors=("gemma4v", "gemma4uv")),
     "glm4moe": Family("glm4_moe", _glm4_moe, names.DEEPSEEK),
     "gpt-oss": Family("gpt_oss", _gpt_oss, names.GPT_OSS),
     "gpt2": Family("gpt2", _gpt2, names.GPT2),
@@ -175,7 +181,7 @@ FAMILIES = {
     "lfm2": Family("lfm2", hybrids.lfm2, names.LFM),
     "lfm2moe": Family("lfm2_moe", hybrids.lfm2, names.LFM),
     "lfm3": Family("lfm3", hybrids.lfm3, names.LFM),
-    "llama": Family("llama", _llama, interleaved=True),
+    "llama": Family("llama", _llama, interleaved=True, projectors=("idefics3",)),
     "mistral3": Family("mistral", _mistral3, interleaved=True),
     "modern-bert": Family("modernbert", encoders.modern_bert, names.MODERN_BERT),
     "nemotron_h": Family("nemotron_h", hybrids.nemotron_h, names.NEMOTRON, interleaved=True),
@@ -187,12 +193,12 @@ FAMILIES = {
     ),
     "qwen2": Family("qwen2"),
     "qwen3": Family("qwen3", encoders.qwen3),
-    "qwen35": Family("qwen3_5", hybrids.qwen35, names.QWEN35),
-    "qwen35moe": Family("qwen3_5_moe", hybrids.qwen35, names.QWEN35),
+    "qwen35": Family("qwen3_5", hybrids.qwen35, names.QWEN35, projectors=_QWEN_VL),
+    "qwen35moe": Family("qwen3_5_moe", hybrids.qwen35, names.QWEN35, projectors=_QWEN_VL),
     "qwen3moe": Family("qwen3_moe", _qwen3_moe),
     "qwen3next": Family("qwen3_next", hybrids.qwen3next, names.QWEN35),
-    "qwen3vl": Family("qwen3_vl"),
-    "qwen3vlmoe": Family("qwen3_moe", _qwen3_moe),
+    "qwen3vl": Family("qwen3_vl", projectors=_QWEN_VL),
+    "qwen3vlmoe": Family("qwen3_moe", _qwen3_moe, projectors=_QWEN_VL),
     "smollm3": Family(
         "smollm3",
         lambda file: standard(file) | file.renamed(no_rope_layers="attention.rope_pattern"),

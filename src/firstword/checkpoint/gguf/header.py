@@ -24,6 +24,15 @@ class Header:
     tensors: list[StoredTensor]
 
 
+def file_type(metadata: dict[str, Any]) -> str:
+    """The name of the format that most of a file's weights have, such as Q4_K_M."""
+    from gguf.constants import LlamaFileType
+
+    names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+    kind = metadata.get("general.file_type")
+    return (isinstance(kind, int) and names.get(kind)) or "GGUF"
+
+
 class UnfinishedHeaderError(ModelError):
     """The file ends before its header does."""
 

@@ -1,6 +1,5 @@
 """Reads a model that is stored in one GGUF file, or split over several."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +7,12 @@ from firstword.checkpoint.adapter import IsAdapterError
 from firstword.checkpoint.checkpoint import Vocabulary
 from firstword.checkpoint.gguf.adapter import GGUFAdapter
 from firstword.checkpoint.gguf.arranging import arrange
+from firstword.checkpoint.gguf.choosing import SPLIT, choose_projector
 from firstword.checkpoint.gguf.encoders import read_pipeline
 from firstword.checkpoint.gguf.factors import join_factors
 from firstword.checkpoint.gguf.families import FAMILIES
-from firstword.checkpoint.gguf.header import read_header
+from firstword.checkpoint.gguf.header import file_type, read_header
+from firstword.checkpoint.gguf.projector import GGUFProjector
 from firstword.checkpoint.gguf.settings import GGUFContents
 from firstword.checkpoint.gguf.tokenizer import read_end_ids, read_vocabulary
 from firstword.checkpoint.pipeline import Pipeline
@@ -19,7 +20,6 @@ from firstword.checkpoint.source import Source
 from firstword.checkpoint.tensors import StoredTensor, by_name
 from firstword.errors import ModelError
 
-SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 _EVERY_PART = "Download every part."
 _NOT_MODELS = {
     "imatrix": "an importance matrix",
@@ -73,11 +73,7 @@ class GGUFModel:
 
     @property
     def stored_as(self) -> str:
-        from gguf.constants import LlamaFileType
-
-        names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
-        kind = self._metadata.get("general.file_type")
-        return (isinstance(kind, int) and names.get(kind)) or "GGUF"
+        return file_type(self._metadata)
 
     @property
     def _contents(self) -> GGUFContents:
@@ -87,6 +83,14 @@ class GGUFModel:
 
     def pipeline(self) -> Pipeline | None:
         return self._pipeline
+
+    def tower(self) -> GGUFProjector | None:
+        if not self._family.projectors:
+            return None
+        filename = choose_projector(self.source, self._parts[0])
+        if filename is None:
+            return None
+        return GGUFProjector(self.name, self.source, filename, self._family.projectors)
 
     def config(self) -> dict[str, Any]:
         if "token_embd.weight" not in self._stored:

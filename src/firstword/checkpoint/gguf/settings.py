@@ -82,6 +82,7 @@ def standard(file: GGUFContents) -> Config:
         num_experts_per_tok="expert_used_count",
         moe_intermediate_size="expert_feed_forward_length",
         final_logit_softcapping="final_logit_softcapping",
+        mrope_section="rope.dimension_sections",
     )
     if file.settings.get("attention.causal") is False:
         config["model_type"] = "a decoder with bidirectional attention"
@@ -92,6 +93,7 @@ def standard(file: GGUFContents) -> Config:
         "num_hidden_layers": file.num_layers,
         # A list has a count for each layer, which is 0 in those without attention.
         "num_key_value_heads": max(kv_heads) if isinstance(kv_heads, list) else kv_heads,
+        "num_deepstack_layers": file.settings.get("n_deepstack_layers", 0),
         "sliding_window": file.settings.get("attention.sliding_window"),
         "attention_bias": bool(file.rows_of("attn_q.bias") or file.rows_of("attn_qkv.bias")),
         "mlp_bias": bool(file.rows_of("ffn_up.bias")),

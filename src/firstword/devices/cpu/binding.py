@@ -22,7 +22,7 @@ from firstword.graph.caches import (
 from firstword.graph.graph import Call
 from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import RowOp, Value
-from firstword.graph.ops.control import HostCall, Narrow, Pooling, Select
+from firstword.graph.ops.control import Given, HostCall, Narrow, Pooling, Select
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import (
     Combine,
@@ -155,6 +155,8 @@ class Binder:
                 program.pause()
             case Narrow():
                 program.mark_narrowing()
+            case Given():
+                pass  # the runner fills its buffer
             case _:
                 raise NotImplementedError(f"The CPU has no stage for {type(op).__name__}.")
 
@@ -191,5 +193,6 @@ class Binder:
             values=cache.value_format,
             window=cache.window,
             bidirectional=cache.bidirectional,
+            sees_images=cache.image_rows > 0,
             cache_group=group_index(self.groups, cache),
         )

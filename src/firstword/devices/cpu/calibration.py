@@ -55,7 +55,9 @@ class Calibration:
     def _buffer(self, value: Value) -> Bytes:
         if value not in self._live:
             shape = len(self._tokens) * value.fanout, row_bytes(value)
-            self._live[value] = np.empty(shape, np.uint8)
+            self._live[value] = np.zeros(
+                shape, np.uint8
+            )  # as the floats that a step leaves out are
         return self._live[value]
 
     def _blocks(self, cache: LayerCache) -> Bytes:

@@ -15,12 +15,13 @@ from firstword.devices.cpu.stages import (
     count_pieces,
     into_stages,
 )
-from firstword.devices.device import Runner, StageProfile
+from firstword.devices.device import Pace, Runner, StageProfile
+from firstword.devices.given import GivenBuffers
 from firstword.devices.stages import label_of, place_values
 from firstword.graph.caches import LayerCache, members
 from firstword.graph.graph import Call, Graph
 from firstword.graph.ops.base import Op, Value
-from firstword.graph.ops.control import HostCall, Narrow
+from firstword.graph.ops.control import Given, HostCall, Narrow
 from firstword.graph.packed import Weights
 from firstword.hardware import reserve
 from firstword.step import CacheGroup, Sample, StepPlan
@@ -77,8 +78,9 @@ class CpuRunner(Runner):
         self._stages: list[tuple[str, Op | None]] = [
             (label_of(stage), stage[0].op)
             for stage in stages
-            if not isinstance(stage[0].op, HostCall | Narrow)
+            if not isinstance(stage[0].op, Given | HostCall | Narrow)
         ]
+        self._given = GivenBuffers(graph, binder.floats)
         self._pauses: list[_Pause] = []
         self._narrowed_buffers: list[Bytes] = []
         self._wide_pauses = 0  # so many of the pauses come before the narrowing
@@ -108,6 +110,17 @@ class CpuRunner(Runner):
     def outputs(self, plan: StepPlan) -> Iterator[Floats]:
         return self._output_slices(self._run_to_first_slice(plan))
 
+    def outputs_in_pieces(self, plan: StepPlan, out: Floats, pace: Pace) -> Iterator[None]:
+        self._given.fill(plan)
+        self._run_part(_native.Part.none, plan, [])
+        while not self._program.advance(pace.seconds_left):
+            yield
+        for first in range(0, len(out), HEAD_ROWS):
+            if pace.seconds_left <= 0:
+                yield
+            self._run_head(plan, first)
+            out[first : first + HEAD_ROWS] = self._output_rows[: len(out) - first]
+
     def _output_slices(self, plan: StepPlan) -> Iterator[Floats]:
         for first in range(0, len(plan.logit_rows), HEAD_ROWS):
             if first:
@@ -116,6 +129,7 @@ class CpuRunner(Runner):
 
     def _run_to_first_slice(self, plan: StepPlan) -> StepPlan:
         """Runs the body, and the head on its first rows. Returns the plan that the head runs by."""
+        self._given.fill(plan)
         if not self._narrowed_buffers or len(plan.logit_rows) >= len(plan.tokens):
             self._run_part(_native.Part.whole, plan, self._pauses)
             return plan
@@ -128,9 +142,10 @@ class CpuRunner(Runner):
         return plan
 
     def _run_part(self, part: _native.Part, plan: StepPlan, pauses: list[_Pause]) -> None:
-        head_rows = 0 if part is _native.Part.wide else HEAD_ROWS
+        head_rows = 0 if part in (_native.Part.wide, _native.Part.none) else HEAD_ROWS
         logit_rows, draws = plan.logit_rows[:head_rows], plan.draws[:head_rows]
-        rows, by_row = (plan.tokens, plan.positions), (plan.token_types, plan.adapters)
+        rows = plan.tokens, plan.positions
+        by_row = plan.token_types, plan.adapters, plan.rows_ahead
         self._program.run(*rows, plan.row_offsets, plan.tables, logit_rows, draws, *by_row, part)
         self._go_through(pauses, plan, len(logit_rows))
 

@@ -274,7 +274,8 @@ class Binder:
 
         def bind(kind: tiles.AttentionKind) -> tuple[tiles.AttentionTile, Kernel, Any]:
             tile, biases = tiles.attention_tile(cache, group, kind), op.distance_biases
-            tasks = AttentionTasks(kind, group, tile.queries, cache.window, cache.bidirectional)
+            sight = cache.window, cache.bidirectional, cache.image_rows > 0
+            tasks = AttentionTasks(kind, group, tile.queries, *sight)
             arguments = struct(
                 "Attention",
                 queries=self._buffers.rows(call.inputs[0]),

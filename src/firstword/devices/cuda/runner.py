@@ -26,10 +26,11 @@ from firstword.devices.cuda.step_data import BodyEncoder, Head, Words
 from firstword.devices.cuda.structs import struct
 from firstword.devices.cuda.tiles import AttentionKind, ProductTile
 from firstword.devices.device import Runner, StageProfile
+from firstword.devices.given import GivenBuffers
 from firstword.devices.stages import label_of
 from firstword.graph.graph import Call, Graph
 from firstword.graph.ops.base import Op, Value
-from firstword.graph.ops.control import HostCall
+from firstword.graph.ops.control import Given, HostCall
 from firstword.graph.packed import Weights
 from firstword.step import CacheGroup, Sample, StepPlan
 
@@ -91,10 +92,15 @@ class CudaRunner(Runner):
         binder = Binder(gpu, self._constants, self._buffers, self._pools, only_tile)
         self.product_tiles = binder.product_tiles
 
+        on_host = self._buffers.on_host
+        self._given = GivenBuffers(graph, lambda value: on_host(value, step_rows)[:, : value.width])
         self._parts: list[_Segment | _Pause] = []
         self._stages: list[tuple[str, Op | None]] = []
         for stage in stages:
             op, in_head = stage[0].op, stage[0].output.in_head
+            if isinstance(op, Given):
+                self._upload(stage[0].output, step_rows)  # it starts out as zeros
+                continue
             if isinstance(op, HostCall):
                 self._parts.append(_Pause(in_head, op, stage[0]))
                 continue
@@ -176,6 +182,8 @@ class CudaRunner(Runner):
     def _run_body(self, plan: StepPlan) -> None:
         body = self._encoder.encode(plan)
         self._send("body", body.words)
+        for value, rows in self._given.fill(plan).items():
+            self._upload(value, rows)
         self._run_parts(plan, len(plan.tokens), False, body.attention)
 
     def _run_slice(self, plan: StepPlan, first: int) -> Head:
@@ -204,8 +212,11 @@ class CudaRunner(Runner):
             inputs = [self._download(value, rows) for value in part.call.inputs]
             result = self._buffers.on_host(output, rows)
             part.op.function(plan, inputs, result[:, : output.width])
-            self._stream.upload(self._buffers.address(output), result)
+            self._upload(output, rows)
             part.seconds += time.perf_counter() - began
+
+    def _upload(self, value: Value, tokens: int) -> None:
+        self._stream.upload(self._buffers.address(value), self._buffers.on_host(value, tokens))
 
     def _download(self, value: Value, tokens: int) -> Floats:
         rows = self._buffers.on_host(value, tokens)

@@ -25,12 +25,12 @@ from firstword.graph.ops.control import Pooling, Select
 from firstword.graph.ops.delta_net import DeltaNet
 from firstword.graph.ops.products import ExpertLinear
 from firstword.graph.ops.routing import Route, SigmoidRoute
-from firstword.graph.ops.rows import Activation, ClampedGLU, MixHeads, PositionGain, SoftCap
+from firstword.graph.ops.rows import Activation, Clamp, ClampedGLU, MixHeads, PositionGain, SoftCap
 from firstword.graph.ops.state_space import Convolve, Scan
 from firstword.graph.packed import PackedMatrix, Weights
 from firstword.graph.tracer import Ops, Rope, trace
 from firstword.graph.weights import Filter, Matrix, Vector
-from firstword.step import CacheGroup, Draw, StepPlan, blocks_for
+from firstword.step import ROPE_SHIFTS, CacheGroup, Draw, GivenRows, StepPlan, blocks_for
 
 Compile = Callable[[Graph, Weights, Sequence[CacheGroup]], Runner]
 
@@ -111,7 +111,8 @@ class _Model:
         x = ops.layer_norm(ops.embed(self._matrix(_WIDTH, _WIDTH)), gains, gains, 1e-12)
         for function in get_args(Activation):
             x = ops.add(x, ops.scale(ops.activate(function, x, x), 0.1))
-        x = ops.rope(ops.apply(SoftCap(5), x), Rope((1, 0.1, 0.01, 0.001)))
+        x = ops.apply(Clamp(-4, 4), ops.apply(SoftCap(5), x))
+        x = ops.rope(x, Rope((1, 0.1, 0.01, 0.001), axes=(0, 1, 2, 0)))
         x = ops.apply(ClampedGLU(1.7, 2), x, ops.apply(Constant(gains)))
         x = ops.multiply(ops.apply(PositionGain(0.1, 128)), x)
         repeated = ops.apply(Repeat(2), ops.columns(x, 0, 1, 4))
@@ -186,6 +187,9 @@ def digest(subject: Needs | str, compile_graph: Compile) -> bytes:
         runner.write_blocks(group, blocks, _noise(len(blocks), block_bytes))
     for chunk in chunks:
         plan = StepPlan.side_by_side(groups, [range(len(chunk))], chunk.start, range(len(chunk)))
+        shifts = GivenRows(ROPE_SHIFTS, 0, np.array([[-1, -2, -3]], np.float32))
+        ahead = plan.logit_rows[::-1] if graph.image_rows else ()
+        plan = replace(plan, given=[shifts], rows_ahead=ahead)
         for row in runner.outputs(plan):
             found.update(row.tobytes())
     if isinstance(subject, Needs):

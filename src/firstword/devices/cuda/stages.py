@@ -13,7 +13,16 @@ from firstword.graph.ops.attention import Attention, StoreKV
 from firstword.graph.ops.base import Op, ReferenceStep, RowOp, Value
 from firstword.graph.ops.control import Select
 from firstword.graph.ops.products import Combine, JoinHeads, Product, Scatter, SplitHeads
-from firstword.graph.ops.rows import Activate, Add, ClampedGLU, Norm, Quantize, Scale, SoftCap
+from firstword.graph.ops.rows import (
+    Activate,
+    Add,
+    Clamp,
+    ClampedGLU,
+    Norm,
+    Quantize,
+    Scale,
+    SoftCap,
+)
 from firstword.graph.ops.split_rules import ByHead, SplitRule
 from firstword.graph.rewrites.lowering import lowered
 from firstword.graph.weights import Matrix, Vector
@@ -25,6 +34,7 @@ GROUP, SLICE_BYTES = CONSTANTS["kGroup"], CONSTANTS["kSliceBytes"]
 FACTOR_BYTES = CONSTANTS["kFactorBytes"]
 
 _CHAINED = RowOp, Select, Combine, SplitHeads, JoinHeads, StoreKV
+_BY_COLUMN = Add, Scale, SoftCap, Clamp, Activate, ClampedGLU, Quantize, Select, Combine
 _CHAIN_CALLS, _SHARED_PRODUCTS = capacity("RowChain", "calls"), capacity("Products", "products")
 
 
@@ -129,7 +139,7 @@ def _independent_parts(call: Call) -> int:
     op, width = unfused(call.op), call.output.width
     if isinstance(op, StoreKV):
         return op.cache.kv_heads
-    if isinstance(op, Add | Scale | SoftCap | Activate | ClampedGLU | Quantize | Select | Combine):
+    if isinstance(op, _BY_COLUMN):
         return 1 if width % GROUP else width // GROUP
     if isinstance(rule := op.split_rule, ByHead) and rule.out_dim % 4 == 0:
         return width // rule.out_dim

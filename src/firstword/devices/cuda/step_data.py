@@ -45,6 +45,7 @@ class AttentionTasks(NamedTuple):
     tile_queries: int
     window: int
     bidirectional: bool
+    sees_images: bool
 
 
 TaskList = AttentionTasks | None  # None has a task for each sequence
@@ -89,6 +90,7 @@ class BodyEncoder:
         self._check(plan)
         rows = len(tokens)
         types, adapters = plan.token_types or [0] * rows, plan.adapters or [0] * rows
+        ahead = plan.rows_ahead or [0] * rows
         ends = [positions[end - 1] + 1 for end in offsets[1:]]
         lengths = [blocks_for(end) + 1 for end in ends]  # a state's table needs two entries
         tables = self._tables(plan, lengths)
@@ -100,13 +102,13 @@ class BodyEncoder:
         for (first, end), stop, length in zip(pairwise(offsets), ends, lengths, strict=True):
             count, spans = end - first, (stop - 1) // SPAN_TOKENS + 1
             has_room = count <= self._split_chunk_rows and partials + count * spans <= PARTIALS
-            is_split = has_room and spans > 1
+            is_split = has_room and spans > 1 and not (plan.rows_ahead and any(ahead[first:end]))
             for row in range(first, end):
                 if (position := positions[row]) != stop - end + row:
                     raise ValueError("a sequence's positions are not consecutive")
                 first_partial = partials if is_split else -1
                 records += tokens[row], position, at, group_words, first_partial, first
-                records += types[row], stop, adapters[row]
+                records += types[row], stop, adapters[row], ahead[row]
                 partials += spans * is_split
             is_short = count <= _SHORT_CHUNK_ROWS
             (short if is_short else long).append((first, end, stop - count, is_split))
@@ -122,7 +124,7 @@ class BodyEncoder:
         tasks_at = _HEADER_WORDS + len(records) + sum(map(len, tables))
         for wanted in self._lists:
             listed = (
-                _attention_tasks(wanted, chunks.get(wanted.kind, []))
+                _attention_tasks(wanted, chunks.get(wanted.kind, []), ahead)
                 if wanted
                 else _sequence_tasks(plan)
             )
@@ -146,6 +148,12 @@ class BodyEncoder:
         _require(_all_below(plan.logit_rows, rows), "a logit row is out of range")
         _require(offsets[:1] + offsets[-1:] == [0, rows], "the offsets do not cover the step")
         _require(offsets == sorted(set(offsets)), "a sequence has no rows")
+        _require(len(plan.rows_ahead) in (0, rows), "each token needs a count of rows ahead")
+        for first, end in pairwise(offsets if plan.rows_ahead else ()):
+            last_seen = [row + plan.rows_ahead[row] for row in range(first, end)]
+            _require(min(plan.rows_ahead[first:end]) >= 0, "a count of rows ahead is negative")
+            _require(last_seen == sorted(last_seen), "a row sees less far than the one before it")
+            _require(last_seen[-1] < end, "a row sees past its step")
 
     def _tables(self, plan: StepPlan, lengths: list[int]) -> list[Words]:
         """Gives each cache group's tables, which are padded to these lengths."""
@@ -173,8 +181,10 @@ def _sequence_tasks(plan: StepPlan) -> list[int]:
     return [word for rows in pairwise(plan.row_offsets) for word in (*rows, 0, 0)]
 
 
-def _attention_tasks(wanted: AttentionTasks, chunks: list[_Chunk]) -> list[int]:
-    _, group, tile_queries, window, bidirectional = wanted
+def _attention_tasks(
+    wanted: AttentionTasks, chunks: list[_Chunk], ahead: Sequence[int]
+) -> list[int]:
+    _, group, tile_queries, window, bidirectional, sees_images = wanted
     words: list[int] = []
     for first_row, end_row, position, is_split in chunks:
         start, end, offset = first_row * group, end_row * group, position - first_row
@@ -184,6 +194,8 @@ def _attention_tasks(wanted: AttentionTasks, chunks: list[_Chunk]) -> list[int]:
             last_row = (end - 1) // group  # the last that any of these queries sees
             if bidirectional:
                 last_row = min(end_row, last_row + (window or end_row)) - 1
+            elif sees_images:
+                last_row += ahead[last_row]
             spans = hidden // SPAN_TOKENS, (last_row + offset) // SPAN_TOKENS + 1
             if is_split:
                 for span in range(*spans):

@@ -177,6 +177,7 @@ def attention_kernel(
         is_latent=int(cache.is_latent),
         is_capped=int(is_capped),
         is_bidirectional=int(cache.bidirectional),
+        sees_images=int(cache.image_rows > 0),
     )
 
 

@@ -80,8 +80,12 @@ class Attention(KVOp):
         cache, out = self.cache, np.empty_like(queries)
         for rows, table in step.sequences(cache):
             positions = np.array(step.plan.positions[rows.start : rows.stop])
-            window = cache.window or positions[-1] + 1
-            seen = np.arange(max(0, positions[0] + 1 - window), positions[-1] + 1)
+            ahead = np.zeros_like(positions)
+            if cache.image_rows and step.plan.rows_ahead:
+                ahead += step.plan.rows_ahead[rows.start : rows.stop]
+            end = positions[-1] + ahead[-1] + 1
+            window = cache.window or end
+            seen = np.arange(max(0, positions[0] + 1 - window), end)
             blocks = table[seen[0] // BLOCK_TOKENS : seen[-1] // BLOCK_TOKENS + 1]
             stored = np.concatenate([self._block(step, block) for block in blocks], axis=1)
             stored = stored[:, seen[0] % BLOCK_TOKENS :][:, : len(seen)]
@@ -94,8 +98,8 @@ class Attention(KVOp):
             if self.distance_biases:
                 biases = step.weights[self.distance_biases]
                 scores += biases[:, biases.shape[1] // 2 - ages].reshape(scores.shape)
-            is_too_early = False if cache.bidirectional else ages < 0
-            scores[..., is_too_early | (abs(ages) >= window)] = -np.inf
+            is_too_early = ages <= -window if cache.bidirectional else ages < -ahead[:, None]
+            scores[..., is_too_early | (ages >= window)] = -np.inf
             sinks = step.weights[self.sinks] if self.sinks else None
             mixed = attention_weights(scores, sinks) @ values
             out[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1)

@@ -1,4 +1,4 @@
-"""The operations that steer a step: going from tokens to logit rows, and calling Python."""
+"""The operations that steer a step: its own floats, its logit rows, and calls to Python."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -14,6 +14,31 @@ from firstword.step import StepPlan
 # It gets the step's plan, the step's rows of the inputs, and the output to fill.
 HostFunction = Callable[[StepPlan, Sequence[Floats], Floats], None]
 PoolingMode = Literal["mean", "max", "mean_sqrt_len_tokens"]
+
+
+@dataclass(frozen=True)
+class Given(Op):
+    """The floats that the step's plan brings under this name. Rows that it leaves out are zero."""
+
+    name: str
+    width: int
+
+    def output_width(self, *widths: int) -> int:
+        return self.width
+
+    def fill(self, plan: StepPlan, out: Floats) -> bool:
+        """Writes into rows of zeros, and returns whether the plan has brought anything."""
+        own = [rows for rows in plan.given if rows.name == self.name]
+        for _, first, values in own:
+            if values.shape[1:] != (self.width,) or not 0 <= first <= len(out) - len(values):
+                raise ValueError(f"the {self.name} do not fit the step")
+            out[first : first + len(values)] = values
+        return bool(own)
+
+    def reference(self, step: ReferenceStep) -> Floats:
+        out = np.zeros((len(step.plan.tokens), self.width), np.float32)
+        self.fill(step.plan, out)
+        return out
 
 
 @dataclass(frozen=True)

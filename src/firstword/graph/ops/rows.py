@@ -62,6 +62,17 @@ class SoftCap(RowOp):
         return capped
 
 
+@dataclass(frozen=True)
+class Clamp(RowOp):
+    low: float | Vector  # a vector here holds one number
+    high: float | Vector
+
+    def reference(self, step: ReferenceStep, x: Floats) -> Floats:
+        low, high = (step.weights[b] if isinstance(b, Vector) else b for b in (self.low, self.high))
+        clamped: Floats = np.clip(x, low, high)
+        return clamped
+
+
 @dataclass(frozen=True, kw_only=True)
 class Norm(RowOp):
     """Normalizes each run of `head_dim` columns by itself: RMSNorm, or LayerNorm with `centre`."""
@@ -161,10 +172,15 @@ class PositionGain(RowOp):
 
 @dataclass(frozen=True)
 class Angles(RowOp):
-    """Gives RoPE's cosines and then its sines for each row's position, times `gain`."""
+    """Gives RoPE's cosines and then its sines for each row's position, times `gain`.
+
+    In an image a row has a place on several axes. An input then has a column for each axis, with
+    the distance from the row's position to that place, and `axes` says which each pair follows.
+    """
 
     frequencies: tuple[float, ...]
     gain: float
+    axes: tuple[int, ...] | None = None
 
     @property
     def pairs(self) -> int:
@@ -177,9 +193,10 @@ class Angles(RowOp):
     def label(self) -> str:
         return "rope"
 
-    def reference(self, step: ReferenceStep) -> Floats:
-        positions = np.array(step.plan.positions, np.float32)
-        angles = positions[:, None] * np.array(self.frequencies, np.float32)
+    def reference(self, step: ReferenceStep, shifts: Floats | None = None) -> Floats:
+        positions = np.array(step.plan.positions, np.float32)[:, None]
+        places = positions if shifts is None else positions + shifts[:, list(self.axes or ())]
+        angles = places * np.array(self.frequencies, np.float32)
         turns: Floats = np.hstack([np.cos(angles), np.sin(angles)]) * np.float32(self.gain)
         return turns
 

@@ -3,7 +3,7 @@
 from firstword.graph.graph import Call, Graph
 from firstword.graph.ops.attention import Attention
 from firstword.graph.ops.base import CacheOp, Value
-from firstword.graph.ops.control import HostCall, Narrow, Select
+from firstword.graph.ops.control import Given, HostCall, Narrow, Select
 
 
 def narrowed(graph: Graph) -> Graph:
@@ -39,4 +39,4 @@ def _needs_every_row(call: Call) -> bool:
             return cache.bidirectional
         case HostCall(width=width):
             return width == 0  # with no output, it is there for what it does with the rows
-    return isinstance(call.op, CacheOp)
+    return isinstance(call.op, CacheOp | Given)

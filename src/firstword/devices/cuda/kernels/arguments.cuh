@@ -65,6 +65,7 @@ struct StepRow {
   int first_row;                // of its sequence
   int token_type, length;       // the length counts its sequence's positions up to this step's end
   int adapter;
+  int rows_ahead;  // that it sees, where the rows of an image see each other
 };
 
 // Some queries against some spans. With g query heads to a KV head, query i is head i % g of row
@@ -129,6 +130,11 @@ struct SoftCap {
   float limit;
 };
 
+struct Clamp {
+  Rows x, out;
+  float low, high;
+};
+
 struct Columns {
   Rows x, out;
   int first, count, period;
@@ -169,7 +175,8 @@ struct PositionGain {
 };
 
 struct Angles {
-  Rows out;
+  Rows shifts, out;
+  const float* axes;
   const float* frequencies;
   float gain;
 };

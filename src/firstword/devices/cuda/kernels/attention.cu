@@ -12,6 +12,7 @@ namespace firstword::cuda {
 constexpr KVFormat kKeys = KVFormat::KEY_FORMAT, kValues = KVFormat::VALUE_FORMAT;
 constexpr int kDim = HEAD_DIM, kPaddedDim = round_up(kDim, kLanes);
 constexpr bool kLatent = IS_LATENT, kCapped = IS_CAPPED, kBidirectional = IS_BIDIRECTIONAL;
+constexpr bool kSeesImages = SEES_IMAGES;
 constexpr int kSpanBlocks = kSpanTokens / kLanes;
 
 constexpr int kSharing = SHARING_THREADS;  // these threads have the same queries
@@ -45,9 +46,12 @@ struct Shared {
 struct Seen {
   int begin, end;
 
-  FW_INLINE Seen(int window, int position, int length, int span) {
+  // `first` is the record of the task's first row, and `first_row` its number.
+  FW_INLINE Seen(const Attention& op, const StepRow& first, int first_row, int position, int span) {
+    const int window = op.cache.window, row = first_row + position - first.position;
     int stop = position + 1;
-    if (kBidirectional) stop = window ? min(length, position + window) : length;
+    if (kBidirectional) stop = window ? min(first.length, position + window) : first.length;
+    if (kSeesImages) stop += record_of(op.launch.step, row).rows_ahead;
     begin = max(0, first_seen(window, position) - span * kSpanTokens);
     end = min(kSpanTokens, stop - span * kSpanTokens);
   }
@@ -66,11 +70,12 @@ struct Span {
   const Attention& op;
   Shared& shared;
   int number, first_block, end_block;
-  int length;  // of the sequence
+  const StepRow& record;  // of the task's first row
+  int first_row;
   bool works;  // whether any of this thread's queries belongs to the task
 
   FW_INLINE Seen seen(int query) const {
-    return {op.cache.window, shared.positions[query], length, number};
+    return {op, record, first_row, shared.positions[query], number};
   }
 
   FW_INLINE void copy(int chunk) const {
@@ -292,9 +297,10 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
     const Span span{op,
                     shared,
                     number,
-                    Seen(window, record.position, record.length, number).begin / kLanes,
-                    divide_up(Seen(window, last_position, record.length, number).end, kLanes),
-                    record.length,
+                    Seen(op, record, first_row, record.position, number).begin / kLanes,
+                    divide_up(Seen(op, record, first_row, last_position, number).end, kLanes),
+                    record,
+                    first_row,
                     first_own_query() < count};
     __syncthreads();
     if (const int b = thread(); b < kSpanBlocks) {

@@ -105,6 +105,14 @@ FW_INLINE void run(const SoftCap& op, const auto& piece) {
   piece.map(op.out, cap, op.x);
 }
 
+FW_INLINE void run(const Clamp& op, const auto& piece) {
+  const auto clamp = [&](float x) {
+    const float raised = op.low > x ? op.low : x;
+    return raised > op.high ? op.high : raised;
+  };
+  piece.map(op.out, clamp, op.x);
+}
+
 FW_INLINE void run(const Columns& op, const auto& piece) {
   const float* x = row_of(op.x, piece.row) + op.first;
   float* out = row_of(op.out, piece.row);
@@ -224,7 +232,9 @@ FW_INLINE void run(const Angles& op, const auto& piece) {
   const int pairs = op.out.width / 2;
   float* out = row_of(op.out, piece.row);
   for (int i = thread(); i < pairs; i += THREADS) {
-    const Turn by = turn(static_cast<float>(piece.record.position) * op.frequencies[i]);
+    auto position = static_cast<float>(piece.record.position);
+    if (op.shifts.data) position += row_of(op.shifts, piece.row)[static_cast<int>(op.axes[i])];
+    const Turn by = turn(position * op.frequencies[i]);
     out[i] = static_cast<float>(by.cos) * op.gain;
     out[pairs + i] = static_cast<float>(by.sin) * op.gain;
   }

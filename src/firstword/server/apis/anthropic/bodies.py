@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from firstword.errors import RequestError
 from firstword.request import SamplingParams
 from firstword.server.apis.anthropic.conversation import as_messages, is_prefilled
-from firstword.server.bodies import Body
+from firstword.server.bodies import MAX_CHAT_BYTES, Body
 from firstword.server.json_text import Json
 from firstword.text.messages import MAX_MESSAGES
 from firstword.text.prompts import Chat
@@ -30,6 +30,8 @@ class OutputConfig(BaseModel):
 
 
 class MessagesBody(Body):
+    most_bytes = MAX_CHAT_BYTES
+
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: str | list[dict[str, Any]] | None = None
     stream: bool | None = None

@@ -1,11 +1,12 @@
 """Translates the system prompt and the content blocks of the Messages API into chat messages."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from firstword.errors import RequestError
+from firstword.images.sources import GivenImage
 from firstword.server.json_text import Json
 
 # Claude Code opens its system prompt with this line, which changes between requests. Every token
@@ -50,8 +51,8 @@ def is_prefilled(messages: list[Json]) -> bool:
     return last.get("role") == "assistant" and "tool_calls" not in last
 
 
-def _message(role: str, texts: list[str]) -> Json:
-    return {"role": role, "content": [{"type": "text", "text": text} for text in texts if text]}
+def _message(role: str, parts: Sequence[str | GivenImage]) -> Json:
+    return {"role": role, "content": [part for part in parts if part]}
 
 
 def _assistant_turn(blocks: list[_Block]) -> Json:
@@ -75,16 +76,16 @@ def _assistant_turn(blocks: list[_Block]) -> Json:
 def _other_turn(role: str, blocks: list[_Block]) -> list[Json]:
     """Each tool result becomes a message of its own. They come first, right after their calls."""
     results = [_tool_result(block) for block in blocks if block.type == "tool_result"]
-    texts = [text for block in blocks if block.type != "tool_result" for text in _texts(block)]
-    return [*results, _message(role, texts)] if texts or not results else results
+    parts = [part for block in blocks if block.type != "tool_result" for part in _parts(block)]
+    return [*results, _message(role, parts)] if parts or not results else results
 
 
 def _tool_result(block: _Block) -> Json:
     inner = _blocks(block.fields.get("content") or [], f"{block.where}.content")
-    texts = [text for each in inner for text in _texts(each)]
+    parts = [part for each in inner for part in _parts(each)]
     if block.fields.get("is_error"):  # templates have no field for it
-        texts.insert(0, "Error: ")
-    return _message("tool", texts) | {"tool_call_id": block.text("tool_use_id")}
+        parts.insert(0, "Error: ")
+    return _message("tool", parts) | {"tool_call_id": block.text("tool_use_id")}
 
 
 def _blocks(content: object, where: str) -> Iterator[_Block]:
@@ -98,6 +99,12 @@ def _blocks(content: object, where: str) -> Iterator[_Block]:
             raise RequestError(f"{where}[{index}] must be a block with a type.", where)
         if kind not in _HOSTED_BLOCKS and not kind.endswith(_HOSTED_RESULT_ENDING):
             yield _Block(kind, fields, f"{where}[{index}]")
+
+
+def _parts(block: _Block) -> Sequence[str | GivenImage]:
+    if block.type == "image":
+        return [GivenImage.of_part(block.fields, block.where)]
+    return _texts(block)
 
 
 def _texts(block: _Block) -> list[str]:
@@ -114,5 +121,5 @@ def _texts(block: _Block) -> list[str]:
         inner = _blocks(block.fields.get("content"), f"{block.where}.content")
         return [block.text("title"), block.text("source"), *(each.text("text") for each in inner)]
     raise RequestError(
-        f"{block.where} has the type {block.type!r:.40}. Only text is supported here.", block.where
+        f"{block.where} has the type {block.type!r:.40}. That is not supported here.", block.where
     )

@@ -7,8 +7,9 @@ from typing import Any
 from pydantic import SkipValidation, StrictBool, StrictInt
 
 from firstword.errors import RequestError
+from firstword.images.sources import GivenImage
 from firstword.request import MAX_TOP_LOGPROBS, SamplingParams, check_number
-from firstword.server.bodies import Body
+from firstword.server.bodies import MAX_CHAT_BYTES, Body
 from firstword.service.fields import read_llama_cpp, refuse, respell
 from firstword.text.prompts import Chat
 
@@ -39,6 +40,8 @@ class ModelBody(Body):
 
 
 class GenerationBody(ModelBody):
+    most_bytes = MAX_CHAT_BYTES
+
     stream: bool | None = None  # unlike in other APIs, the default is to stream
     format: str | dict[str, Any] | None = None
     think: StrictBool | str | None = None
@@ -106,9 +109,9 @@ def _translated(messages: list[Any]) -> list[Any]:
     for index, given in enumerate(messages):
         if not isinstance(given, dict):
             return messages
-        if given.get("images"):
-            refuse("images", "Only text is supported.")
         message = {"role": given.get("role"), "content": given.get("content") or ""}
+        if given.get("images"):
+            message["images"] = given["images"]
         if given.get("thinking"):
             message["reasoning_content"] = given["thinking"]
         if calls := given.get("tool_calls"):
@@ -149,15 +152,17 @@ class OllamaGenerateBody(GenerationBody):
     system: str | None = None
     raw: bool | None = None
     context: list[StrictInt] | None = None
+    images: list[str] | None = None
 
     def chat(self) -> Chat:
         opening = [{"role": "system", "content": self.system}] if self.system else []
-        return Chat([*opening, {"role": "user", "content": self.prompt}])
+        images = (GivenImage(data, f"images[{i}]") for i, data in enumerate(self.images or ()))
+        return Chat([*opening, {"role": "user", "content": [*images, self.prompt or ""]}])
 
     def check(self) -> None:
         extra = self.model_extra or {}
-        if extra.get("images"):
-            refuse("images", "Only text is supported.")
+        if self.images and (self.raw or self.suffix or self.context):
+            raise RequestError("images go with neither raw, suffix nor context.", "images")
         if extra.get("template"):
             refuse("template", "Send the finished prompt with raw, or serve with --chat-template.")
         if self.raw and (self.system or self.context):

@@ -105,6 +105,7 @@ async def ollama_show(request: Request) -> Json:
         "tools": generates and template,
         "thinking": generates and _THINKING.search(template or ""),
         "insert": generates and fills_in,
+        "vision": generates and facts.reads_images,
         "embedding": "embed" in facts.tasks,
     }
     return {

@@ -85,12 +85,13 @@ async def ollama_generate(request: Request) -> Response:
     """The prompt is a user's message, unless it is raw, has a suffix, or the model has no chat."""
     body = await read_body(request, OllamaGenerateBody)
     body.check()
-    if not body.prompt and not body.suffix:
+    if not (body.prompt or body.suffix or body.images):
         return await _load_or_unload(request, body, OllamaGenerateReply)
     params = body.params(is_chat=False, suffix=body.suffix)
     served, load_s = await _load(request, body, "generate")
     service = served.service
-    is_plain = body.raw or body.suffix or not (service.prompts.template or body.system)
+    is_chat = service.prompts.template or body.system or body.images
+    is_plain = body.raw or body.suffix or not is_chat
     prompt: object = (body.prompt or "") if is_plain else body.chat()
     if body.context and not body.suffix:
         encode_text = partial(service.tokenizer.encode, body.prompt or "")

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from firstword.errors import RequestError
 from firstword.request import MAX_TOP_LOGPROBS, SamplingParams, check_number
-from firstword.server.bodies import Body
+from firstword.server.bodies import MAX_CHAT_BYTES, Body
 from firstword.service.fields import (
     LLAMA_CPP_CONSTRAINTS,
     read_constraint,
@@ -96,6 +96,8 @@ class CompletionBody(GenerationBody):
 
 class ConversationBody(GenerationBody):
     """The fields that chat completions and the Responses API share."""
+
+    most_bytes = MAX_CHAT_BYTES
 
     top_logprobs: int | None = None
     tools: list[dict[str, Any]] | None = None

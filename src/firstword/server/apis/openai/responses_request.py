@@ -5,6 +5,7 @@ from operator import itemgetter
 from typing import Any, Literal
 
 from firstword.errors import RequestError
+from firstword.images.sources import GivenImage
 from firstword.request import SamplingParams, check_number
 from firstword.server.apis.openai.bodies import ConversationBody
 from firstword.server.apis.openai.responses_tools import (
@@ -92,7 +93,8 @@ class ResponsesBody(ConversationBody):
 def _as_message(item: dict[str, Any], where: str) -> dict[str, Any]:
     kind, role = item.get("type", "message"), item.get("role")
     if kind == "message" and role in ("system", "developer", "user", "assistant"):
-        content = _text(item.get("content"), f"{where}.content")
+        read = _with_images if role == "user" else _text
+        content = read(item.get("content"), f"{where}.content")
         return {"role": "system" if role == "developer" else role, "content": content}
     if kind == "reasoning":
         parts = item.get("content") or item.get("summary") or ""
@@ -105,13 +107,24 @@ def _as_message(item: dict[str, Any], where: str) -> dict[str, Any]:
         call = {"id": item.get("call_id"), "type": "function", "function": function}
         return {"role": "assistant", "tool_calls": [call]}
     if kind in ("function_call_output", "custom_tool_call_output"):
-        content = _text(item.get("output"), f"{where}.output")
+        content = _with_images(item.get("output"), f"{where}.output")
         return {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
     raise RequestError(
         f"{where} has the type {kind!r:.40} and the role {role!r:.40}. Only messages, reasoning, "
         "tool calls and their outputs are supported.",
         where,
     )
+
+
+def _with_images(content: object, where: str) -> object:
+    if not isinstance(content, list):
+        return _text(content, where)
+    return [
+        GivenImage.of_part(part, f"{where}[{index}]")
+        if isinstance(part, dict) and part.get("type") == "input_image"
+        else _text([part], where)
+        for index, part in enumerate(content)
+    ]
 
 
 def _text(content: object, where: str) -> str:
