@@ -14,7 +14,7 @@ import pytest  # noqa: E402
 
 from firstword import LLM  # noqa: E402
 from firstword.devices.cpu.isa import runnable_isas  # noqa: E402
-from support import adapters, checkpoints, encoders  # noqa: E402
+from support import adapters, checkpoints, encoders, vision  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -84,3 +84,9 @@ def tiny_adapters(tiny_llama, tmp_path_factory):
         "all": str(adapters.save_adapter(tiny_llama, folder / "all", spread=0.1)),
         "some": str(adapters.save_adapter(tiny_llama, folder / "some", seed=1, **some)),
     }
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """A family's tiny checkpoint with a vision tower, made once."""
+    return functools.cache(lambda family: vision.save_tiny(family, tmp_path_factory.mktemp("see")))

@@ -71,6 +71,9 @@ auto exact(const char* name) { return nb::arg(name).noconvert(); }
 NB_MODULE(_native, m) {
   using namespace firstword;
 
+  // Python never frees what a daemon thread's frames hold at exit, which would count as a leak.
+  nb::set_leak_warnings(false);
+
   m.attr("LANES") = kLanes;
   m.attr("GROUP") = kGroup;
   m.attr("GROUP_BYTES") = sizeof(Group);

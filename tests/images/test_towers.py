@@ -51,26 +51,34 @@ def test_images_of_any_shape_get_the_processors_tokens(family, seeing):
             assert llm.chat(chat, SamplingParams(max_tokens=0)).prompt_token_ids == ids, size
 
 
+WIDE, TALL = vision.draw("HELLO", (900, 200)), vision.draw("EXIT", (370, 800), "blue")
+
+
 @pytest.mark.slow
-def test_smolvlm_gives_the_prompt_and_the_answer_of_transformers():
-    import torch
+@pytest.mark.parametrize(
+    ("message", "image_tokens", "longest_edge"),
+    [
+        (user(WIDE, "What does it say?"), None, 2048),
+        (user("Compare", TALL, "with", WIDE, "briefly."), 192, 1024),
+    ],
+    ids=["one", "two"],
+)
+def test_smolvlm_gives_the_prompt_and_the_answer_of_transformers(
+    message, image_tokens, longest_edge
+):
     import transformers
 
-    # Whole tiles are 1,024 patches each, so the wide picture is one row of them.
-    wide, tall = vision.draw("HELLO", (900, 200)), vision.draw("EXIT", (170, 800), "blue")
-    chats = [[user(wide, "What does it say?")], [user("Compare", tall, "with", wide, "briefly.")]]
     processor = transformers.AutoProcessor.from_pretrained(vision.SMOLVLM)
+    processor.image_processor.size.longest_edge = longest_edge
+    settings = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template([message], tokenize=True, **settings)
+    with LLM(vision.SMOLVLM, weights="full", image_tokens=image_tokens) as llm:
+        result, ours = answer_and_logits(llm, [message], 12)
+    assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
     model = vision.their_model(vision.SMOLVLM)
-    with LLM(vision.SMOLVLM, weights="full") as llm:
-        for chat in chats:
-            settings = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
-            inputs = processor.apply_chat_template(chat, tokenize=True, **settings)
-            result, ours = answer_and_logits(llm, chat, 10)
-            assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
-            with torch.no_grad():
-                theirs = vision.their_logits(model, inputs, result.token_ids[:-1])[-len(ours) :]
-            assert result.token_ids == theirs.argmax(axis=1).tolist()
-            assert mean_kl(theirs, ours) < 1e-3
+    theirs = vision.their_logits(model, inputs, result.token_ids[:-1])[-len(ours) :]
+    assert result.token_ids == theirs.argmax(axis=1).tolist()
+    assert mean_kl(theirs, ours) < 1e-3
 
 
 @pytest.mark.slow

@@ -57,7 +57,7 @@ FAMILIES = {
         _HALF | {"size": {"height": 64, "width": 64}},
     ),
     "gemma4": (
-        ("gemma4_text", {"vocab_size_per_layer_input": VOCAB, "pad_token_id": 3}),
+        ("gemma4_text", {"pad_token_id": 3}),
         _GEMMA4 | {"use_clipped_linears": True},
         {},
         {"patch_size": 4, "max_soft_tokens": 70},
@@ -149,14 +149,19 @@ def tokenizer():
     return backend
 
 
-def save_tiny(family, folder, add_tokenizer=True):
+def template(family):
+    content = _CONTENT.replace("IMAGE", spelling(family)[0])
+    return checkpoints.TEMPLATE.replace("{{ m.content }}", content)
+
+
+def save_tiny(family, folder, vocab_size=VOCAB):
     import torch
     import transformers
 
     (text_family, changes), tower, own, processor = (FAMILIES | RELATIVES)[family]
-    text = checkpoints.tiny_config(text_family, vocab_size=VOCAB, **changes)
-    inline, row, _ = spelling(family)
-    ids = {"image_token_id": tokenizer().token_to_id(row)}
+    text = checkpoints.tiny_config(text_family, vocab_size=vocab_size, **changes)
+    text.vocab_size_per_layer_input = vocab_size
+    ids = {"image_token_id": tokenizer().token_to_id(spelling(family)[1])}
     config = transformers.AutoConfig.for_model(
         family.split()[0], text_config=text.to_dict(), vision_config=dict(tower), **own, **ids
     )
@@ -169,12 +174,9 @@ def save_tiny(family, folder, add_tokenizer=True):
                 buffer.normal_(1, 0.2)
     model.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    if add_tokenizer:
-        tokenizer().save(str(folder / "tokenizer.json"))
-        content = _CONTENT.replace("IMAGE", inline)
-        template = checkpoints.TEMPLATE.replace("{{ m.content }}", content)
-        settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template(family)}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -91,8 +92,9 @@ def _as_seen(image: Image.Image) -> Image.Image:
     elif image.mode == "CMYK" and profile:
         from PIL import ImageCms
 
-        inks, screen = ImageCms.getOpenProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
+        with suppress(ImageCms.PyCMSError):  # a viewer too ignores a profile that does not fit
+            inks, screen = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

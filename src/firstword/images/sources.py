@@ -64,7 +64,7 @@ class GivenImage:
         if isinstance(source, os.PathLike):
             data = self._read(Path(source))
         elif isinstance(source, str):
-            if opens_paths and _is_path(source):
+            if opens_paths and (_is_path(source) or os.path.isfile(source[:4096])):
                 return GivenImage(Path(source), self.where).contents(opens_paths)
             data = self._decode(source)
         elif isinstance(source, bytes | bytearray | memoryview):
