@@ -12,7 +12,7 @@ from typing import NamedTuple, TextIO
 from firstword.errors import RequestError
 
 SUFFIXES = (".csv", ".tsv")
-_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _SAMPLE_ROWS = 20  # the delimiter is chosen on these
 _NO_DELIMITER = "\0"  # for a table of one column
 
@@ -73,25 +73,37 @@ def _csv_rows(lines: TextIO, name: str) -> _Rows:
 
 
 def _tsv_rows(lines: TextIO, name: str) -> _Rows:
+    """Reads the file once, unless it meets a line whose meaning depends on the whole file."""
+    for number, cells in _split_lines(lines):
+        has_open_quote = any(cell[:1] == '"' and not _QUOTED.fullmatch(cell) for cell in cells)
+        if has_open_quote or (number == 1 and cells[0].startswith("sep=")):
+            yield from (row for row in _likelier_tsv_rows(lines, name) if row[0] >= number)
+            return
+        yield number, list(map(_unquoted, cells))
+
+
+def _likelier_tsv_rows(lines: TextIO, name: str) -> _Rows:
     """Spreadsheets quote cells, but corpora do not, and a stray quote must not swallow rows."""
     plain = Counter(len(cells) for _, cells in _split_lines(lines))
     try:
         quoted = Counter(len(cells) for _, cells in _parsed(lines, name, "\t"))
     except RequestError:
-        return _split_lines(lines)
+        quoted = Counter()
     if plain.keys() == quoted.keys() == {1} and plain[1] > quoted[1]:
         raise RequestError(
             f"{name} has one column, and a quote that spans lines. If those lines are one cell, "
             "save the table as CSV. If each is a row, give the file a second column."
         )
-    return _parsed(lines, name, "\t") if len(quoted) == 1 < len(plain) else _split_lines(lines)
+    if len(quoted) == 1 < len(plain):
+        return _parsed(lines, name, "\t")
+    return ((number, list(map(_unquoted, cells))) for number, cells in _split_lines(lines))
 
 
 def _split_lines(lines: TextIO) -> _Rows:
     lines.seek(0)
     for number, line in enumerate(lines, 1):
         if line.strip():
-            yield number, list(map(_unquoted, line.removesuffix("\n").lstrip("\ufeff").split("\t")))
+            yield number, line.removesuffix("\n").lstrip("\ufeff").split("\t")
 
 
 def _unquoted(cell: str) -> str:
