@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
-from firstword.batch.rows import Row, digest
+from firstword.batch.rows import Row, RowFile, digest
 from firstword.errors import RequestError
 from firstword.request import CONSTRAINTS, Piece, SamplingParams, result_fields
 from firstword.service.fields import read_constraint, refuse_unsupported, respell
@@ -37,12 +37,12 @@ class RowReader:
     raw: bool = False  # the template makes a plain prompt, and not a message
     has_adapters: bool = False  # without any, a column called `adapter` is the user's data
 
-    def check(self, rows: Sequence[Row], name: str) -> None:
+    def check(self, rows: RowFile) -> None:
         """Refuses a file of which no row could be read, before a model is loaded for it."""
-        columns = list(dict.fromkeys(key for row in rows for key in row.values))
+        columns, name = rows.columns, rows.name
         listed = f"Its columns are: {', '.join(columns):.300}."
         if self.template is None:
-            known = any(row.is_openai for row in rows) or {"prompt", "messages"} & set(columns)
+            known = rows.has_openai_rows or {"prompt", "messages"} & set(columns)
             if columns and not known:
                 example = next((each for each in columns if each != "id"), "column")
                 raise RequestError(
@@ -52,9 +52,9 @@ class RowReader:
             return
         used = _PLACEHOLDER.findall(self.template)
         for wanted in used:
-            if rows and wanted not in columns and _COLUMN_LIKE.fullmatch(wanted):
+            if rows.count and wanted not in columns and _COLUMN_LIKE.fullmatch(wanted):
                 raise RequestError(f"--template has {{{wanted}}}, but {name} does not. {listed}")
-        if rows and set(columns).isdisjoint(used):
+        if rows.count and set(columns).isdisjoint(used):
             raise RequestError(f"--template uses no {{column}} of {name}. {listed}")
 
     def read(self, row: Row) -> RowRequest:

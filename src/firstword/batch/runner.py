@@ -2,10 +2,11 @@
 
 import queue
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from firstword.batch.requests import Record, RowReader, RowRequest
 from firstword.batch.results import ResultsFile
@@ -22,11 +23,20 @@ from firstword.worker.fingerprint import Fingerprint
 _OPEN_SHARE = 0.25
 
 
+class _Waiting(NamedTuple):
+    """A row that needs an answer, behind the fields by which such rows are sorted."""
+
+    tokens: bytes
+    line: int
+    row: Row
+
+
 class BatchRun:
-    """It holds the output's lock until `results` is closed."""
+    """It holds the output's lock until `run` has finished or `results` is closed."""
 
     def __init__(self, service: Service, output: Path, reader: RowReader) -> None:
         self._service = service
+        self.already_done = 0  # rows that an earlier run has answered
         self._reader = replace(reader, has_adapters=bool(service.adapters.digests))
         # Only settings that differ from the default count, so that a new field changes nothing.
         given = {f.name: getattr(reader.params, f.name) for f in fields(reader.params)}
@@ -54,22 +64,25 @@ class BatchRun:
         own = service.setup.fingerprint
         self.results = ResultsFile(output, *digests(own), rounded=digests(replace(own, layouts="")))
 
-    def run(self, rows: list[Row], advance: Callable[[], None]) -> None:
-        """Calls `advance` once for each row."""
-        keyed = []
+    def run(self, rows: Iterable[Row], advance: Callable[[], None]) -> None:
+        """Calls `advance` once for each row. It holds only the rows that still need an answer."""
+        order: list[tuple[int, object]] = []
+        stack: list[_Waiting] = []
         for row in rows:
+            order.append((row.line, row.id))
             try:
                 if row.problem or not self.results.has(row):
-                    keyed.append(
-                        (array("i", self._prepare(row)[0].tokens).tobytes(), row.line, row)
-                    )
+                    tokens = array("i", self._prepare(row)[0].tokens).tobytes()
+                    stack.append(_Waiting(tokens, row.line, row))
                     continue
+                self.already_done += 1
             except RequestError as error:
                 self._add_error(row, error)
             advance()
         # Sorted prompts share their longest prefixes with their neighbours.
-        self._answer([row for *_, row in sorted(keyed, reverse=True)], advance)
-        self.results.sort(rows)
+        stack.sort(reverse=True)
+        self._answer(stack, advance)
+        self.results.finish(order)
 
     def _prepare(self, row: Row) -> tuple[Request, RowRequest]:
         if row.problem:
@@ -88,13 +101,13 @@ class BatchRun:
     def _add_error(self, row: Row, error: Exception) -> None:
         self.results.add_error(row, error, self._carried(row))
 
-    def _answer(self, stack: list[Row], advance: Callable[[], None]) -> None:
+    def _answer(self, stack: list[_Waiting], advance: Callable[[], None]) -> None:
         """Keeps a few rows open at a time, taking them from the end of `stack`."""
         done: queue.SimpleQueue[Row] = queue.SimpleQueue()
         open_rows: dict[int, tuple[Submission, RowRequest]] = {}
         while stack or open_rows:
             while stack and len(open_rows) < _OPEN_SHARE * self._service.setup.step_rows:
-                row = stack.pop()
+                row = stack.pop().row
                 request, asked = self._prepare(row)
                 submission = self._service.submit([request], on_done=partial(done.put, row))
                 open_rows[row.line] = submission, asked

@@ -1,12 +1,11 @@
 """Reads the texts of a file one at a time, so that its size does not matter."""
 
-import codecs
-import io
 import json
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple, TextIO
 
 from firstword.batch import tables
+from firstword.batch.decoding import decoded
 from firstword.errors import RequestError
 
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -28,23 +27,13 @@ def read_texts(file: BinaryIO, name: str, field: str | None) -> Iterator[Text]:
         raise RequestError(
             f"{name} cannot be read. Give .jsonl, .csv, .tsv, or a text on each line."
         )
-    file.seek(0)
-    encoding = json.detect_encoding(file.read(4))
-    file.seek(0)
-    lines = io.TextIOWrapper(file, encoding)
-    try:
+    with decoded(file, name, RequestError) as lines:
         if name.lower().endswith(tables.SUFFIXES):
             yield from _table_rows(lines, name, field)
         elif field or name.lower().endswith(_JSON_LINES):
             yield from (_json_row(row, name, field or "text") for row in _plain_rows(lines))
         else:
             yield from _plain_rows(lines)
-    except UnicodeDecodeError:
-        spelled = codecs.lookup(encoding).name.removesuffix("-sig").upper()
-        raise RequestError(f"{name} is not valid {spelled}. Save it as UTF-8.") from None
-    finally:
-        if not file.closed:
-            lines.detach()  # or it would close the file, which is read again
 
 
 def _plain_rows(lines: TextIO) -> Iterator[Text]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from firstword.batch import tables
 from firstword.batch.requests import RowReader
-from firstword.batch.rows import Row, read_rows
+from firstword.batch.rows import RowFile, read_rows
 from firstword.batch.runner import BatchRun
 from firstword.cli.terminal import notice
 from firstword.errors import FirstwordError
@@ -33,14 +33,14 @@ def run_batch(
     source, output = files
     if source.suffix.lower() in _SPREADSHEETS:
         raise FirstwordError(f"{source} cannot be read. Save it as CSV, in UTF-8.")
-    rows = read_rows(read_text(source, FirstwordError), str(source))
-    reader = RowReader(params, system, template, raw)
-    reader.check(rows, str(source))
-    if os.path.exists(output) and not os.path.isfile(output):
-        raise FirstwordError(f"--output must be a regular file, which {output} is not.")
-    if output.suffix.lower() in tables.SUFFIXES:
-        notice(f"{output} will hold JSON lines, whatever its name says.")
     with ExitStack() as stack:
+        rows = _open_rows(source, stack)
+        reader = RowReader(params, system, template, raw)
+        reader.check(rows)
+        if os.path.exists(output) and not os.path.isfile(output):
+            raise FirstwordError(f"--output must be a regular file, which {output} is not.")
+        if output.suffix.lower() in tables.SUFFIXES:
+            notice(f"{output} will hold JSON lines, whatever its name says.")
         opened = open_service(model, options)
         stack.callback(opened.close)
         service = generating(opened)
@@ -52,22 +52,30 @@ def run_batch(
         try:
             batch = BatchRun(service, output, reader)
             stack.callback(batch.results.close)
-            done = sum(not row.problem and batch.results.has(row) for row in rows)
-            with progress("Answering", len(rows)) as advance:
+            with progress("Answering", rows.count) as advance:
                 batch.run(rows, advance)
         except OSError as cause:
             raise FirstwordError(f"Cannot write {output}: {cause.strerror}.") from None
-    failed = len(batch.results.errors)
-    notice(f"{output}: {len(rows) - done - failed} answered, {done} already done, {failed} failed.")
-    if rows and failed == len(rows):
-        first = batch.results.errors[rows[0].line]["error"]
-        reason = first["message"] if isinstance(first, dict) else first
-        raise FirstwordError(f"No row could be answered. Line {rows[0].line}: {reason}")
+    done, failed = batch.already_done, batch.results.failed
+    answered = rows.count - done - failed
+    notice(f"{output}: {answered} answered, {done} already done, {failed} failed.")
+    if failed and failed == rows.count:
+        raise FirstwordError(f"No row could be answered. {batch.results.first_error}")
 
 
-def _tell_of_raw_rows(rows: list[Row], reader: RowReader, source: Path) -> None:
+def _open_rows(source: Path, stack: ExitStack) -> RowFile:
+    """The rows are read twice, so those of a pipe are kept in memory."""
+    if not os.path.isfile(source):
+        return read_rows(read_text(source, FirstwordError), str(source))
+    try:
+        return RowFile(stack.enter_context(source.open("rb")), str(source))
+    except OSError as cause:
+        raise FirstwordError(f"Cannot read {source}: {cause.strerror}.") from None
+
+
+def _tell_of_raw_rows(rows: RowFile, reader: RowReader, source: Path) -> None:
     expects_chat = reader.system is not None or source.suffix.lower() in tables.SUFFIXES
-    if expects_chat and not reader.raw and any("prompt" in row.values for row in rows):
+    if expects_chat and not reader.raw and "prompt" in rows.columns:
         lacking = "without --system or" if reader.system is not None else "without"
         notice(
             f"A row's prompt is continued as it is, {lacking} the chat template. "
