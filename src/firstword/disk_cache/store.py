@@ -97,9 +97,9 @@ class KVStore:
 
     def clear(self, model: str) -> None:
         with self._index() as index:
-            keys = index.execute("SELECT key FROM entries WHERE model = ?", [model]).fetchall()
-            for (key,) in keys:
-                self._remove(index, key)
+            for (key,) in index.execute("SELECT key FROM entries WHERE model = ?", [model]):
+                self._remove_file(key)
+            index.execute("DELETE FROM entries WHERE model = ?", [model])
 
     def _path(self, key: str) -> str:
         return f"{self.folder}/{key[:2]}/{key}"
@@ -128,14 +128,15 @@ class KVStore:
             ).fetchone()
             if oldest is None:
                 return False
-            self._remove(index, oldest[0])
+            self._remove_file(oldest[0])
+            index.execute("DELETE FROM entries WHERE key = ?", oldest)
         index.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", [key, model, size, used])
         return True
 
-    def _remove(self, index: sqlite3.Connection, key: str) -> None:
+    def _remove_file(self, key: str) -> None:
         for path in (self._path(key), f"{self._path(key)}.part"):
-            Path(path).unlink(missing_ok=True)
-        index.execute("DELETE FROM entries WHERE key = ?", [key])
+            with suppress(FileNotFoundError):
+                os.unlink(path)
 
     def _write_file(self, key: str, data: Bytes) -> None:
         """It is not synced: after a power cut, the checksum finds what was lost."""
