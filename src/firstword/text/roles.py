@@ -6,6 +6,7 @@ the chat gets only those that it needs.
 """
 
 import functools
+import hashlib
 import json
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -30,11 +31,17 @@ class RoleFitter:
 
     def __init__(self, render: Callable[[Messages, bool], str]) -> None:
         self._render = render
-        self._repairs = functools.lru_cache(_CACHED_OUTLINES)(self._repairs_in_time)
+        # Each turn of a chat has a new and longer outline, so only their digests are kept. The
+        # list for a digest is empty until its repairs have been found.
+        self._found: Callable[[bytes, bool], list[Sequence[Repair]]]
+        self._found = functools.lru_cache(_CACHED_OUTLINES)(lambda digest, offers_tools: [])
 
     def fit(self, messages: Messages, offers_tools: bool) -> Messages:
         """Returns the chat unchanged if the template takes it whole, or if nothing helps."""
-        return _repaired(messages, self._repairs(_outline(messages), offers_tools))
+        outline = _outline(messages)
+        if not (found := self._found(hashlib.sha256(outline.encode()).digest(), offers_tools)):
+            found.append(self._repairs_in_time(outline, offers_tools))
+        return _repaired(messages, found[0])
 
     def _repairs_in_time(self, outline: str, offers_tools: bool) -> Sequence[Repair]:
         try:
@@ -57,15 +64,16 @@ class RoleFitter:
                 return len(markers) + 1
             return len(markers - set(prompt.split("_")))
 
-        def loss(repairs: Sequence[Repair]) -> int:
+        @functools.cache
+        def loss(repairs: tuple[Repair, ...]) -> int:
             return count_lost(json.dumps(_repaired(chat, repairs)))
 
-        best: Sequence[Repair] = ()
+        best: tuple[Repair, ...] = ()
         for count in range(1, len(_REPAIRS) + 1):
             if loss(best) and loss(_REPAIRS[:count]) < loss(best):
                 best = _REPAIRS[:count]
         for repair in reversed(best):
-            fewer = [each for each in best if each is not repair]
+            fewer = tuple(each for each in best if each is not repair)
             if loss(fewer) <= loss(best):
                 best = fewer
         return best
