@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -13,8 +14,11 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 from firstword import LLM  # noqa: E402
+from firstword.checkpoint.store import Store  # noqa: E402
 from firstword.devices.cpu.isa import runnable_isas  # noqa: E402
 from support import adapters, checkpoints, encoders, vision  # noqa: E402
+
+_LARGE_BYTES = 32 << 20
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -29,7 +33,36 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["FIRSTWORD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """The cache folder takes gigabytes and explains no failure, so it is always removed."""
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["FIRSTWORD_CACHE_DIR"] = str(folder)
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _drop_large_packed_weights(cache_folder):
+    """Those that several test files use are kept, since packing them again takes seconds."""
+    shared_as_q8 = checkpoints.GPT2, checkpoints.GRANITES[0]
+    for entry in Store(cache_folder).entries():
+        is_shared = entry.model == checkpoints.SMOL or (
+            entry.model in shared_as_q8 and entry.kind == "q8 weights"
+        )
+        if entry.nbytes > _LARGE_BYTES and not is_shared:
+            entry.path.unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_cache_after_each_file(_own_cache):
+    yield
+    _drop_large_packed_weights(_own_cache)
+
+
+@pytest.fixture(autouse=True)
+def _small_cache_after_each_large_model(request, _own_cache):
+    """A test that goes through the largest models would otherwise leave them side by side."""
+    yield
+    if any(model in request.node.name for model in (*checkpoints.GRANITES, *encoders.EMBEDDERS)):
+        _drop_large_packed_weights(_own_cache)
 
 
 @pytest.fixture(params=list(runnable_isas()))
