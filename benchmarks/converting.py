@@ -41,7 +41,7 @@ def add_padded_tokenizer(folder: Path, vocab_size: int) -> None:
 
 def convert(source: Path, folder: Path, path: Path, float_type: str, *more: str) -> Path:
     family = json.loads((folder / "config.json").read_text())["model_type"]
-    lacks_mtp = family.startswith(("qwen3_5", "qwen3_next", "glm4_moe"))
+    lacks_mtp = family.startswith(("qwen3_5", "qwen3_next", "glm4_moe")) and "--mmproj" not in more
     flags = ["--outtype", float_type, "--outfile", path, *["--no-mtp"] * lacks_mtp, *more]
     output_of([sys.executable, "-c", _CONVERTER, source, folder, *flags])
     return path

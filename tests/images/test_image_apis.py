@@ -154,3 +154,32 @@ def test_run_takes_files_and_piped_images(folder, expected, tmp_path):
     assert json.loads(done.stdout)["token_ids"] == expected.token_ids
     assert_short_error(firstword("run", folder, "a", "--image", "no.png"), "no.png", "No such file")
     assert_short_error(firstword("run", folder, "a", "--raw", "--image", path), "--raw")
+
+
+def test_batch_rows_name_images_in_a_column_or_in_their_messages(folder, expected, tmp_path):
+    paths = [tmp_path / "a.png", tmp_path / "b.png"]
+    PICTURE.save(paths[0])
+    OTHER.save(paths[1])
+    (tmp_path / "rows.csv").write_text(f"id,photo\n1,{paths[0]}\n2,{tmp_path}/gone.png\n")
+    row = {
+        "messages": [
+            {"role": "user", "content": "what", "images": [str(paths[0]), data_url(OTHER)]}
+        ]
+    }
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+
+    def run(name, *flags):
+        files = "--input", tmp_path / name, "--output", tmp_path / f"{name}.out"
+        return firstword("run", folder, *files, "--temperature=0", "--max-tokens=8", *flags)
+
+    def results(name):
+        return list(map(json.loads, (tmp_path / f"{name}.out").read_text().splitlines()))
+
+    flags = "--template", "what", "--image", "{photo}", "--image", paths[1]
+    run("rows.csv", *flags)
+    run("rows.jsonl")
+    answered, failed = results("rows.csv")
+    assert answered["token_ids"] == results("rows.jsonl")[0]["token_ids"] == expected.token_ids
+    assert "gone.png" in str(failed["error"])
+    assert_short_error(run("rows.csv", *flags, "--image-tokens=9"), "other settings")
+    assert_short_error(run("rows.csv", "--template", "what", "--image", "{foto}"), "--image has")

@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from firstword.batch.rows import Row, RowFile, digest
@@ -35,6 +37,7 @@ class RowReader:
     system: str | None = None
     template: str | None = None  # with one, a row's columns are only data, and never settings
     raw: bool = False  # the template makes a plain prompt, and not a message
+    images: Sequence[str] = ()  # templates for the paths of the images in that message
     has_adapters: bool = False  # without any, a column called `adapter` is the user's data
 
     def check(self, rows: RowFile) -> None:
@@ -50,18 +53,21 @@ class RowReader:
                     f"--template 'Summarize: {{{example}}}'."
                 )
             return
-        used = _PLACEHOLDER.findall(self.template)
-        for wanted in used:
+        texts = [("--template", self.template), *(("--image", path) for path in self.images)]
+        used = {wanted: flag for flag, text in texts for wanted in _PLACEHOLDER.findall(text)}
+        for wanted, flag in used.items():
             if rows.count and wanted not in columns and _COLUMN_LIKE.fullmatch(wanted):
-                raise RequestError(f"--template has {{{wanted}}}, but {name} does not. {listed}")
+                raise RequestError(f"{flag} has {{{wanted}}}, but {name} does not. {listed}")
         if rows.count and set(columns).isdisjoint(used):
             raise RequestError(f"--template uses no {{column}} of {name}. {listed}")
 
     def read(self, row: Row) -> RowRequest:
         if self.template is None:
             return RowRequest(self._prompt(row), self._params(row), _answers)
-        text = _PLACEHOLDER.sub(lambda match: _cell(row, match), self.template)
-        prompt = text if self.raw else self.with_system([{"role": "user", "content": text}])
+        fill = partial(_PLACEHOLDER.sub, partial(_cell, row))
+        text, paths = fill(self.template), filter(None, (fill(x).strip() for x in self.images))
+        message = {"role": "user", "content": text, "images": list(map(Path, paths))}
+        prompt = text if self.raw else self.with_system([message])
         return RowRequest(prompt, self.seeded(self.params, row), _answers)
 
     def carried(self, row: Row) -> Record:

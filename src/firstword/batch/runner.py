@@ -26,6 +26,7 @@ _OPEN_SHARE = 0.25
 class _Waiting(NamedTuple):
     """A row that needs an answer, behind the fields by which such rows are sorted."""
 
+    first_image: bytes
     tokens: bytes
     line: int
     row: Row
@@ -53,6 +54,8 @@ class BatchRun:
         ]
         if reader.template is not None:
             settings.append({"template": reader.template, "raw": reader.raw})
+        if reader.images or service.options.image_tokens:
+            settings.append({"images": reader.images, "tokens": service.options.image_tokens})
         if default := service.adapters.default:  # its name is a path, which may be spelled anew
             settings.append({"adapter": service.adapters.digest(default)})
         if named := {k: v for k, v in service.adapters.digests.items() if k != default}:
@@ -72,8 +75,11 @@ class BatchRun:
             order.append((row.line, row.id))
             try:
                 if row.problem or not self.results.has(row):
-                    tokens = array("i", self._prepare(row)[0].tokens).tobytes()
-                    stack.append(_Waiting(tokens, row.line, row))
+                    request = self._prepare(row)[0]
+                    image = request.images[0].digest if request.images else b""
+                    stack.append(
+                        _Waiting(image, array("i", request.tokens).tobytes(), row.line, row)
+                    )
                     continue
                 self.already_done += 1
             except RequestError as error:
@@ -108,9 +114,16 @@ class BatchRun:
         while stack or open_rows:
             while stack and len(open_rows) < _OPEN_SHARE * self._service.setup.step_rows:
                 row = stack.pop().row
-                request, asked = self._prepare(row)
+                try:
+                    request, asked = self._prepare(row)
+                except RequestError as error:  # an image's file has changed since it was checked
+                    self._add_error(row, error)
+                    advance()
+                    continue
                 submission = self._service.submit([request], on_done=partial(done.put, row))
                 open_rows[row.line] = submission, asked
+            if not open_rows:
+                return
             row = done.get()
             if row.line not in open_rows:  # more than one choice failed
                 continue

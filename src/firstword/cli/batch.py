@@ -1,7 +1,7 @@
 """`firstword run --input FILE --output FILE`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from firstword.errors import FirstwordError
 from firstword.files import read_text
 from firstword.progress import progress
 from firstword.request import SamplingParams
-from firstword.service.opening import generating, open_service
+from firstword.service.opening import generating, open_for_a_program
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
 
@@ -29,24 +29,25 @@ def run_batch(
     system: str | None,
     template: str | None,
     raw: bool,
+    images: Sequence[str],
 ) -> None:
     source, output = files
     if source.suffix.lower() in _SPREADSHEETS:
         raise FirstwordError(f"{source} cannot be read. Save it as CSV, in UTF-8.")
     with ExitStack() as stack:
         rows = _open_rows(source, stack)
-        reader = RowReader(params, system, template, raw)
+        reader = RowReader(params, system, template, raw, images)
         reader.check(rows)
         if os.path.exists(output) and not os.path.isfile(output):
             raise FirstwordError(f"--output must be a regular file, which {output} is not.")
         if output.suffix.lower() in tables.SUFFIXES:
             notice(f"{output} will hold JSON lines, whatever its name says.")
-        opened = open_service(model, options)
+        opened = open_for_a_program(model, options)
         stack.callback(opened.close)
         service = generating(opened)
         if template is None:
             _tell_of_raw_rows(rows, reader, source)
-        elif not raw and system is None and not service.prompts.template:
+        elif not (raw or images) and system is None and not service.prompts.template:
             notice("This model has no chat template, so it continues each prompt as it is.")
             reader = replace(reader, raw=True)
         try:

@@ -93,10 +93,22 @@ def run(
                 "--input and --output go together, and without a PROMPT or --file. "
                 "--template needs both."
             )
+        if image and (template is None or raw):
+            raise RequestError(
+                "With --input, --image needs --template and no --raw. Name a column as in "
+                "--image '{photo}'."
+            )
         from firstword.cli.batch import run_batch
 
         return run_batch(
-            model, options, (input, output), params, system=system, template=template, raw=raw
+            model,
+            options,
+            (input, output),
+            params,
+            system=system,
+            template=template,
+            raw=raw,
+            images=image or (),
         )
     if len(adapters) > 1:
         raise RequestError("A prompt or a chat takes one --lora. A batch's rows can name several.")

@@ -3,10 +3,12 @@
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -78,7 +80,15 @@ class EncoderEngine:
             self._jobs.add(job)
             self._queue.add(job, passages)
             self._changed.notify()
+        job.future.add_done_callback(partial(self._drop_if_cancelled, weakref.ref(job)))
         return job.future
+
+    def _drop_if_cancelled(self, reference: "weakref.ref[_Job]", future: Future[Floats]) -> None:
+        """The reference is weak, since a future that kept its job would keep all its texts."""
+        with self._changed:
+            if future.cancelled() and (job := reference()) and job in self._jobs:
+                self.counters.aborted += 1
+                self._end(job)
 
     def close(self, reason: str = "The engine has been shut down.") -> None:
         with self._changed:
@@ -111,9 +121,6 @@ class EncoderEngine:
 
     def _step(self, longest: int, passing_rows: int | None = None) -> None:
         with self._changed:
-            for job in [job for job in self._jobs if job.future.cancelled()]:
-                self.counters.aborted += 1
-                self._end(job)
             step = self._queue.take_step(longest, passing_rows)
         if not step:
             return

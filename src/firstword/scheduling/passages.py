@@ -5,6 +5,8 @@ clock at its arrival plus the tokens of its texts up to the next one, and the lo
 So a short query passes a bulk job at once, and no stream of queries can stop that job.
 """
 
+import bisect
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +15,8 @@ from typing import Generic, TypeVar
 from firstword.step import Passage, most_passages
 
 T = TypeVar("T")
+# To fill a step up, it looks at no more requests than this, so that a long queue costs no time.
+_MOST_CONSIDERED = 256
 
 
 @dataclass(eq=False)
@@ -20,7 +24,11 @@ class _Waiting(Generic[T]):
     request: T
     passages: Sequence[Passage]
     due: int
+    arrival: int
     index: int = 0  # of the next passage
+
+    def __lt__(self, other: "_Waiting[T]") -> bool:
+        return (self.due, self.arrival) < (other.due, other.arrival)
 
     @property
     def rows(self) -> int:
@@ -37,15 +45,23 @@ class PassageQueue(Generic[T]):
     def __init__(self, step_rows: int) -> None:
         self._step_rows, self._clock = step_rows, 0
         self._waiting: dict[T, _Waiting[T]] = {}
+        self._by_due: list[_Waiting[T]] = []
+        self._arrivals = itertools.count()
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def add(self, request: T, passages: Sequence[Passage]) -> None:
-        self._waiting[request] = _Waiting(request, passages, self._clock + len(passages[0].tokens))
+        due = self._clock + len(passages[0].tokens)
+        self._insert(_Waiting(request, passages, due, next(self._arrivals)))
+
+    def _insert(self, waiting: _Waiting[T]) -> None:
+        self._waiting[waiting.request] = waiting
+        bisect.insort(self._by_due, waiting)
 
     def remove(self, request: T) -> None:
-        self._waiting.pop(request, None)
+        if waiting := self._waiting.pop(request, None):
+            del self._by_due[bisect.bisect_left(self._by_due, waiting)]
 
     def take_step(self, longest: int, passing_rows: int | None = None) -> list[tuple[T, int]]:
         """Gives the request and the index of each text. Those over `longest` tokens must wait.
@@ -58,25 +74,24 @@ class PassageQueue(Generic[T]):
         while len(step) < most_passages(self._step_rows):
             room = min(longest, self._step_rows - rows) if step else longest
             # A request that this step completes is not held up by texts of one that it does not.
-            fitting = [
+            fitting = (
                 each
-                for each in self._waiting.values()
-                if each.rows <= room
-                and each.due <= latest
-                and (each.remaining == 1 or not ends_a_request)
-            ]
-            if not fitting:
+                for each in itertools.islice(self._by_due, _MOST_CONSIDERED if step else None)
+                if each.rows <= room and (each.remaining == 1 or not ends_a_request)
+            )
+            chosen = next(fitting, None)
+            if not chosen or chosen.due > latest:
                 break
-            chosen = min(fitting, key=lambda each: each.due)
             # Those that only fill a step up, or that pass a long text, may be ahead of their turn.
             if not step and passing_rows is None:
                 self._clock = max(self._clock, chosen.due)
             step.append((chosen.request, chosen.index))
             rows += chosen.rows
+            self.remove(chosen.request)
             if chosen.remaining == 1:
                 ends_a_request = True
-                self.remove(chosen.request)
             else:
                 chosen.index += 1
                 chosen.due += chosen.rows
+                self._insert(chosen)
         return step
