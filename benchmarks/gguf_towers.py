@@ -47,6 +47,8 @@ def as_published(family: str, folder: Path) -> None:
     config, tensors = json.loads((folder / "config.json").read_text()), {}
     if family in ("idefics3", "smolvlm"):
         config["text_config"]["architectures"] = ["VLlama3ForCausalLM"]
+    if family == "gemma3":  # a GGUF file does not record the pattern of sliding layers
+        config["text_config"]["layer_types"] = ["sliding_attention"] * 3
     if family == "gemma4_unified":
         config["audio_config"] = {"audio_embed_dim": 8}
     if family == "gemma4":
