@@ -75,12 +75,13 @@ class Gate:
             self._end(visit)
 
     def _end(self, visit: Visit) -> None:
-        state, line, visit.served = self._state, visit.line, None
+        state, line = self._state, visit.line
+        if line.status == 429:
+            state.live.count_refusal(visit.served.service if visit.served else None)
+        visit.served = None
         visit.account.close()
         if visit.lease:
             state.registry.release(visit.lease)
-        if line.status == 429:
-            state.live.refusals += 1
         state.open_requests -= 1
         if line.path not in _UNLOGGED_PATHS or line.status == 401:
             state.metrics.responses.labels(line.status).inc()

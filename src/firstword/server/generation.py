@@ -31,7 +31,7 @@ async def generate(
 
     def on_end(problem: str | None) -> None:
         state.metrics.observe(reply.results, served.name)
-        state.live.observe(reply.results, served.service)
+        state.live.end(served.service, pieces, reply.results, is_complete=not problem)
         line, counts = visit.line, reply.token_counts()
         line.error = problem
         if reply.results or not problem:
@@ -50,4 +50,5 @@ async def generate(
         account=visit.account,
     )
     pieces = await while_connected(request.receive, submitting)
+    state.live.begin(served.service, pieces)
     return Delivery(pieces, reply, api=api_of(request), streamed=streamed, on_end=on_end)

@@ -199,7 +199,8 @@ class Service(BaseService):
                 )
                 task = request.task.for_choice(index)
                 jobs.append(Job(prompt.fork(), task, answer, shelf, arrived_at))
-        submission.abort = partial(_abort, self._router, list(map(weakref.ref, jobs)))
+        submission.jobs, submission.arrived_at = list(map(weakref.ref, jobs)), arrived_at
+        submission.abort = partial(_abort, self._router, submission.jobs)
         self._preparing.discard(account)  # the router counts it from here on
         try:
             self._router.submit(jobs, max_queue)

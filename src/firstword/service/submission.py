@@ -3,16 +3,27 @@
 import asyncio
 import queue
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Self
+from typing import NamedTuple, Self
 
+from firstword.engine.job import Job
 from firstword.errors import EngineError, QueueFullError
-from firstword.request import Piece, Result
+from firstword.request import Piece, Result, Timings
 from firstword.service.budget import Account, TooLargeError
 
 _PIECE_BYTES = 700  # an unread piece, without the tokens that its answer holds anyway
+
+
+class Progress(NamedTuple):
+    """How far an answer has come. What has not happened yet is timed as if it happened now."""
+
+    timings: Timings
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
 
 
 class LoopWaker:
@@ -55,6 +66,9 @@ class Submission:
         on_done: Callable[[], None] | None = None,
     ) -> None:
         self.abort: Callable[[], None] = lambda: None  # the service sets it once there are jobs
+        self.jobs: list[weakref.ref[Job]] = []  # and these two as well
+        self.arrived_at = 0.0  # by time.perf_counter()
+        self.abandoned: Progress | None = None  # its progress when it was closed unfinished
         self.account, self._starting_bytes = account, account.held_bytes
         self._answers, self._unread = answers, answers
         self._waker, self._on_done = waker, on_done
@@ -107,8 +121,18 @@ class Submission:
                 pass
         return self.results()
 
+    def progress(self) -> Progress | None:
+        """Describes the first unfinished answer, if there is one. It is safe on any thread."""
+        finished = {result.choice for result in self._results}
+        jobs = (job() for choice, job in enumerate(self.jobs) if choice not in finished)
+        if self._has_failed or not (job := next(jobs, None)):
+            return None
+        prompt, cached = job.sequence.prompt_length, job.sequence.num_cached_tokens or 0
+        return Progress(job.timings(), prompt, cached, len(job.sequence.tokens) - prompt)
+
     def close(self) -> None:
         if len(self._results) < self._answers:
+            self.abandoned = self.abandoned or self.progress()
             self.put(EngineError("These answers were closed before they had finished."))
 
     def __enter__(self) -> Self:
