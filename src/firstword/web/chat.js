@@ -1,134 +1,118 @@
 "use strict";
 
-/** One answer in the chat. Each of `tokens` is a span of its text, with its log-probabilities. */
-class Answer {
-  constructor() {
-    Object.assign(this, { text: "", tokens: [], selected: -1, drawn: 0 });
-    this.reasoning = h("div", { class: "plain" });
-    this.thoughts = h("details", { hidden: "" }, h("summary", {}, "Reasoning"), this.reasoning);
-    this.body = h("div", {
-      class: "markdown",
-      role: "group",
-      "aria-label": "Answer. The arrow keys show each token's alternatives.",
-      onclick: ({ target }) => target.dataset.token && this.select(Number(target.dataset.token)),
-      onkeydown: ({ key }) => key === "Escape" && this.select(-1),
-    });
-    walkWithKeys(
-      this.body,
-      () => this.tokens.length,
-      () => this.selected,
-      (i) => this.select(i),
-    );
-    this.choices = h("div", { class: "choices", "aria-live": "polite" });
-    this.footer = h("footer", {}, "…");
-    const parts = [this.thoughts, this.body, this.choices, this.footer];
-    this.element = h("article", { class: "answer" }, parts);
-  }
+const SAVE_EVERY_MS = 2000;
 
-  add({ delta, logprobs }) {
-    if (delta.reasoning_content) {
-      this.thoughts.hidden = false;
-      this.reasoning.append(delta.reasoning_content);
-    }
-    if (delta.content) {
-      const start = this.text.length;
-      this.text += delta.content;
-      this.tokens.push({ start, end: this.text.length, logprobs: logprobs?.content.at(-1) });
-    }
-    // Redraw sparingly, since the browser may share its cores with the model.
-    if (performance.now() - this.drawn > 80 + this.tokens.length / 10) this.draw();
-  }
-
-  showProgress({ total, cache, processed, time_ms }) {
-    const left = Math.ceil(((time_ms / 1000) * (total - processed)) / (processed - cache));
-    this.footer.replaceChildren(
-      `Reading the prompt: ${processed} of ${total} tokens, about ${left} s left`,
-    );
-  }
-
-  draw() {
-    let index = 0;
-    const spans = (start, end) => {
-      const nodes = [];
-      while (index > 0 && this.tokens[index - 1].end > start) index--;
-      for (; start < end && this.tokens[index]?.start < end; index++) {
-        const token = this.tokens[index];
-        if (token.end <= start) continue;
-        const classes = [token.logprobs?.logprob < -2 && "unsure", index === this.selected && "on"];
-        const part = this.text.slice(Math.max(start, token.start), Math.min(end, token.end));
-        nodes.push(
-          h("span", { "data-token": index, class: classes.filter(Boolean).join(" ") }, part),
-        );
-      }
-      return nodes;
-    };
-    this.body.replaceChildren(...markdown(this.text, spans));
-    this.drawn = performance.now();
-  }
-
-  select(index) {
-    this.selected = index;
-    this.draw();
-    const logprobs = this.tokens[index]?.logprobs;
-    if (!logprobs) return this.choices.replaceChildren();
-    const isChosen = (entry) => entry.token === logprobs.token;
-    const top = logprobs.top_logprobs;
-    const entries = top.some(isChosen) ? top : [...top, logprobs];
-    const rows = entries.map((entry) => [
-      h("code", { class: isChosen(entry) ? "on" : "" }, visible(entry.token)),
-      bar(Math.exp(entry.logprob)),
-    ]);
-    this.choices.replaceChildren(
-      table([`Token ${index + 1}`, "Probability before sampling"], rows),
-    );
-    this.choices.scrollIntoView({ block: "nearest" });
-  }
-
-  end(note, failed = false) {
-    this.draw();
-    this.footer.replaceChildren(note);
-    if (failed) Object.assign(this.footer, { className: "error", role: "alert" });
-  }
-}
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", part; !(part = await reader.read()).done;) {
-    const lines = (rest + part.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice(6));
-  }
-}
-
+/** Sends messages, keeps the exchanges, and finds a way past an answer that fails. */
 class Chat {
-  constructor(api) {
-    Object.assign(this, { api, history: [], running: null, log: byId("log"), box: byId("prompt") });
+  exchanges = [];
+  running = null; // it aborts the answer that is on its way
+  model = ""; // the name of the model that the page shows
+  composer = new Composer();
+  log = byId("log");
+
+  constructor() {
+    for (const field of byId("sampling").elements) remember(field, field.name);
+    this.ready = this.restore();
+    byId("sampling").addEventListener("submit", (event) => event.preventDefault());
+    // The second click of a double click would find that Send has become Stop.
+    byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
     byId("composer").addEventListener("submit", (event) => {
       event.preventDefault();
       if (this.running) this.running.abort();
-      else if (this.box.value.trim()) this.send();
+      else this.send();
     });
-    this.box.addEventListener("keydown", (event) => {
-      if (event.key === "Escape") this.running?.abort();
+    this.composer.box.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
-      if (!this.running) byId("composer").requestSubmit();
+      this.send();
     });
-    byId("clear").addEventListener("click", () => {
-      this.running?.abort();
-      this.history = [];
-      this.log.replaceChildren(this.log.firstElementChild);
-      this.box.focus();
+    document.addEventListener("keydown", (event) => {
+      if (event.key === "Escape" && !event.isComposing) this.running?.abort();
     });
+    byId("clear").addEventListener("click", () => this.clear());
+    // What lies at the log's end stays in sight when the composer takes more of the page.
+    let height = this.log.clientHeight;
+    new ResizeObserver(() => {
+      this.log.scrollTop += Math.max(0, height - this.log.clientHeight);
+      height = this.log.clientHeight;
+    }).observe(this.log);
   }
 
-  request(turn) {
-    const { system, ...numbers } = Object.fromEntries(new FormData(byId("sampling")));
+  async restore() {
+    for (const data of (await shelf.get("chat")) ?? []) this.append(data);
+    const last = this.exchanges.at(-1);
+    if (last && !last.data.reply.note) {
+      const text = "This answer had not ended when the page was last open.";
+      this.offer(last, last.data.reply.problem ?? text, { "Try again": null });
+    }
+    this.log.scrollTop = this.log.scrollHeight;
+  }
+
+  save() {
+    const data = this.exchanges.map((exchange) => exchange.data);
+    shelf.set("chat", data);
+    this.savedAt = performance.now();
+  }
+
+  append(data) {
+    const exchange = new Exchange(data);
+    this.exchanges.push(exchange);
+    this.log.append(exchange.element);
+    return exchange;
+  }
+
+  clear() {
+    this.running?.abort();
+    for (const exchange of this.exchanges.splice(0)) exchange.element.remove();
+    this.save();
+    this.composer.box.focus();
+  }
+
+  /** The exchanges before the last that the model is told of. */
+  get history() {
+    return this.exchanges.slice(0, -1).filter(({ data }) => data.reply.text && !data.isForgotten);
+  }
+
+  async send() {
+    await Promise.all([this.ready, this.composer.ready]);
+    if (this.running || this.composer.isEmpty) return;
+    const last = this.exchanges.at(-1);
+    if (last && !last.data.reply.note) {
+      // The new message takes the place of a failed one, unless that had some of its answer.
+      if (last.data.reply.text) last.conclude("Unfinished");
+      else this.exchanges.pop().element.remove();
+    }
+    const { message } = this.composer;
+    this.composer.message = {};
+    this.ask({ ...message, withoutImagesFor: [] });
+  }
+
+  /** Asks the last question again, in place of its failed answer. */
+  retry() {
+    const { data, element } = this.exchanges.pop();
+    element.remove();
+    if (this.composer.box.value === data.text) {
+      const images = this.composer.images.filter((image) => !data.images.includes(image));
+      this.composer.message = { images };
+    }
+    this.composer.box.focus();
+    this.ask(data);
+  }
+
+  async request(exchange) {
+    // The seed stays text, which the server accepts, since a number here has only 53 bits.
+    const { system, seed, ...numbers } = Object.fromEntries(new FormData(byId("sampling")));
     const given = Object.entries(numbers).filter(([, value]) => value !== "");
+    const messages = system ? [{ role: "system", content: system }] : [];
+    for (const earlier of this.history) {
+      const content = earlier.data.reply.text;
+      messages.push(await earlier.question(this.model), { role: "assistant", content });
+    }
     return {
-      model: byId("models").value,
-      messages: [...(system ? [{ role: "system", content: system }] : []), ...this.history, turn],
+      model: this.model,
+      messages: [...messages, await exchange.question(this.model)],
       ...Object.fromEntries(given.map(([name, value]) => [name, Number(value)])),
+      seed: seed.trim() || undefined,
       stream: true,
       return_progress: true,
       stream_options: { include_usage: true },
@@ -137,59 +121,91 @@ class Chat {
     };
   }
 
-  async send() {
-    const [turn, answer, history] = [
-      { role: "user", content: this.box.value },
-      new Answer(),
-      this.history,
-    ];
-    const began = performance.now();
-    this.log.append(h("article", { class: "question plain" }, turn.content), answer.element);
+  async ask(message) {
+    const exchange = this.append({ ...message, reply: { text: "", reasoning: "", tokens: [] } });
+    const { answer } = exchange;
+    const { signal } = (this.running = new AbortController());
+    const [began, arrivals] = [performance.now(), []];
     this.log.scrollTop = this.log.scrollHeight;
-    this.box.value = "";
-    this.running = new AbortController();
     byId("send").textContent = "Stop";
-    let first, truncated, last;
+    this.save();
     try {
-      const response = await this.api(
-        "v1/chat/completions",
-        this.request(turn),
-        this.running.signal,
-      );
-      for await (last of events(response)) {
-        if (last.error) throw new Error(last.error.message);
-        if (last.prompt_progress) {
-          answer.showProgress(last.prompt_progress);
-          continue;
+      let last, isCut;
+      const response = await api("v1/chat/completions", await this.request(exchange), signal);
+      for await (last of chunksOf(response)) {
+        const [choice] = last.choices;
+        if (last.prompt_progress) answer.showProgress(last.prompt_progress);
+        else if (choice) {
+          if (!arrivals.length) answer.say("…");
+          if (choice.logprobs) arrivals.push(performance.now());
+          isCut ||= choice.finish_reason === "length";
+          answer.add(choice);
         }
-        if (!first) answer.footer.replaceChildren("…");
-        first ??= performance.now();
-        truncated ||= last.choices[0]?.finish_reason === "length";
-        const following = this.log.scrollHeight - this.log.scrollTop < this.log.clientHeight + 60;
-        last.choices.forEach((choice) => answer.add(choice));
-        if (following) this.log.scrollTop = this.log.scrollHeight;
+        if (performance.now() - this.savedAt > SAVE_EVERY_MS) this.save();
       }
-      if (!last?.usage) throw new Error("The connection was lost.");
-      const { timings, usage } = last;
-      const prompt = `${usage.prompt_tokens} in (${usage.prompt_tokens_details.cached_tokens} cached)`;
-      const ending = truncated ? ", cut at the limit" : "";
-      const sizes = `${prompt}, ${usage.completion_tokens} out${ending}`;
-      answer.end(`${pace(timings.ttft_s, timings.tpot_s)} · ${sizes}`);
+      exchange.conclude(summaryOf(last, isCut));
     } catch (error) {
-      if (error.name !== "AbortError") answer.end(error.message, true);
-      else if (!first) answer.end("Stopped");
-      else {
-        const tpot = (performance.now() - first) / 1000 / Math.max(1, answer.tokens.length - 1);
-        answer.end(`${pace((first - began) / 1000, tpot)} · stopped`);
+      if (signal.aborted) exchange.conclude(summaryOfStopped(began, arrivals));
+      else this.explain(exchange, error);
+      const isShown = this.exchanges.includes(exchange);
+      if (isShown && !answer.reply.text && this.composer.isEmpty) {
+        // Images that the server has refused would fail the next message too.
+        const images = mayBlameImages(error) ? [] : message.images;
+        this.composer.message = { text: message.text, images };
       }
-      if (!answer.text) this.box.value ||= turn.content;
     }
-    if (answer.text) history.push(turn, { role: "assistant", content: answer.text });
     this.running = null;
     byId("send").textContent = "Send";
+    this.save();
+  }
+
+  /** Says what happened, and offers the buttons that get past it. */
+  explain(exchange, error) {
+    const { history, model } = this;
+    const pictured = [...history, exchange].filter((each) => each.imagesFor(model).length);
+    const isTooLong = error.code === "context_length_exceeded" || error.status === 413;
+    let [text, actions] = [error.message, { "Try again": null }];
+    if (!(error instanceof ServerError)) {
+      text = "The connection to the server was lost. Press Try again once it is back.";
+    } else if (error.status === 401) {
+      text = "The server needs its API key. Enter it above, and press Try again.";
+    } else if (isTooLong && history.length) {
+      const limit = error.status === 413 ? "one request" : "the model's context";
+      text = `This chat has outgrown ${limit}. Press Forget the older half, or New chat.`;
+      const older = history.slice(0, Math.ceil(history.length / 2));
+      const forget = () => older.forEach((each) => each.mark({ isForgotten: true }));
+      actions = { "Forget the older half": forget };
+    } else if (isTooLong) {
+      text += " Your message is back in the box: change it there, and press Send.";
+      actions = {};
+    }
+    if (pictured.length && mayBlameImages(error)) {
+      text += " To go on with the text alone, press Send without images.";
+      actions["Send without images"] = () => {
+        for (const each of pictured) {
+          each.mark({ withoutImagesFor: [...each.data.withoutImagesFor, model] });
+        }
+      };
+    }
+    exchange.data.reply.problem = error instanceof ServerError ? error.message : text;
+    this.offer(exchange, text, actions);
+  }
+
+  /** Each action is a button, which makes its change, if it has one, and then asks again. */
+  offer({ answer }, text, actions) {
+    const buttons = Object.entries(actions).map(([label, change]) => {
+      const onclick = () => {
+        change?.();
+        this.retry();
+      };
+      return h("button", { onclick }, label);
+    });
+    answer.draw();
+    answer.say(h("p", { class: "error", role: "alert" }, text), ...buttons);
   }
 }
 
-function pace(ttft, tpot) {
-  return `TTFT ${duration(ttft)}${tpot ? ` · ${(1 / tpot).toFixed(1)} tokens/s` : ""}`;
+/** Whether the server refused the request for something other than a sampling setting. */
+function mayBlameImages({ status, param }) {
+  return [400, 413].includes(status) && !byId("sampling").elements.namedItem(param ?? "");
 }

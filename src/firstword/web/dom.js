@@ -11,7 +11,7 @@ function h(tag, attributes = {}, ...children) {
     else if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else element.setAttribute(name, value);
   }
-  element.append(...children.flat(Infinity).filter((child) => child || child === 0));
+  for (const child of children.flat(Infinity)) if (child || child === 0) element.append(child);
   return element;
 }
 
@@ -31,17 +31,24 @@ function size(bytes) {
   return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${["B", "KiB", "MiB", "GiB"][power]}`;
 }
 
+/** Sets the flags in a piece of advice as code. */
+function withFlags(text) {
+  const parts = text.split(/(--[a-z-]+(?: (?:q\d|turbo\d|cuda|\d+GiB))?)/);
+  return parts.map((part, i) => (i % 2 ? h("code", {}, part) : part));
+}
+
 function bar(share, label = percent(share)) {
   const fill = h("i", { style: { width: `${100 * Math.min(share, 1)}%` } });
   return h("span", { class: "bar" }, h("span", {}, fill), h("b", {}, label));
 }
 
-function table(headings, rows) {
+/** `sides` may give each column's alignment. */
+function table(headings, rows, sides = []) {
   const cells = (tag, row) =>
     h(
       "tr",
       {},
-      row.map((cell) => h(tag, {}, cell)),
+      row.map((cell, i) => h(tag, { style: { textAlign: sides[i] ?? "" } }, cell)),
     );
   const body = h(
     "tbody",

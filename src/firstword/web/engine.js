@@ -22,7 +22,7 @@ function chart(title, values, format) {
   return h("figure", {}, h("figcaption", {}, title, peak, h("b", {}, now)), drawing);
 }
 
-function blockMap({ cells, blocks_a_cell: step, shown, blocks }) {
+function blockMap({ cells, blocks_a_cell: step, shown, blocks }, owner) {
   const columns = 48;
   const canvas = h("canvas", {
     width: 12 * columns,
@@ -37,8 +37,8 @@ function blockMap({ cells, blocks_a_cell: step, shown, blocks }) {
     }
     return `${total * step} ${name}`;
   });
-  Object.assign(canvas, { role: "img", ariaLabel: `KV blocks: ${totals.join(", ")}` });
-  const scale = `A square is ${16 * step} tokens`;
+  Object.assign(canvas, { role: "img", ariaLabel: `${owner}KV blocks: ${totals.join(", ")}` });
+  const scale = `${owner}A square is ${16 * step} tokens`;
   const rest = shown < blocks ? `; ${count(16 * (blocks - shown))} more are free.` : ".";
   return [canvas, h("small", {}, scale + rest)];
 }
@@ -50,15 +50,12 @@ class EngineView {
   }
 
   show(status) {
-    const isLoaded = "steps" in status;
-    if (!isLoaded || status.model !== this.before?.model) {
-      Object.assign(this, { before: null, speeds: [] });
+    if (!("steps" in status)) {
+      const state = status.about === "loading" ? "is loading" : "loads with its first request";
+      return this.showNote(`The model ${state}.`);
     }
-    if (!isLoaded) {
-      for (const id of ["figures", "maps", "charts"]) byId(id).replaceChildren();
-      const note = h("p", { class: "quiet" }, "The model loads with its first request.");
-      return byId("findings").replaceChildren(note);
-    }
+    if (status.model !== this.before?.model) Object.assign(this, { before: null, speeds: [] });
+    byId("readings").hidden = false;
     const since = (name) => (this.before ? status[name] - this.before[name] : 0);
     const share = (part, whole) => (status[whole] ? percent(status[part] / status[whole]) : "–");
     if (since("now") > 0) this.speeds.push(Math.max(0, since("generated_tokens")) / since("now"));
@@ -77,7 +74,11 @@ class EngineView {
         h("div", {}, h("dt", {}, name), h("dd", {}, value)),
       ),
     );
-    byId("maps").replaceChildren(...status.maps.flatMap(blockMap));
+    const { maps, prefill_replicas: prefilling } = status;
+    const owner = (i) => `Replica ${i + 1}${i < maps.length - prefilling ? "" : ", for prompts"}. `;
+    byId("maps").replaceChildren(
+      ...maps.flatMap((map, i) => blockMap(map, maps.length > 1 ? owner(i) : "")),
+    );
     byId("charts").replaceChildren(
       chart("Tokens a second, all users", this.speeds, count),
       chart(
@@ -87,20 +88,33 @@ class EngineView {
       ),
       chart(
         "TPOT of each answer",
-        status.answers.map(([, tpot]) => tpot),
+        status.answers.map(([, tpot]) => tpot).filter((tpot) => tpot !== null),
         duration,
       ),
     );
-    this.showFindings(status.findings);
+    const stalled = { title: "Not running", cause: status.trouble };
+    this.showFindings(status.trouble ? [stalled] : status.findings);
     this.before = status;
   }
 
-  showFindings(findings) {
-    if (JSON.stringify(findings) === JSON.stringify(this.before?.findings)) return;
-    const withFlags = (text) =>
-      text
-        .split(/(--[a-z-]+(?: (?:q\d|turbo\d))?)/)
-        .map((part, i) => (i % 2 ? h("code", {}, part) : part));
+  /** Takes the place of the figures, which would be out of date. */
+  showNote(note, findings = []) {
+    Object.assign(this, { before: null, speeds: [] });
+    byId("readings").hidden = true;
+    this.showFindings(findings, note);
+  }
+
+  showSilence() {
+    const cause = "The server has stopped, is frozen, or cannot be reached.";
+    const remedy = "Look at its log. This page goes on by itself once the server answers.";
+    this.showNote("", [{ title: "No answer from the server", cause, remedy }]);
+  }
+
+  showFindings(findings, note = "A diagnosis appears after the first answers.") {
+    // Drawing the same again would undo the reader's selection of a flag.
+    const shown = JSON.stringify([findings, note]);
+    if (shown === this.shown) return;
+    this.shown = shown;
     const cards = findings.map(({ kind, title, cause, remedy }) =>
       h(
         "div",
@@ -110,7 +124,7 @@ class EngineView {
         remedy && h("p", {}, withFlags(remedy)),
       ),
     );
-    const none = h("p", { class: "quiet" }, "A diagnosis appears after the first answers.");
+    const none = h("p", { class: "quiet" }, note);
     byId("findings").replaceChildren(...(cards.length ? cards : [none]));
   }
 }

@@ -10,11 +10,11 @@ from firstword.service.choosing import choices, choose
 
 _WEB = Path(__file__).parents[2] / "web"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
-_SCRIPTS = ("dom.js", "markdown.js", "chat.js", "engine.js", "page.js")
+_SCRIPTS = [path.name for path in _WEB.glob("*.js") if path.name != "explain.js"]
 FILES = {"/": "index.html"} | {f"/ui/{name}": name for name in ("style.css", *_SCRIPTS)}
 STATUS_PATH = "/ui/status"
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src data: blob:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
