@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ import transformers
 
 from firstword import LLM, SamplingParams
 from firstword.devices.cpu.isa import choose_isa
+from firstword.insight.advice import advise
 from firstword.insight.explain import filtered, make_report
 from firstword.insight.limits import Limits
-from firstword.insight.recording import Recorder
+from firstword.insight.recording import COPYING, Recorder
 from firstword.step import Draw
 from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
@@ -116,9 +118,38 @@ def test_the_distribution_shown_is_the_one_drawn_from(filters):
     np.testing.assert_allclose(drawn / drawn.sum(), shown, atol=0.015)
 
 
+@pytest.mark.parametrize(
+    ("prompt_tokens", "options", "flags"),
+    [
+        (8, {}, {"--weights q4"}),
+        (8, {"weights": "q4"}, set()),
+        (900, {}, {"--weights q4", "--kv-cache q8"}),
+        (900, {"weights": "q4", "kv_cache": "q8"}, {"--kv-cache turbo4"}),
+    ],
+)
+def test_the_advice_begins_with_the_longer_phase(tiny_llama, prompt_tokens, options, flags):
+    params = SamplingParams(max_tokens=3, ignore_eos=True)
+    report, run = explained(tiny_llama, random_tokens(prompt_tokens), params, **options)
+
+    def advice(prefill_s, decode_s, copying_s=0):
+        phases = [
+            phase | {"seconds": s, "least_seconds": s / 2, "operations": [(COPYING, copying_s)]}
+            for phase, s in zip(report["phases"][2:], (prefill_s, decode_s), strict=True)
+        ]
+        return advise(phases, run.service.setup, run.service.options)
+
+    decode, prefill = advice(1, 3)
+    assert decode.startswith("Decode took 75%") and prefill.startswith("Prefill took 25%")
+    assert set(re.findall(r"--(?:weights|kv-cache) \w+", decode)) == flags
+    prefill, caveat = advice(99, 1, copying_s=33)
+    assert "in common first" in prefill and "took 33% of prefill" in caveat
+
+
 def test_the_terminal_gets_every_part_and_no_escape(tiny_llama, tmp_path):
     printed = firstword("explain", tiny_llama, "a \x1b[2J \x9b b", "--max-tokens", 3).stdout
     assert all(f"\n{number}. " in "\n" + printed for number in range(1, 8))
+    opening = printed.partition("\n2. ")[0]
+    assert "The first token came after" in opening and "% of the time." in opening
     assert "\x1b" not in printed and "\x9b" not in printed
     assert_short_error(firstword("explain", tiny_llama, "a", "--layer", 2), "0, 1")
     assert_short_error(firstword("explain", tiny_llama, "a", "--replicas", 2), "one process")

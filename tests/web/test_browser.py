@@ -1,17 +1,16 @@
 """Both pages in a real browser, by keyboard alone."""
 
-import contextlib
 import json
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from firstword.service.offers import Offer
 from firstword.service.registry import Registry
 from support.acting import save_actor, saying
+from support.browsing import opened, say, tab_to
 from support.checkpoints import SMOL
-from support.commands import firstword, require
+from support.commands import firstword
 from support.serving import serving, serving_registry
 from support.waiting import wait_until
 
@@ -34,42 +33,6 @@ Some **bold**, *slanted*, `a<b` and snake_case_name. {HOSTILE}
 |---|---|
 | 1 | 2 |
 """
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    require(program := shutil.which("chromium"), "chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
-
-
-@contextlib.contextmanager
-def opened(browser, url, width=1200):
-    """It fails on a script's error, on a request to anywhere else, and on sideways scrolling."""
-    with browser.new_context(viewport={"width": width, "height": 800}) as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda r: r.url.startswith(url) or faults.append(r.url))
-        page.goto(url)
-        yield page
-        assert not faults and page.evaluate("window.hacked") is None
-        assert page.locator("img").count() == 0
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-
-
-def tab_to(page, selector, key="Tab"):
-    for _ in range(40):
-        if page.evaluate("selector => document.activeElement.matches(selector)", selector):
-            return
-        page.keyboard.press(key)
-    pytest.fail(f"{selector} cannot be reached by keyboard")
-
-
-def say(page, text):
-    tab_to(page, "#prompt")
-    page.keyboard.insert_text(text)
-    page.keyboard.press("Enter")
 
 
 @pytest.mark.parametrize("width", [1200, 380])
@@ -109,8 +72,8 @@ def test_chat_with_a_key_markdown_and_alternatives(browser, tmp_path, width):
         expect(page.locator(".choices .on")).to_have_text("o")
         assert page.locator(".choices tbody tr").count() >= 5
 
-        expect(page.locator(".finding")).to_be_visible()
-        assert " 0 cached" not in page.locator("#maps canvas").get_attribute("aria-label")
+        expect(page.locator(".finding").first).to_be_visible()
+        expect(page.locator("#maps canvas:not([aria-label*=' 0 cached'])")).to_be_visible()
         status = server.fetch("/ui/status", Authorization="Bearer sésame".encode()).text
         assert "hacked" not in status + page.locator("aside").inner_html()
         assert set(json.loads(status)["maps"][0]["cells"]) == {"c", "f"}
@@ -167,6 +130,9 @@ def test_the_page_of_explain(browser, tiny_llama, tmp_path, width):
     report = json.loads(firstword("explain", tiny_llama, HOSTILE + '"REPORT"', *flags).stdout)
     with opened(browser, path.as_uri(), width) as page:
         assert page.locator("section").count() == 7
+        opening = page.locator("section").first
+        assert report["summary"] in opening.inner_text()
+        assert opening.locator(".finding").all_inner_texts() == report["advice"] != []
         pieces = "".join(page.locator("section .chips > span code").all_inner_texts())
         assert HOSTILE.replace(" ", "␣") in pieces
 
@@ -201,3 +167,10 @@ def test_a_menu_chooses_among_several_models(browser, tiny_llama, tiny_of):
         expect(page.locator("#models option")).to_have_text(["first", "<b> (loaded)"])
         expect(page.locator("#figures")).to_contain_text("Waiting")
         assert page.locator("#models").input_value() == "<b>"
+
+        expect(page.locator(".answer footer")).to_contain_text(" out")
+        page.reload()
+        expect(page.locator("#models")).to_have_value("<b>")
+        page.locator("#models").select_option("first")
+        assert say(page, "And you?")["model"] == "first"
+        expect(page.locator("#models option")).to_have_text(["first (loaded)", "<b> (loaded)"])

@@ -18,12 +18,12 @@ _SHOWN = 6  # of a vector's numbers
 def print_report(report: Json) -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     parts = [
+        _time,
         _tokens,
         _embeddings,
         *([_head, _heat] if report["head"] else []),
         _blocks,
         _draws,
-        _time,
     ]
     for number, part in enumerate(parts, 1):
         title, _, about = str(part.__doc__).partition("\n")
@@ -35,7 +35,8 @@ def print_report(report: Json) -> None:
 
 def _say(text: str) -> None:
     if text:
-        print(textwrap.fill(printable(text), min(100, shutil.get_terminal_size().columns)) + "\n")
+        width = min(100, shutil.get_terminal_size().columns)
+        print(textwrap.fill(printable(text), width, break_on_hyphens=False) + "\n")
 
 
 def _quoted(piece: str) -> str:
@@ -136,8 +137,10 @@ def _draws(report: Json) -> None:
 
 
 def _time(report: Json) -> None:
-    """Where the time went
-    The limit is what the device's bandwidth and arithmetic allow."""
+    """Where the time went, and what would help"""
+    _say(report["summary"])
+    for advice in report["advice"]:
+        _say(advice)
     total, table = sum(phase["seconds"] for phase in report["phases"]), []
     for phase in report["phases"]:
         about = ""
@@ -157,3 +160,4 @@ def _time(report: Json) -> None:
                 [f"  {name}", f"{seconds * 1000:8.1f} ms", "", f"{seconds / phase['seconds']:.0%}"]
             )
     print_table(table, left=4)
+    print("\nA limit is what the device's bandwidth and arithmetic allow.")

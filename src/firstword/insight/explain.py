@@ -11,6 +11,7 @@ import numpy as np
 from firstword.arrays import Floats
 from firstword.errors import OptionError
 from firstword.graph.ops.attention import attention_weights
+from firstword.insight.advice import advise
 from firstword.insight.limits import Limits
 from firstword.insight.recording import AttentionLayer, Recorder
 from firstword.request import SamplingParams
@@ -226,4 +227,12 @@ def _times(run: Recorder, limits: Limits) -> Json:
     uncached = sum(range(prompt, prompt + len(run.result.token_ids)))
     saved_s = (uncached - done) * timings.prefill_s / prompt
     cache = {"tokens_computed": done, "tokens_without_cache": uncached, "seconds_saved": saved_s}
-    return {"phases": phases, "cache": cache, "limits": vars(limits)}
+    summary = f"The first token came after {(run.tokenizing_s + timings.ttft_s) * 1000:,.0f} ms"
+    summary += f", and the rest at {1 / timings.tpot_s:.1f} tokens/s." if timings.tpot_s else "."
+    return {
+        "summary": summary,
+        "advice": advise(phases, run.service.setup, run.service.options),
+        "phases": phases,
+        "cache": cache,
+        "limits": vars(limits),
+    }

@@ -46,19 +46,8 @@ function strip(values) {
 }
 
 function summary() {
-  const [prefill, decode] = ["prefill", "decode"].map((n) =>
-    report.phases.find((p) => p.name === n),
-  );
-  const facts = [
-    report.model,
-    `${report.weights} weights`,
-    `first word after ${duration(prefill.seconds)}`,
-    decode && `then ${(decode.tokens / decode.seconds).toFixed(1)} tokens/s`,
-  ];
-  byId("sections").append(
-    h("p", { class: "quiet" }, facts.filter(Boolean).join(" · ")),
-    h("blockquote", { class: "plain" }, report.text),
-  );
+  const facts = `${report.model} · ${report.weights} weights · ${report.kv_cache} KV`;
+  byId("sections").append(h("p", { class: "quiet plain" }, facts));
 }
 
 function tokens() {
@@ -299,6 +288,7 @@ function drawing() {
     "Each token is drawn",
     `The model gives every token a probability. Temperature ${sampling.temperature}, top-p ${sampling.top_p}, top-k ${sampling.top_k || "off"} and ` +
       `min-p ${sampling.min_p} reshape them, and seed ${report.seed} picks one. Click a token, or use the arrow keys.`,
+    h("blockquote", { class: "plain" }, report.text),
     answer,
     details,
     h("p", {}, report.why_it_stopped),
@@ -321,13 +311,19 @@ function timeline() {
     );
   const { bandwidth_bytes_per_s: bandwidth, int8_multiply_adds_per_s: products } = report.limits;
   section(
-    "Where the time went",
-    `This device reads ${count(bandwidth / 1e9)} GB and does ${count(products / 1e9)} billion int8 multiply-adds a second. ` +
-      "Prefill is mostly arithmetic. Decode reads all the weights for each token, so it waits for memory.",
+    "Where the time went, and what would help",
+    h("b", {}, report.summary),
+    report.advice.map((advice) => h("p", { class: "finding" }, withFlags(advice))),
     table(["Phase", "Time", "Speed"], rows),
+    h(
+      "p",
+      { class: "quiet" },
+      `This device reads ${count(bandwidth / 1e9)} GB and does ${count(products / 1e9)} billion int8 multiply-adds a second. ` +
+        "Prefill is mostly arithmetic. Decode reads all the weights for each token, so it waits for memory.",
+    ),
     h("div", { class: "pair" }, report.phases.filter((phase) => phase.operations).map(operations)),
   );
 }
 
-for (const part of [summary, tokens, ...(head ? [oneHead, heatMaps] : []), drawing, timeline])
+for (const part of [summary, timeline, tokens, ...(head ? [oneHead, heatMaps] : []), drawing])
   part();
