@@ -144,6 +144,12 @@ def test_prompts_wait_for_the_pool(machine, observe):
     assert "pool" not in after.findings and after.ttft_s < before.ttft_s / 4
 
 
+def test_a_shared_prefix_is_not_taken_for_a_full_pool(machine, observe):
+    machine.row_s, common = 0.002, random_tokens(400, 99)
+    crowd = [common + each for each in prompts_of(24, 64)]
+    assert list(observe([common], crowd, kv_memory="1024tokens").findings) == ["queue"]
+
+
 @pytest.mark.parametrize("advice", [{"kv_memory": "256KiB"}, {"kv_cache": "q8"}])
 def test_answers_are_preempted(observe, advice):
     crowd, options = prompts_of(4, 16), {"max_tokens": 80, "kv_memory": "128KiB"}

@@ -49,7 +49,7 @@ def pretend_to_see(page):
 
     def answer(route):
         body = route.request.post_data_json | {"messages": [{"role": "user", "content": "a"}]}
-        route.continue_(post_data=body)
+        route.fulfill(response=route.fetch(post_data=body))
 
     page.route("**/completions", answer)
 

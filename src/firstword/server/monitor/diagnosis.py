@@ -13,6 +13,7 @@ from firstword.step import BLOCK_TOKENS
 from firstword.worker.building import Setup
 
 SLOW_START_S, SLOW_TOKEN_S = 1.0, 0.05
+_FULL_POOL = 0.9  # a pool that limits admission is still not quite full between two requests
 _SLOW_START, _SLOW_STREAM, _COLLAPSE = "Slow to start", "Slow to stream", "Collapsing under load"
 
 State = Literal["finished", "open", "abandoned"]
@@ -125,7 +126,7 @@ class _Diagnosis:
         queue_s, ttft_s = _median(late, lambda s: s.queue_s), _median(late, lambda s: s.ttft_s)
         is_queued = queue_s > ttft_s / 2
         some = late[:: 1 + len(late) // 8]  # each is compared with every sample
-        if is_queued and _median(some, self._pool_share_wanted) > 1:
+        if is_queued and _median(some, self._pool_share_wanted) > _FULL_POOL:
             cause = f"Requests wait {_duration(queue_s)} for room in the KV pool."
             return "pool", cause, self._larger_pool()
         if self._target_holds_prompts_back():
@@ -157,19 +158,23 @@ class _Diagnosis:
     def _pool_share_wanted(self, waiter: Sample) -> float:
         """Adds the share of the pool that a request needs to what others held while it waited.
 
-        What they held is a mean over the wait. Their prefix hits may be shared, and do not count.
+        What they held is a mean over the wait. A prefix hit of the usual length is taken to be
+        one that all share, so it counts only for the request itself.
         """
         admitted_at, held = waiter.arrived_at + waiter.queue_s, 0.0
+        hits = [s.cached_tokens for s in self.samples if s.total_s > s.queue_s]
+        usual_hit = statistics.median_low(hits or [0])
         for other in self.samples:
             start = max(waiter.arrived_at, other.arrived_at + other.queue_s)
             end = min(admitted_at, other.arrived_at + other.total_s)
             if end > start:
-                held += self._pool_share(other) * (end - start) / waiter.queue_s
+                share = self._pool_share(other, shared_tokens=min(usual_hit, other.cached_tokens))
+                held += share * (end - start) / waiter.queue_s
         return self._pool_share(waiter) + held / self.options.replicas
 
-    def _pool_share(self, sample: Sample) -> float:
+    def _pool_share(self, sample: Sample, shared_tokens: int = 0) -> float:
         """The largest share that an answer's own blocks take of any of a replica's pools."""
-        tokens = sample.prompt_tokens - sample.cached_tokens + sample.output_tokens
+        tokens = sample.prompt_tokens - shared_tokens + sample.output_tokens
         shares = []
         for group in self.setup.groups:
             kept = min(tokens, group.window or tokens)

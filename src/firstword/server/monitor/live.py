@@ -14,6 +14,7 @@ from firstword.service.base import BaseService
 from firstword.service.submission import Progress, Submission
 
 _RECENT_S, _RECENT_ANSWERS = 300, 120
+_OLDEST_OPEN = 1024  # looking at more requests would hold up the event loop
 _MAP_CELLS = 512
 
 
@@ -68,7 +69,7 @@ class Live:
         status, history = stats.totals, self._history(service)
         recent = [e for e in history.samples if now - e[0].arrived_at - e[0].total_s < _RECENT_S]
         samples = [sample for sample, *_ in recent]
-        for request in list(islice(history.open, _RECENT_ANSWERS)):
+        for request in list(islice(history.open, _OLDEST_OPEN)):
             if progress := request.progress():
                 samples.append(_sample(request, "open", progress, max(1, stats.largest_batch)))
         preemptions, refusals = recent[0][1:] if recent else history.totals_before
