@@ -7,9 +7,10 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-def test_a_minute_of_the_soak():
-    script = Path(__file__).parents[2] / "benchmarks/soak.py"
+@pytest.mark.parametrize(("name", "minutes"), [("soak", "1"), ("soak_team", "0.3")])
+def test_the_start_of_a_soak(name, minutes):
+    script = Path(__file__).parents[2] / f"benchmarks/{name}.py"
     done = subprocess.run(
-        [sys.executable, script, "--minutes", "1"], capture_output=True, text=True
+        [sys.executable, script, "--minutes", minutes], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr

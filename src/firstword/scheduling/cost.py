@@ -8,6 +8,7 @@ import numpy as np
 
 # A fit takes as long as the rest of a step's Python, so only a new kind of step gets one at once.
 _REFIT_STEPS = 32
+_UNASKED_REFIT_STEPS = 256  # `ratio` needs fits too, even while nobody asks for a prediction
 
 
 class StepSize(NamedTuple):
@@ -53,6 +54,8 @@ class CostModel:
         self._latest.append(sample)
         self.most_rows_seen = max(self.most_rows_seen, size.rows)
         self._pace = None
+        if self._staleness >= _UNASKED_REFIT_STEPS:
+            self._rates, self._staleness = self._fit(), 0
 
     def predict_s(self, size: StepSize) -> float:
         """The prediction is 0 until a step has been observed."""

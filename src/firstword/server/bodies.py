@@ -16,7 +16,7 @@ MAX_BODY_BYTES = 16 << 20
 MAX_CHAT_BYTES = 96 << 20  # a chat may hold photos
 MAX_BODY_VALUES = 1_000_000  # parsing holds the GIL, which stalls the engine
 _TEXT_COPIES = 8  # a parsed body is charged for these, and for its structure
-_IMAGE_COPIES = 3  # what lies beyond MAX_BODY_BYTES cannot be text for any model
+_IMAGE_COPIES = 3  # or for these, if it is too large to be mostly text
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 # This matches the escape of a high surrogate that no low one follows, and the other way round.
 _LONE_SURROGATE = re.compile(
@@ -68,8 +68,8 @@ async def read_body(request: Request, kind: type[B]) -> B:
             raise HTTPException(413, f"The body is larger than {kind.most_bytes >> 20} MiB.")
     if data.count(b",") + data.count(b"[") > MAX_BODY_VALUES:
         raise HTTPException(413, f"The body has more than {MAX_BODY_VALUES:,} values or commas.")
-    text_bytes = min(len(data), MAX_BODY_BYTES)
-    account.charge(text_bytes * (_TEXT_COPIES - _IMAGE_COPIES) + len(data) * (_IMAGE_COPIES - 1))
+    copies = max(min(len(data), MAX_BODY_BYTES) * _TEXT_COPIES, len(data) * _IMAGE_COPIES)
+    account.charge(copies - len(data))
     text = bytes(data)
     account.charge(structure_bytes(text))
     body = kind.parse(text)
