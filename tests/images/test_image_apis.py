@@ -11,9 +11,12 @@ import pytest
 from PIL import Image
 
 from firstword import LLM, SamplingParams
+from firstword.checkpoint import hub
+from firstword.checkpoint.pretrained import Pretrained
 from support.commands import FIRSTWORD, assert_short_error, firstword
 from support.serving import serving
 from support.vision import data_url, in_base64, noise, saved, user
+from support.waiting import wait_until
 
 PICTURE, OTHER = noise(48, 32), noise(20, 50, seed=1)
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
@@ -183,3 +186,37 @@ def test_batch_rows_name_images_in_a_column_or_in_their_messages(folder, expecte
     assert "gone.png" in str(failed["error"])
     assert_short_error(run("rows.csv", *flags, "--image-tokens=9"), "other settings")
     assert_short_error(run("rows.csv", "--template", "what", "--image", "{foto}"), "--image has")
+
+
+def test_ollama_gives_no_context_that_would_lose_an_image(server):
+    options = {"num_predict": 1}
+    assert server.ollama.generate("a", "what", options=options).context
+    assert not server.ollama.generate("a", "what", images=[saved(PICTURE)], options=options).context
+
+
+def test_images_that_wait_to_be_decoded_hold_up_no_text_and_end_with_their_clients(server):
+    vision, service = server.service._vision, server.service
+    vision.load()
+    before = len(vision._sizes)
+    with vision._decoding:
+        chats = (chat_with(data_url(noise(9, 9, seed))) for seed in range(20))
+        bodies = (
+            {"messages": chat + chat_with(data_url(noise(9, 8, i)))} for i, chat in enumerate(chats)
+        )
+        connections = [server.send("/v1/chat/completions", body) for body in bodies]
+        wait_until(lambda: len(service._preparing) == 20)
+        assert server.chat("hi", max_tokens=1).usage.completion_tokens == 1
+        for connection in connections:
+            connection.close()
+        wait_until(lambda: not service._preparing)
+    assert server.chat(chat_with(data_url(noise(9, 7))), max_tokens=1).usage.prompt_tokens
+    assert len(vision._sizes) <= before + 5  # the four that had begun, and the last
+
+
+def test_a_server_of_one_model_fetches_the_towers_files_at_its_start(folder, monkeypatch):
+    may_download = []
+    monkeypatch.setattr(
+        Pretrained, "image_processor", lambda _: may_download.append(hub._may_download.get())
+    )
+    with serving(folder):
+        assert may_download == [True]

@@ -102,9 +102,7 @@ def test_later_questions_run_neither_the_tower_nor_the_images_rows_again(family,
         for chat in CHAT, later, other:
             before = counters.cached_tokens
             found.append(logits_of(llm, chat))
-            # A recurrent model has no snapshot where a new question parts from the first.
-            if not (family == "qwen3_5" and chat is other):
-                assert counters.cached_tokens - before >= length - 64
+            assert counters.cached_tokens - before >= length - 64
     assert found == expected and not views
 
 
@@ -206,3 +204,24 @@ def test_others_decode_between_the_pieces_of_a_tower_and_an_abort_frees_it(seein
         wait_for_release(engine)
         assert steps == list(range(steps[0], steps[0] + 30))
         assert logits_of(llm) == logits_alone(seeing("gemma4"))
+
+
+def test_a_chats_second_image_waits_only_for_those_that_asked_before_it(seeing, views):
+    with LLM(seeing("gemma3"), draft="off") as llm:
+        service, engine = llm._service, engine_of(llm)
+        [chat] = service.prepare([CHAT], params(max_tokens=1))
+        others = [[user(noise(20, 20, seed))] for seed in range(10, 30)]
+        requests, run_a_piece = (
+            service.prepare(others, params(max_tokens=1)),
+            engine._tower.run_a_piece,
+        )
+        submitted = []
+
+        def with_a_newcomer(*arguments):
+            if requests and len(submitted) < len(views) + 2:
+                submitted.append(service.submit([requests.pop()]))
+            run_a_piece(*arguments)
+
+        engine._tower.run_a_piece = with_a_newcomer
+        service.submit([chat]).results()
+        assert views.index(chat.images[1].digest) < 8

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from firstword import LLM, RequestError, SamplingParams
 from firstword.images.decoding import ImageFile
 from firstword.images.sources import MAX_FILE_BYTES, MAX_IMAGES, GivenImage
+from firstword.worker.resources import Resources
 from support import vision
 from support.checkpoints import copy_of, edit_json
 from support.vision import data_url, in_base64, noise, saved, user
@@ -35,21 +36,24 @@ def test_every_format(kind):
     assert np.abs(seen(saved(PICTURE, kind, quality=100)) - np.asarray(PICTURE)).mean() < 12
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
-@pytest.mark.parametrize(
-    ("orientation", "as_stored"),
-    [
-        (3, Image.Transpose.ROTATE_180),
-        (6, Image.Transpose.ROTATE_90),
-        (2, Image.Transpose.FLIP_LEFT_RIGHT),
-    ],
-)
-def test_a_turned_photo_is_upright(kind, orientation, as_stored):
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_turned_photo_is_as_upright_as_pillow_makes_it(kind, orientation):
     exif = Image.Exif()
-    exif[0x0112] = orientation
-    data = saved(PICTURE.transpose(as_stored), kind, exif=exif, quality=100)
+    exif[ExifTags.Base.Orientation] = orientation
+    data = saved(PICTURE, kind, exif=exif)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+    assert expected.shape[:2] == ((48, 32) if orientation > 4 else (32, 48))
     for source in data, Image.open(io.BytesIO(data)):
-        assert np.abs(seen(source) - np.asarray(PICTURE)).mean() < 12
+        assert np.array_equal(seen(source), expected)
+
+
+def test_faulty_exif_data_spoils_no_photo():
+    turned = struct.pack("<HHIHH", ExifTags.Base.Orientation, 3, 1, 6, 0)
+    resolution_as_text = struct.pack("<HHI4s", ExifTags.Base.XResolution, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
+    assert seen(saved(PICTURE, "JPEG", exif=exif)).shape == (48, 32, 3)
+    assert seen(saved(PICTURE, "PNG", exif=b"Exif\0\0nonsense")).shape == (32, 48, 3)
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
@@ -66,7 +70,7 @@ def test_what_is_transparent_is_white(mode):
         (np.array([[0, 128 * 257, 65535]], np.uint16), "PNG"),
         (np.array([[0, 128 * 257, 65535]], ">u2"), "TIFF"),
         (np.array([[0, 128 * 257, 65535]], np.int32), "TIFF"),
-        (np.array([[0, 0.502, 1]], np.float32), "TIFF"),
+        (np.array([[0, 0.502, 1.02]], np.float32), "TIFF"),
     ],
 )
 def test_grey_of_any_depth(values, kind):
@@ -93,9 +97,9 @@ def png_that_claims(width, height):
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
-def jpeg_that_claims(width, height):
-    data = saved(PICTURE, "JPEG")
-    at = data.index(b"\xff\xc0") + 5
+def jpeg_that_claims(width, height, progressive=False):
+    data = saved(PICTURE, "JPEG", progressive=progressive)
+    at = data.index(b"\xff\xc2" if progressive else b"\xff\xc0") + 5
     return data[:at] + struct.pack(">HH", height, width) + data[at + 4 :]
 
 
@@ -113,6 +117,8 @@ BAD = {
     "larger PNG": (png_that_claims(10_000, 10_000), "Scale it down"),
     "huge PNG": (png_that_claims(60_000, 60_000), "Scale it down"),
     "huge JPEG": (jpeg_that_claims(60_000, 60_000), "60,000 by 60,000"),
+    "thin": (png_that_claims(60_000_000, 1), "65,535 a side"),
+    "progressive": (jpeg_that_claims(9000, 9000, progressive=True), "64,000,000 in all"),
     "heavy": (bytes(MAX_FILE_BYTES + 1), "48 MiB"),
     "no pixels": (Image.new("RGB", (0, 4)), "0 by 4"),
     "URL": ("https://example.invalid/cat.png", "fetches none"),
@@ -229,3 +235,18 @@ def test_the_tower_is_loaded_by_the_first_image_and_its_faults_spare_text(seeing
         with pytest.raises(RequestError, match=r"cannot read images.*shape"):
             llm.chat([user(PICTURE)], SCORED)
         assert llm.chat([user("a")], SCORED).token_ids
+
+
+def test_the_default_pool_leaves_room_for_the_tower(seeing, tmp_path, monkeypatch):
+    blind = copy_of(seeing("qwen3_vl"), tmp_path)
+    edit_json(blind / "config.json", drop=["vision_config"])
+    monkeypatch.setattr(Resources, "unclaimed_bytes", lambda *_: 1 << 30)
+    sizes = []
+    for folder in blind, seeing("qwen3_vl"):
+        with LLM(folder) as llm:
+            sizes.append(llm._service.setup.groups[0].nbytes)
+    assert sizes[0] - sizes[1] > 190 << 20
+    with LLM(seeing("qwen3_vl")) as llm:
+        monkeypatch.setattr(Resources, "unclaimed_bytes", lambda *_: 1000)
+        with pytest.raises(RequestError, match="Lower --image-tokens or --kv-memory"):
+            llm.chat([user(PICTURE)], SCORED)

@@ -13,6 +13,8 @@ from safetensors.numpy import load_file, save_file
 from firstword import LLM, RequestError, SamplingParams
 from firstword.checkpoint.gguf.choosing import choose_projector
 from firstword.checkpoint.source import Folder
+from firstword.checkpoint.store import Store
+from support.commands import firstword
 from support.gguf_files import convert
 from support.vision import VOCAB, noise, user
 
@@ -118,3 +120,15 @@ def test_a_model_finds_its_own_mmproj_file(others, chosen, tmp_path):
         (tmp_path / f"{name}.gguf").touch()
     found = choose_projector(Folder(tmp_path), "gemma-3-4b-it-Q4_K_M.gguf")
     assert found == (chosen and f"{chosen}.gguf")
+
+
+def test_list_and_rm_count_a_packed_tower_with_its_model(seeing, text_gguf, tmp_path):
+    save_mmproj(seeing("idefics3"), tmp_path / "mmproj-F32.gguf")
+    model, cache = shutil.copy(text_gguf, tmp_path), tmp_path / "cache"
+    environment = {"FIRSTWORD_CACHE_DIR": str(cache), "HF_HUB_CACHE": str(tmp_path / "hub")}
+    assert firstword("pull", model, **environment).returncode == 0
+    assert len(Store(cache).entries()) == 2
+    listed = json.loads(firstword("list", "--json", **environment).stdout)
+    assert [each["model"] for each in listed] == [str(model)]
+    firstword("rm", model, **environment)
+    assert not Store(cache).entries()

@@ -1,6 +1,7 @@
 """What the engine needs from a model's files, whichever format they are in."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import tokenizers
@@ -49,6 +50,9 @@ class TowerFiles(WeightFiles, Protocol):
     """The files of a vision tower. Nothing is downloaded or read until a method is called."""
 
     def image_processor(self) -> dict[str, Any]: ...
+
+    def model_file(self) -> Path | None:
+        """The file of the text model, if that is another than the tower's."""
 
 
 class Checkpoint(WeightFiles, Protocol):

@@ -59,6 +59,9 @@ class Pretrained:
         own_file = "preprocessor_config.json"
         return nested if isinstance(nested, dict) else self.source.optional_json(own_file)
 
+    def model_file(self) -> None:
+        return None
+
     def listed_tensors(self) -> None:
         return None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from firstword.checkpoint.gguf.choosing import SPLIT, name_ggufs
+from firstword.checkpoint.gguf.choosing import SPLIT, is_projector, name_ggufs
 from firstword.checkpoint.hub import downloads_folder, repo_folder
 from firstword.checkpoint.locate import is_hub_id, is_local, split_quant
 from firstword.checkpoint.store import Entry
@@ -58,7 +58,10 @@ class Stored:
             return []
         repo, quant = split_quant(self.model)
         files = _snapshot_files(repo)
-        return _of_quant(files, quant) if quant else list(files)
+        own = _of_quant(files, quant) if quant else list(files)
+        if quant and own and len(name_ggufs(files.values())) == 1:  # no other model needs these
+            own += [path for path, name in files.items() if is_projector(name)]
+        return own
 
     @property
     def download_bytes(self) -> int:

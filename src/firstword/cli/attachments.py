@@ -30,6 +30,8 @@ def read_attachments(paths: Sequence[str], stdin: bool = True) -> list[str]:
 
 def read_images(paths: Sequence[str], stdin: bool = True) -> list[GivenImage]:
     """The files are read at once, so that a chat goes on even if they are changed or removed."""
+    for url in (path for path in paths if "://" in path):
+        raise RequestError(f"{url} is a URL, and firstword fetches none. Download it first.")
     return [
         GivenImage(sys.stdin.buffer.read(), "the piped input")
         if stdin and path == STDIN

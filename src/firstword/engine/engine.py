@@ -103,9 +103,8 @@ class Engine:
         meanwhile()
         if self._in_flight:
             self._finish_step(self._in_flight.popleft())
-        elif (
-            not self.scheduler.tower_s
-        ):  # it waits for blocks from the disk or from another replica
+        elif not self.scheduler.tower_s:
+            # It waits for blocks from the disk or from another replica.
             time.sleep(0.001)
 
     def recover(self) -> None:

@@ -1,5 +1,6 @@
 """Runs the vision tower between steps, for the sequences that have come to an image."""
 
+import itertools
 import threading
 import time
 from collections import OrderedDict
@@ -53,6 +54,7 @@ class TowerTurns:
     def __init__(self, encode: Encode, recent: RecentVectors) -> None:
         self._encode, self._recent, self._pace = encode, recent, Pace()
         self._reading: tuple[_Key, Work] | None = None
+        self._tickets = itertools.count()
 
     def run_a_piece(
         self, scheduler: Scheduler, fail: Callable[[Sequence, Exception], None]
@@ -64,8 +66,7 @@ class TowerTurns:
         if not waiting:
             return
         if not self._reading:
-            # A chat with many images lets the first image of a later one pass.
-            first = min(waiting, key=lambda s: (s.priority, waiting[s].number, s.arrival))
+            first = self._whose_turn(waiting)
             self._reading = _key(first, waiting[first]), self._encode(waiting[first], self._pace)
         (key, work), began = self._reading, time.perf_counter()
         readers = [sequence for sequence, span in waiting.items() if _key(sequence, span) == key]
@@ -83,6 +84,13 @@ class TowerTurns:
             for sequence in readers:
                 fail(sequence, error)
         scheduler.tower_s = time.perf_counter() - began
+
+    def _whose_turn(self, waiting: dict[Sequence, ImageSpan]) -> Sequence:
+        """Pictures are read in the order of asking, so a chat's next one waits behind others'."""
+        for sequence, span in waiting.items():
+            if sequence.image_ticket[0] != span.number:
+                sequence.image_ticket = span.number, next(self._tickets)
+        return min(waiting, key=lambda sequence: (sequence.priority, sequence.image_ticket[1]))
 
     def _still_waiting(self, scheduler: Scheduler) -> dict[Sequence, ImageSpan]:
         """Hands out the vectors that have been kept, and returns who needs others."""

@@ -7,15 +7,25 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
-from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
 from firstword.arrays import Floats
 from firstword.errors import RequestError
 from firstword.images.sources import GivenImage
 
 # Phones make JPEGs of up to 200 million pixels. Such a file can be decoded at a fraction of its
-# size, and no other kind can.
+# size, and no other kind can, not even a progressive JPEG.
 MAX_JPEG_PIXELS, MAX_PIXELS = 256_000_000, 64_000_000
+MAX_SIDE = 65_535
+_TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _FORMATS = ("PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _FOREIGN = {b"ftyphei": "HEIC", b"ftypmif1": "HEIC", b"%PDF": "PDF", b"<svg": "SVG"}
 
@@ -69,38 +79,56 @@ class ImageFile:
             return Image.open(io.BytesIO(self.contents), formats=_FORMATS)
         # Image.open would refuse the largest photos, by a limit that all its users share.
         image = JpegImagePlugin.JpegImageFile(io.BytesIO(self.contents))
-        if MAX_PIXELS < math.prod(image.size) <= MAX_JPEG_PIXELS:
-            image.draft(None, (max(1, image.width // 2), max(1, image.height // 2)))
+        self._check_size(image)
+        if math.prod(image.size) > MAX_PIXELS:
+            image.draft(None, (image.width // 2, image.height // 2))
         return image
 
     def _check_size(self, image: Image.Image) -> None:
-        most = MAX_JPEG_PIXELS if image.format == "JPEG" else MAX_PIXELS
-        if not 0 < math.prod(image.size) <= most:
+        is_plain_jpeg = image.format == "JPEG" and not image.info.get("progressive")
+        most = MAX_JPEG_PIXELS if is_plain_jpeg else MAX_PIXELS
+        if not 0 < math.prod(image.size) <= most or max(image.size) > MAX_SIDE:
             self.given.refuse(
-                f"has {image.width:,} by {image.height:,} pixels, and {most:,} in all are the "
-                "limit. Scale it down."
+                f"has {image.width:,} by {image.height:,} pixels, but the limits are "
+                f"{most:,} in all and {MAX_SIDE:,} a side. Scale it down."
             )
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
-    profile = image.info.get("icc_profile")
-    image = ImageOps.exif_transpose(image)
+def _as_seen(stored: Image.Image) -> Image.Image:
+    stored.load()
+    image, turn = _in_rgb(stored), None
+    # ImageOps.exif_transpose would write all the tags again, and fail on any that is mistyped.
+    with suppress(Exception):
+        turn = _TURNS.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
+    image.info = {}  # a caller's Pillow image comes through here twice, and must turn only once
+    return image if turn is None else image.transpose(turn)
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    """The result is always a new image."""
     if image.mode.startswith(("I", "F")):  # Pillow would cut these off at 255
-        values = np.nan_to_num(np.asarray(image, np.float32))
+        values = np.nan_to_num(np.array(image, np.float32), copy=False)
         white = 65535 if image.mode.startswith("I;16") else _white_of(values)
-        image = Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
-    elif image.mode == "CMYK" and profile:
+        values *= 255 / white
+        image = Image.fromarray(np.rint(values, values).clip(0, 255, values).astype(np.uint8))
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         from PIL import ImageCms
 
         with suppress(ImageCms.PyCMSError):  # a viewer too ignores a profile that does not fit
             inks, screen = io.BytesIO(profile), ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
+            return ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
     elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+        paper = Image.new("RGB", image.size, "white")
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        paper.paste(image, mask=image)
+        return paper
+    return image.convert("RGB")
 
 
 def _white_of(values: Floats) -> float:
-    """Numbers of 32 bits have no fixed range, so this takes the smallest usual one that fits."""
+    """Numbers of 32 bits have no fixed range, so this takes the smallest usual one that fits.
+
+    Processing leaves a few highlights above white.
+    """
     largest = float(values.max())
-    return next((white for white in (1, 255, 65535) if largest <= white), largest)
+    return next((white for white in (1, 255, 65535) if largest <= 1.5 * white), largest)

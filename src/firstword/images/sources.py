@@ -20,6 +20,7 @@ _KEYS = ("image_url", "source", "image", "url", "path", "base64", "data")
 _DETAILS = ("auto", "low", "high", "original")
 _URL = re.compile(r"[a-z][a-z\d+.-]{1,20}://", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _SEND_THE_FILE = "Send the file's bytes in base64, as in data:image/png;base64,iVBOR..."
 
 
@@ -90,8 +91,8 @@ class GivenImage:
         elif _is_path(text):
             self.refuse(f"looks like a path, and the server opens none. {_SEND_THE_FILE}")
         try:
-            text = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
-            return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+            data = text.encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+            return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
         except ValueError:
             self.refuse(f"is not valid base64. {_SEND_THE_FILE}")
 

@@ -28,7 +28,7 @@ def whole_span_at(sequence: Sequence, position: int) -> ImageSpan | None:
 def rows_needed_at_once(sequence: Sequence) -> int:
     """How many rows the sequence's next chunk must have for an image that is ready, or else 0."""
     span = whole_span_at(sequence, sequence.num_started_tokens)
-    return span.end - sequence.num_started_tokens if span in sequence.image_vectors and span else 0
+    return span.end - sequence.num_started_tokens if span and span in sequence.image_vectors else 0
 
 
 class ImageRows:

@@ -17,7 +17,7 @@ from firstword.service.stats import Stats
 from firstword.text.prompts import PromptBuilder
 from firstword.worker.building import Setup
 
-# Requests with a grammar and those with much data each have a lane, so that others pass them.
+# Requests with images, with a grammar and with much data each have a lane, so others pass them.
 # Lanes are narrow, since each thread that runs Python makes the engine wait longer for the GIL.
 _QUICK_THREADS, _LANE_WIDTH = 16, 4
 _MUCH_DATA_BYTES = 1 << 20
@@ -61,7 +61,8 @@ class BaseService(ABC):
         self._quick_threads = ThreadPoolExecutor(_QUICK_THREADS, "firstword-prepare")
         self._grammar_lane = Lane(_LANE_WIDTH, "firstword-prepare-grammar")
         self._data_lane = Lane(_LANE_WIDTH, "firstword-prepare-data")
-        self._executors = self._quick_threads, self._grammar_lane, self._data_lane
+        self._image_lane = Lane(_LANE_WIDTH, "firstword-prepare-images")
+        self._executors = self._quick_threads, self._grammar_lane, self._data_lane, self._image_lane
         self._preparing: set[Account] = set()  # these requests count as waiting
 
     @abstractmethod
@@ -89,6 +90,9 @@ class BaseService(ABC):
     def warm_up_grammars(self) -> None:  # noqa: B027 (an encoder has none)
         """Does now what the first request with a grammar would do, while streams waited."""
 
+    def download_tower(self) -> None:  # noqa: B027 (an encoder has none)
+        """Fetches what the first image will need, since no request may start a download."""
+
     def embed(self, texts: object, **settings: Unpack[EmbedSettings]) -> Encoding:
         """Checks and tokenizes every text, so that a bad one is refused before any is run."""
         raise self.wrong_model("makes no embeddings", "an embedding model")
@@ -115,7 +119,7 @@ class BaseService(ABC):
         self._preparing.add(account)
         started = None
         try:
-            started = self._hand_over(start, account, has_grammar=False)
+            started = self._hand_over(start, account)
             encoding = await asyncio.wrap_future(started)
         except asyncio.CancelledError:
             account.close()
@@ -127,16 +131,26 @@ class BaseService(ABC):
             del started  # its error refers to this frame, and that cycle would keep the texts
         return await asyncio.wrap_future(encoding.rows), encoding.tokens
 
-    async def run_async(self, work: Callable[[], T], account: Account) -> T:
+    async def run_async(
+        self, work: Callable[[], T], account: Account, has_images: bool = False
+    ) -> T:
         """Does other work for a request, such as tokenizing, on the threads that prepare."""
-        return await asyncio.wrap_future(self._hand_over(work, account, has_grammar=False))
+        return await asyncio.wrap_future(self._hand_over(work, account, has_images=has_images))
 
-    def _hand_over(self, work: Callable[[], T], account: Account, has_grammar: bool) -> Future[T]:
+    def _hand_over(
+        self,
+        work: Callable[[], T],
+        account: Account,
+        has_grammar: bool = False,
+        has_images: bool = False,
+    ) -> Future[T]:
         def work_if_wanted() -> T:
             account.require_open()
             return work()
 
         try:
+            if has_images:
+                return self._image_lane.submit(work_if_wanted)
             if account.held_bytes > _MUCH_DATA_BYTES:
                 return self._data_lane.submit(work_if_wanted)
             if has_grammar:

@@ -40,6 +40,11 @@ class Account:
                 self.held_bytes += size
                 self._budget.held_bytes += size
 
+    def require_passing_room(self, size: int) -> None:
+        """Precedes work that needs memory only for a while, and that is no use once closed."""
+        self.require_open()
+        self.require_room(size, running=True)
+
     def require_room(self, size: int, *, running: bool = False) -> None:
         """Raises whatever `charge` would, but takes nothing."""
         budget, wanted = self._budget, self.held_bytes + size
@@ -48,8 +53,8 @@ class Account:
             raise TooLargeError(
                 "This request is too large: it needs more than "
                 f"{format_bytes(int(share * budget.capacity_bytes))} of memory. Ask for fewer "
-                "prompts, choices or log-probabilities at a time, read a stream as it comes, or "
-                "raise the server's --request-memory."
+                "prompts, images, choices or log-probabilities at a time, read a stream as it "
+                "comes, or raise the server's --request-memory."
             )
         if wanted > share * (budget.capacity_bytes - budget.held_bytes + self.held_bytes):
             raise QueueFullError(

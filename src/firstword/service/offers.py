@@ -8,13 +8,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from firstword.checkpoint.checkpoint import Checkpoint
 from firstword.checkpoint.hub import without_downloads
 from firstword.checkpoint.tensors import in_files
 from firstword.config import EngineOptions
 from firstword.errors import FirstwordError, ModelError, RequestError
 from firstword.graph.tracer import trace
 from firstword.models import build_encoder, build_model, text_settings
+from firstword.models.vision import TOWERS
 from firstword.service.opening import locate_with_base
+from firstword.service.vision import download_tower
 from firstword.text.infill import Infiller
 from firstword.text.tokenizer import Tokenizer
 from firstword.worker.adapters import Adapters
@@ -102,7 +105,7 @@ class Offer:
             encodes = pipeline is not None and not pipeline.generates
             built = build_encoder(config, pipeline) if pipeline and encodes else build_model(config)
             files = sorted({x.path for x in in_files(checkpoint.tensors(encodes).values())})
-            reads_images = checkpoint.tower() is not None
+            reads_images = _reads_images(checkpoint)
         graph, statuses = trace(built.forward), list(map(os.stat, files))
         tasks: tuple[Task, ...] = (pipeline.task,) if pipeline else ()
         usual_limit = pipeline.max_tokens if pipeline and encodes else None
@@ -136,6 +139,13 @@ class Offer:
         return vocabulary.chat_template, True
 
 
+def _reads_images(checkpoint: Checkpoint) -> bool:
+    with suppress(ModelError):  # its mmproj file may be another model's, or not be here
+        tower = checkpoint.tower()
+        return tower is not None and str(tower.config().get("model_type")) in TOWERS
+    return False
+
+
 def _download(model: str, options: EngineOptions) -> ModelFiles | None:
     """Returns the files of a language model, and None for an encoder."""
     model, checkpoint, options, _ = locate_with_base(model, options)
@@ -145,11 +155,8 @@ def _download(model: str, options: EngineOptions) -> ModelFiles | None:
     else:
         files = read_model(model, options, checkpoint=checkpoint)
         Adapters(files, options).chat_templates()
-        with suppress(
-            ModelError
-        ):  # the model can answer text, and the first image will say why not
-            if files.tower:
-                files.tower.image_processor()
+        if files.tower:
+            download_tower(files.tower)
         if options.draft not in ("off", "lookup"):
             _download(options.draft, replace(options, draft="off", lora=None, revision="main"))
     checkpoint.tensors(encodes=checkpoint.pipeline() is not None)

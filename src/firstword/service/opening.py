@@ -70,13 +70,12 @@ def pack_ahead(model: str, options: EngineOptions) -> bool:
     opened, _ = open_with_drafters(
         model, options, refresh=True, checkpoint=checkpoint, default_adapter=adapter
     )
-    if opened.vision:
-        opened.vision.trusts_callers = True
-        try:
-            opened.vision.load()
-        except RequestError as error:
-            log.warning("%s", error)
-    return opened.kept_on_disk
+    try:
+        is_tower_kept = not opened.vision or opened.vision.load(may_download=True).kept_on_disk
+    except RequestError as error:
+        log.warning("%s", error)
+        is_tower_kept = True  # there is none to keep
+    return opened.kept_on_disk and is_tower_kept
 
 
 def generating(service: BaseService) -> Service:

@@ -5,7 +5,6 @@ import secrets
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 from firstword.config import EngineOptions
@@ -147,7 +146,7 @@ class Preparer:
             params = copy.copy(params)  # `replace` would check and copy the biases again
             params._set("seed", secrets.randbits(63))
         # Huge texts are tokenized one at a time, so that memory need only be there.
-        require_room = partial(account.require_room, running=True)
+        require_room = account.require_passing_room
         prompt = with_suffix(prompt, params.suffix)
         tokens, spans, answer_format = self._prompts.encode_with_images(
             prompt, params, require_room

@@ -97,6 +97,7 @@ class Registry:
         if not self.has_several:
             [only] = self.entries
             service = self._open(only.offer)
+            service.download_tower()
             service.warm_up_grammars()
             self._install(only, service)
         else:

@@ -34,6 +34,7 @@ from firstword.service.preparation import Params, Preparer, Request
 from firstword.service.ranking import NO_LIMITS, PairLimits
 from firstword.service.stats import Stats
 from firstword.service.submission import LoopWaker, Submission
+from firstword.text.prompts import as_list, has_images
 
 # With replicas for prefill, the others see only the ends of prompts, which need not slow them.
 _DECODER_SLOWDOWN = 1.1
@@ -110,6 +111,10 @@ class Service(BaseService):
         """Lets images be named by their paths, and the first of them download the tower."""
         if self._vision:
             self._vision.trusts_callers = True
+
+    def download_tower(self) -> None:
+        if self._vision:
+            self._vision.download()
 
     def warm_up_grammars(self) -> None:
         if self.defaults.eos_ids:
@@ -242,7 +247,10 @@ class Service(BaseService):
         self._preparing.add(account)
         submitted = None
         try:
-            submitted = self._hand_over(prepare_and_submit, account, _has_grammar(params))
+            is_visual = self._vision is not None and any(map(has_images, as_list(prompts)))
+            submitted = self._hand_over(
+                prepare_and_submit, account, _has_grammar(params), is_visual
+            )
             return await asyncio.wrap_future(submitted)
         except asyncio.CancelledError:
             account.close()

@@ -4,10 +4,11 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Generator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from firstword.arrays import Floats
+from firstword.checkpoint.checkpoint import TowerFiles
 from firstword.checkpoint.hub import without_downloads
 from firstword.config import EngineOptions
 from firstword.devices.device import Pace
@@ -21,6 +22,12 @@ if TYPE_CHECKING:
     from firstword.worker.tower import TowerRunner
 
 _KEPT_SIZES = 4096
+
+
+def download_tower(files: TowerFiles) -> None:
+    """If this fails, the model can still answer text, and its first image will say why."""
+    with suppress(ModelError):
+        files.image_processor()  # of a GGUF model, that is all of the mmproj file
 
 
 class Vision:
@@ -37,10 +44,11 @@ class Vision:
         self._loading, self._decoding = threading.Lock(), threading.Lock()
         self._sizes: OrderedDict[tuple[str | None, bytes], Size] = OrderedDict()
 
-    def load(self) -> "TowerRunner":
+    def load(self, may_download: bool = False) -> "TowerRunner":
         from firstword.worker.tower import TowerRunner
 
-        with self._loading, nullcontext() if self.trusts_callers else without_downloads():
+        may_download = may_download or self.trusts_callers
+        with self._loading, nullcontext() if may_download else without_downloads():
             if self._is_closed:
                 raise UnavailableError("The engine has been shut down.")
             try:
@@ -48,6 +56,9 @@ class Vision:
             except (ModelError, OptionError) as cause:  # the model can still answer text
                 raise RequestError(f"This model cannot read images. {cause}", "messages") from None
             return self._runner
+
+    def download(self) -> None:
+        download_tower(self._files)
 
     def close(self) -> None:
         self._is_closed, self._runner = True, None

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from firstword.errors import RequestError
@@ -30,7 +30,14 @@ class ImageReader(Protocol):
 class ChatImages:
     """The images of one request. Without a reader, `refusal` says why the model takes none."""
 
-    def __init__(self, reader: ImageReader | None, refusal: str, salt: str | None) -> None:
+    def __init__(
+        self,
+        reader: ImageReader | None,
+        refusal: str,
+        salt: str | None,
+        require_room: Callable[[int], None],
+    ) -> None:
+        self._require_room = require_room
         self._reader, self._refusal, self._salt = reader, refusal, salt
         self._given: list[GivenImage] = []
         self._pictures: dict[int, Picture] = {}
@@ -70,6 +77,7 @@ class ChatImages:
     def _picture(self, number: str) -> Picture:
         assert self._reader
         if (index := int(number)) not in self._pictures:
+            self._require_room(0)  # it raises once the client has left
             self._pictures[index] = self._reader.read(self._given[index], self._salt)
         return self._pictures[index]
 

@@ -107,19 +107,34 @@ def _content(content: object, where: str, mark: _Mark) -> tuple[str, str]:
             thoughts += _reasoning_texts(part)
         elif kind in _TEXT_PARTS and isinstance(text := part.get("text", part.get(kind)), str):
             texts.append(text)
-        elif kind in PART_TYPES or isinstance(part, GivenImage):
-            image = part
-            if not isinstance(
-                image, GivenImage
-            ):  # an API that moves parts names their places itself
-                image = GivenImage.of_part(image, f"{where}[{index}]")
-            earlier, texts = earlier + join_parts(texts) + mark(image), []
+        elif _is_image(part):
+            earlier, texts = (
+                earlier + join_parts(texts) + mark(_image(part, f"{where}[{index}]")),
+                [],
+            )
         elif kind not in _REPEATED_PARTS:
             raise RequestError(
                 f"{where} has a part of type {kind!r:.40} without text. Give text or images.",
                 where,
             )
     return earlier + join_parts(texts), join_parts(thoughts)
+
+
+def holds_an_image(message: object) -> bool:
+    if not isinstance(message, Mapping):
+        return False
+    parts = content if isinstance(content := message.get("content"), list) else []
+    return message.get("images") is not None or any(map(_is_image, parts))
+
+
+def _is_image(part: object) -> bool:
+    is_typed = isinstance(part, Mapping) and part.get("type") in PART_TYPES
+    return is_typed or isinstance(part, GivenImage)
+
+
+def _image(part: Any, where: str) -> GivenImage:
+    """An API that moves parts about has named their places itself."""
+    return part if isinstance(part, GivenImage) else GivenImage.of_part(part, where)
 
 
 def _reasoning_texts(part: Mapping[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ from firstword.text.chat_images import ChatImages, ImageReader
 from firstword.text.chat_prompt import ChatPrompt, from_place, places_to_cut
 from firstword.text.conversation import Conversation
 from firstword.text.infill import Infill, Infiller
-from firstword.text.messages import Message, Messages, normalize, well_formed
+from firstword.text.messages import Message, Messages, holds_an_image, normalize, well_formed
 from firstword.text.parser import AnswerFormat
 from firstword.text.template import ChatTemplate
 from firstword.text.tokenizer import Tokenizer
@@ -42,6 +42,13 @@ def as_chat(prompt: object) -> Chat | None:
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
         return Chat(prompt)
     return prompt if isinstance(prompt, Chat) else None
+
+
+def has_images(prompt: object) -> bool:
+    """It takes a prompt that has not been checked yet."""
+    chat = as_chat(prompt)
+    messages = chat.messages if chat and isinstance(chat.messages, list | tuple) else ()
+    return any(map(holds_an_image, messages))
 
 
 def listed(texts: object) -> object:
@@ -92,7 +99,7 @@ class PromptBuilder:
         param = "messages" if chat else "prompt"
         answer_format = AnswerFormat(constrained=params._constraint is not None)
         if chat:
-            images = ChatImages(self.images, self.without_images, params.cache_salt)
+            images = ChatImages(self.images, self.without_images, params.cache_salt, require_room)
             ids, answer_format = self._encode_chat(chat, params, tools, images, require_room)
             ids, spans = images.expand(ids, self.tokenizer)
         elif tools:

@@ -137,6 +137,8 @@ class ChatTemplate:
     def _try(self, content: object) -> str:
         try:
             return self._render([{"role": "user", "content": content}], {})
+        except TemplateTimeoutError:  # it has not said what it thinks
+            raise
         except RequestError:
             return ""
 

@@ -11,10 +11,11 @@ from firstword.devices.device import Runner
 from firstword.graph.caches import KVCache, cache_groups, members
 from firstword.graph.graph import Graph
 from firstword.graph.ops.adapters import Adapt
+from firstword.graph.ops.control import Given
 from firstword.graph.packed import Weights, layouts_in, packed_bytes
 from firstword.graph.rewrites.kv_compression import HeadStatistics, needs_statistics, with_kv_format
 from firstword.graph.weights import Matrix
-from firstword.step import BLOCK_TOKENS, CacheGroup
+from firstword.step import BLOCK_TOKENS, IMAGE_VECTORS, CacheGroup
 from firstword.worker.fingerprint import Fingerprint
 from firstword.worker.memory import blocks_for_one_sequence, require_room, size_groups
 from firstword.worker.resources import Claim, may_replace_others, resources
@@ -22,6 +23,8 @@ from firstword.worker.work import StepWork
 
 # Where an image's rows must share a step, the step has room for so many of other sequences too.
 _ROWS_BESIDE_AN_IMAGE = 64
+# A pool of the default size leaves up to this much for a tower, whose files are not read yet.
+_TOWER_BYTES = 1536 << 20
 
 
 class WeightSource(Protocol):
@@ -130,6 +133,8 @@ def build_runner(
     require_room(who, weight_bytes, left, options)
     left -= weight_bytes
 
+    if not options.kv_memory and any(op.name == IMAGE_VECTORS for op, _ in whole.calls_of(Given)):
+        left -= min(left // 4, _TOWER_BYTES)
     groups = cache_groups(whole.caches)
     sizes = [device.block_bytes(members(group, graph.caches)) for group in groups]
     if rank:  # the rank with the largest blocks and the one with the least memory decide for all

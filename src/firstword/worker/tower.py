@@ -27,7 +27,6 @@ from firstword.models.vision import build_tower
 from firstword.models.vision.tower import FEATURES, Configs
 from firstword.step import GivenRows, StepPlan
 from firstword.worker.encoding import scratch_groups
-from firstword.worker.memory import require_room
 from firstword.worker.patches import PatchPlanner
 from firstword.worker.resources import Claim, resources
 from firstword.worker.weights import WeightLoader
@@ -48,6 +47,7 @@ class TowerRunner:
         # A tower has no text to be calibrated on, and its errors reach every token of an image.
         options = replace(options, weights=options.weights.replace("q4", "q8"), kv_cache="f16")
         source = WeightLoader(files, tower, replace(options, calibration=None), lambda _: [])
+        source.listed_under = files.model_file()
 
         encoder = with_one_layer_of_kv(trace(tower.encode))
         self._feature_width = _width(encoder)
@@ -86,8 +86,11 @@ class TowerRunner:
         """Yields whenever a piece has had its time, and at last returns the span's vectors."""
         groups = list(self._encoder.groups)
         planned = self._planning.submit(self._planner.plan, span.picture, span.view, groups)
-        while wait([planned], max(0, pace.seconds_left)).not_done:
-            yield
+        try:
+            while wait([planned], max(0, pace.seconds_left)).not_done:
+                yield
+        finally:
+            planned.cancel()  # its request may have been aborted
         while not self._turn.acquire(timeout=max(0, pace.seconds_left)):
             yield
         try:
@@ -123,11 +126,12 @@ def _claim(
             raise OptionError(f"{name} cannot take so many patches at once. Lower --image-tokens.")
         size += device.with_step_rows(rows).scratch_bytes(graph)
         size += sum(group.nbytes for group in scratch_groups(device, graph, rows))
-    try:
-        require_room(name, size, owner.unclaimed_bytes(device), options)
-    except ModelError:
+    if size > (available := owner.unclaimed_bytes(device)):
         if not device.has_own_memory:
-            raise
+            raise ModelError(
+                f"{name} needs {format_bytes(size)} of memory, but only "
+                f"{format_bytes(max(0, available))} is free. Lower --image-tokens or --kv-memory."
+            )
         log.warning("%s runs on the CPU, since the GPU is full. Lower --kv-memory.", name)
         return _claim(name, weight_bytes, graphs, replace(options, device="cpu"))
     claim = Claim(owner, device, size, groups=[], assured=[], at_once=True)

@@ -72,6 +72,7 @@ class WeightLoader:
         self._checkpoint, self._model, self._options = checkpoint, model, options
         self.name, self._encode = checkpoint.name, encode
         self._settings = checkpoint.stored_settings() | further_settings
+        self.listed_under: Path | None = None  # `firstword list` counts them with this file
         self.store = Store(options.cache_folder)
         self.graph, self.max_context = trace(model.forward), model.max_context
         self._format = options.weights
@@ -192,7 +193,7 @@ class WeightLoader:
         )
         if not isinstance(self._model, Decoder):  # the same files may be packed for generating too
             kind = f"{type(self._model).__name__.lower()}'s {kind}"
-        source = min(each.path for each in in_files(self._tensors.values()))
+        source = self.listed_under or min(each.path for each in in_files(self._tensors.values()))
         label = Label(self.name, kind + (", own calibration" if own_text else ""), source)
         return self.store.fetch(label, (paths, kind, own_text), stamp, size, fill)
 

@@ -101,14 +101,15 @@ def choose_gguf(source: Source, quant: str, place: str) -> str | None:
     return chosen.filename
 
 
+def is_projector(filename: str) -> bool:
+    name = PurePosixPath(filename).name
+    return name.endswith(".gguf") and "mmproj" in name.lower() and not name.startswith(".")
+
+
 def choose_projector(source: Source, model_file: str) -> str | None:
     """Returns the mmproj file that belongs to a model's file, going by their names."""
     names = [name for name in source.filenames() if name.endswith(".gguf")]
-    projectors = [
-        _Candidate(name, name.removesuffix(".gguf"))
-        for name in names
-        if re.match(r"(?!\.).*mmproj", PurePosixPath(name).name, re.IGNORECASE)
-    ]
+    projectors = [_Candidate(x, x.removesuffix(".gguf")) for x in filter(is_projector, names)]
     [model] = _models_among([model_file]) or [_Candidate(model_file, "")]
     fitting = [each for each in projectors if each.words - _PROJECTOR_WORDS <= model.words]
     if len({frozenset(each.words - _METHOD_WORDS) for each in _models_among(names)}) <= 1:

@@ -90,7 +90,9 @@ class GGUFModel:
         filename = choose_projector(self.source, self._parts[0])
         if filename is None:
             return None
-        return GGUFProjector(self.name, self.source, filename, self._family.projectors)
+        return GGUFProjector(
+            self.name, self.source, filename, self._parts[0], self._family.projectors
+        )
 
     def config(self) -> dict[str, Any]:
         if "token_embd.weight" not in self._stored:

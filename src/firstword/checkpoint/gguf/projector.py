@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from firstword.checkpoint.gguf.header import Header, file_type, read_header
@@ -154,7 +155,10 @@ class GGUFProjector:
 
     is_gguf = True
 
-    def __init__(self, name: str, source: Source, filename: str, types: tuple[str, ...]) -> None:
+    def __init__(
+        self, name: str, source: Source, filename: str, model_filename: str, types: tuple[str, ...]
+    ) -> None:
+        self._model_filename = model_filename
         self.name, self._source, self._filename, self._types = name, source, filename, types
 
     @cached_property
@@ -200,6 +204,9 @@ class GGUFProjector:
         pixels = file.renamed(min_pixels="image_min_pixels", max_pixels="image_max_pixels")
         colours = file.renamed(image_mean="image_mean", image_std="image_std")
         return {"size": size, "do_normalize": self._kind.normalizes} | pixels | colours
+
+    def model_file(self) -> Path | None:
+        return self._source.find(self._model_filename)
 
     def listed_tensors(self) -> dict[str, StoredTensor]:
         names, file = dict(self._kind.names), self._contents

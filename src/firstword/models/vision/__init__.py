@@ -6,7 +6,7 @@ from firstword.checkpoint.settings import Settings
 from firstword.models.vision import gemma3, gemma4, idefics3, qwen3_vl
 from firstword.models.vision.tower import Configs, Tower
 
-_TOWERS: dict[str, Callable[[Configs], Tower]] = {
+TOWERS: dict[str, Callable[[Configs], Tower]] = {
     "gemma3": gemma3.build,
     "gemma4": gemma4.build,
     "gemma4_unified": gemma4.build_unified,
@@ -26,8 +26,8 @@ def with_image_inputs(text: Settings, model: Settings, image_tokens: int | None)
 
 
 def build_tower(configs: Configs) -> Tower:
-    if (family := str(configs.model.get("model_type"))) not in _TOWERS:
+    if (family := str(configs.model.get("model_type"))) not in TOWERS:
         configs.model.refuse(
-            f"the vision tower of {family!r} is not supported. These are: {', '.join(_TOWERS)}."
+            f"the vision tower of {family!r} is not supported. These are: {', '.join(TOWERS)}."
         )
-    return _TOWERS[family](configs)
+    return TOWERS[family](configs)

@@ -37,8 +37,12 @@ class _Tiles:
 
     def _with_edge(self, width: int, height: int, edge: int) -> Layout:
         tile, whole = self.tile, f"{_EDGE}<global-img>{_IMAGE}{_EDGE}"
-        scaled = _scaled(width, height, edge, multiple=2)
-        tiled = _scaled(*scaled, -(-edge // tile) * tile, tile) if self.splits else (tile, tile)
+        scaled = _scaled(width, height, edge, multiple=2, least=1)
+        tiled = (
+            _scaled(*scaled, -(-edge // tile) * tile, tile, least=tile)
+            if self.splits
+            else (tile, tile)
+        )
         columns, rows = tiled[0] // tile, tiled[1] // tile
         views, text = [], ""
         for row in range(rows if rows * columns > 1 else 0):
@@ -51,11 +55,11 @@ class _Tiles:
         return Layout((scaled, tiled), (*views, View((tile, tile))), text)
 
 
-def _scaled(width: int, height: int, edge: int, multiple: int) -> Size:
+def _scaled(width: int, height: int, edge: int, multiple: int, least: int) -> Size:
     """Gives the longer side the length `edge`, and rounds the other up to a multiple."""
     ratio = width / height
     shorter = int(edge / ratio if width >= height else edge * ratio)
-    shorter = max(1 if multiple == 2 else multiple, -(-shorter // multiple) * multiple)
+    shorter = max(least, -(-shorter // multiple) * multiple)
     return (edge, shorter) if width >= height else (shorter, edge)
 
 

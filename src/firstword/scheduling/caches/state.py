@@ -65,6 +65,8 @@ class StateCache(CacheManager):
         # A template that drops earlier reasoning also changes the last few tokens of the prompt.
         lengths.add((sequence.prompt_length // BLOCK_TOKENS - 1) * BLOCK_TOKENS)
         lengths.update(range(0, sequence.prompt_length, _SNAPSHOT_EVERY_TOKENS))
+        if sequence.images:  # another question about them would part from this prompt there
+            lengths.add(sequence.images[-1].end // BLOCK_TOKENS * BLOCK_TOKENS)
         ahead = (length for length in lengths if length > sequence.num_computed_tokens)
         self._held[sequence].planned = sorted(ahead)
 

@@ -111,7 +111,7 @@ async def ollama_generate(request: Request) -> Response:
             context = context[:has_bos] + context[len(context) - kept :]
         prompt = context + added
     reply = OllamaGenerateReply(body.model or served.name, service.tokenizer, load_s)
-    reply.gives_context = not body.raw
+    reply.gives_context = not (body.raw or body.images)  # tokens cannot bring an image back
     return await generate(request, [prompt], params, reply=reply, streamed=body.stream is not False)
 
 
