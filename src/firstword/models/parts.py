@@ -163,5 +163,5 @@ class Parts:
             final_norm=self.norm("model.norm"),
             tied=self.config.flag("tie_word_embeddings", False),
             max_context=self.max_context,
-            image_vectors=self.config.count("image_vectors", 0, most=len(self.layers) + 1),
+            image_vectors=self.config.count("image_vectors", 0),
         )
