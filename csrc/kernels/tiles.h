@@ -8,6 +8,7 @@ namespace firstword::FW_ISA {
 
 // Prefetching this far ahead of a streaming read covers the latency of memory.
 constexpr size_t kPrefetchBytes = 3072;
+constexpr size_t kTwoStreamsPrefetchBytes = 1024;  // in each of them
 
 // The address is computed as an integer, because it may lie past the end of the array, where
 // pointer arithmetic is undefined.
@@ -84,12 +85,14 @@ FW_INLINE void float_tile(const Matmul& op, int panel, int row) {
   store_tile(op, panel, row, sums);
 }
 
-template <class L, int kPanels, int kRows>
-FW_INLINE void quantized_tile(const Matmul& op, int panel, int row, Share share) {
-  const size_t panel_bytes = op.matrix.panel_bytes, groups = op.groups.width;
-  const uint8_t* panels = op.matrix.data + panel * panel_bytes;
+// Adds to `sums`. The tile's panels lie `panel_bytes` apart. They are neighbours, unless each is
+// the next piece of a stream of its own.
+template <class L, bool kInStreams, int kPanels, int kRows>
+FW_INLINE void quantized_tile(const Matmul& op, int panel, size_t panel_bytes, int row, Share share,
+                              F32 (&sums)[kPanels][kRows]) {
+  const size_t groups = op.groups.width;
+  const uint8_t* panels = op.matrix.data + panel * op.matrix.panel_bytes;
   const Group* x = row_of(op.groups, row);
-  F32 sums[kPanels][kRows] = {};
   const size_t share_bytes = (kPanels * L::kGroupBytes / share.count + 63) / 64 * 64;
   size_t next = kPanels * panel_bytes + share.index * groups * share_bytes;
   if (next >= 2 * kPanels * panel_bytes) share.count = 1;
@@ -100,7 +103,9 @@ FW_INLINE void quantized_tile(const Matmul& op, int panel, int row, Share share)
     const size_t count = lesser(L::kBundleGroups, groups - first);
     const auto multiply_group = [&](size_t i) FW_LAMBDA {
       const uint8_t* codes = header + L::codes_at(0) + i * L::kCodeBytes;
-      const size_t ahead = ahead_of<kPanels>((first + i) * L::kGroupBytes, panel_bytes);
+      const size_t offset = (first + i) * L::kGroupBytes;
+      const size_t ahead =
+          kInStreams ? offset + kTwoStreamsPrefetchBytes : ahead_of<kPanels>(offset, panel_bytes);
       FW_UNROLL for (size_t line = 0; line < L::kGroupBytes; line += 64) {
         FW_UNROLL for (int p = 0; p < kPanels; ++p)
             prefetch(panels + p * panel_bytes, ahead + line);
@@ -123,13 +128,25 @@ FW_INLINE void quantized_tile(const Matmul& op, int panel, int row, Share share)
       for (size_t i = 0; i < count; ++i) multiply_group(i);
     }
   }
-  store_tile(op, panel, row, sums);
+}
+
+// Takes one row through two panels that are `apart` panels from each other.
+template <class L>
+void two_streams_tile(const Matmul& op, int panel, int apart, int row) {
+  F32 sums[2][1] = {};
+  quantized_tile<L, true>(op, panel, apart * op.matrix.panel_bytes, row, {0, 1}, sums);
+  FW_UNROLL for (int p = 0; p < 2; ++p) {
+    F32 own[1][1] = {{sums[p][0]}};
+    store_tile(op, panel + p * apart, row, own);
+  }
 }
 
 template <class L, int kPanels, int kRows>
 void tile(const Matmul& op, int panel, int row, Share share) {
   if constexpr (L::kQuantized) {
-    quantized_tile<L, kPanels, kRows>(op, panel, row, share);
+    F32 sums[kPanels][kRows] = {};
+    quantized_tile<L, false>(op, panel, op.matrix.panel_bytes, row, share, sums);
+    store_tile(op, panel, row, sums);
   } else {
     float_tile<L, kPanels, kRows>(op, panel, row);
   }
