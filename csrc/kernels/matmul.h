@@ -24,7 +24,7 @@ void matmul_in(const Matmul& op, Range panels, Range rows) {
   const int count = rows.end - rows.begin, tiles = (count + kRows - 1) / kRows;
   // A single input row is bound by memory bandwidth. A core gets the most of that from two long
   // sequential streams, and the next most from one. Neighbouring panels would make short streams.
-  if constexpr (L::kQuantized && kRegLanes > 1) {
+  if constexpr (kRegLanes > 1) {
     if (const int half = (panels.end - panels.begin) / 2; count == 1 && half > 1) {
       for (int i = 0; i < half; ++i) two_streams_tile<L>(op, panels.begin + i, half, rows.begin);
       panels.begin += 2 * half;

@@ -22,8 +22,9 @@ FW_INLINE void prefetch_to_l2(const uint8_t* base, size_t offset) { prefetch<2>(
 
 // Returns the offset to prefetch while a tile reads `offset` in one of its kPanels panels. Near the
 // end of a panel, it moves on to the panel that takes this one's place in the next tile.
-template <int kPanels>
+template <int kPanels, bool kInStreams>
 FW_INLINE size_t ahead_of(size_t offset, size_t panel_bytes) {
+  if constexpr (kInStreams) return offset + kTwoStreamsPrefetchBytes;
   const size_t ahead = offset + kPrefetchBytes;
   return ahead < panel_bytes ? ahead : ahead + (kPanels - 1) * panel_bytes;
 }
@@ -57,13 +58,15 @@ FW_INLINE void store_tile(const Matmul& op, int panel, int row, F32 (&sums)[kPan
   }
 }
 
-template <class L, int kPanels, int kRows>
-FW_INLINE void float_tile(const Matmul& op, int panel, int row) {
-  const size_t panel_bytes = op.matrix.panel_bytes;
-  const uint8_t *panels = op.matrix.data + panel * panel_bytes, *column = panels;
+// These two add to `sums`. A tile's panels lie `panel_bytes` apart. They are neighbours, unless
+// each is the next piece of a stream of its own.
+template <class L, bool kInStreams, int kPanels, int kRows>
+  requires(!L::kQuantized)
+FW_INLINE void add_tile(const Matmul& op, int panel, size_t panel_bytes, int row, Share,
+                        F32 (&sums)[kPanels][kRows]) {
+  const uint8_t *panels = op.matrix.data + panel * op.matrix.panel_bytes, *column = panels;
   const float* x = row_of(op.x, row);
   const size_t stride = op.x.stride;
-  F32 sums[kPanels][kRows] = {};
   const auto add_column = [&](size_t index) FW_LAMBDA {
     F32 weights[kPanels];
     FW_UNROLL for (int p = 0; p < kPanels; ++p) {
@@ -77,19 +80,17 @@ FW_INLINE void float_tile(const Matmul& op, int panel, int row) {
   constexpr int kRun = 64 / L::kColumnBytes;  // This many columns fill one cache line.
   int left = op.matrix.columns;
   for (; left >= kRun; left -= kRun, x += kRun, column += 64) {
-    FW_UNROLL for (int p = 0; p < kPanels; ++p)
-        prefetch(panels + p * panel_bytes, ahead_of<kPanels>(column - panels, panel_bytes));
+    FW_UNROLL for (int p = 0; p < kPanels; ++p) prefetch(
+        panels + p * panel_bytes, ahead_of<kPanels, kInStreams>(column - panels, panel_bytes));
     FW_UNROLL for (int index = 0; index < kRun; ++index) add_column(index);
   }
   if (left) add_column(0);
-  store_tile(op, panel, row, sums);
 }
 
-// Adds to `sums`. The tile's panels lie `panel_bytes` apart. They are neighbours, unless each is
-// the next piece of a stream of its own.
 template <class L, bool kInStreams, int kPanels, int kRows>
-FW_INLINE void quantized_tile(const Matmul& op, int panel, size_t panel_bytes, int row, Share share,
-                              F32 (&sums)[kPanels][kRows]) {
+  requires(L::kQuantized)
+FW_INLINE void add_tile(const Matmul& op, int panel, size_t panel_bytes, int row, Share share,
+                        F32 (&sums)[kPanels][kRows]) {
   const size_t groups = op.groups.width;
   const uint8_t* panels = op.matrix.data + panel * op.matrix.panel_bytes;
   const Group* x = row_of(op.groups, row);
@@ -103,9 +104,7 @@ FW_INLINE void quantized_tile(const Matmul& op, int panel, size_t panel_bytes, i
     const size_t count = lesser(L::kBundleGroups, groups - first);
     const auto multiply_group = [&](size_t i) FW_LAMBDA {
       const uint8_t* codes = header + L::codes_at(0) + i * L::kCodeBytes;
-      const size_t offset = (first + i) * L::kGroupBytes;
-      const size_t ahead =
-          kInStreams ? offset + kTwoStreamsPrefetchBytes : ahead_of<kPanels>(offset, panel_bytes);
+      const size_t ahead = ahead_of<kPanels, kInStreams>((first + i) * L::kGroupBytes, panel_bytes);
       FW_UNROLL for (size_t line = 0; line < L::kGroupBytes; line += 64) {
         FW_UNROLL for (int p = 0; p < kPanels; ++p)
             prefetch(panels + p * panel_bytes, ahead + line);
@@ -134,7 +133,7 @@ FW_INLINE void quantized_tile(const Matmul& op, int panel, size_t panel_bytes, i
 template <class L>
 void two_streams_tile(const Matmul& op, int panel, int apart, int row) {
   F32 sums[2][1] = {};
-  quantized_tile<L, true>(op, panel, apart * op.matrix.panel_bytes, row, {0, 1}, sums);
+  add_tile<L, true>(op, panel, apart * op.matrix.panel_bytes, row, {0, 1}, sums);
   FW_UNROLL for (int p = 0; p < 2; ++p) {
     F32 own[1][1] = {{sums[p][0]}};
     store_tile(op, panel + p * apart, row, own);
@@ -143,13 +142,9 @@ void two_streams_tile(const Matmul& op, int panel, int apart, int row) {
 
 template <class L, int kPanels, int kRows>
 void tile(const Matmul& op, int panel, int row, Share share) {
-  if constexpr (L::kQuantized) {
-    F32 sums[kPanels][kRows] = {};
-    quantized_tile<L, false>(op, panel, op.matrix.panel_bytes, row, share, sums);
-    store_tile(op, panel, row, sums);
-  } else {
-    float_tile<L, kPanels, kRows>(op, panel, row);
-  }
+  F32 sums[kPanels][kRows] = {};
+  add_tile<L, false>(op, panel, op.matrix.panel_bytes, row, share, sums);
+  store_tile(op, panel, row, sums);
 }
 
 }  // namespace firstword::FW_ISA
