@@ -38,10 +38,8 @@ class Sequence:
     prompt_logprobs: list[Logprob | None] = field(default_factory=lambda: [None])
     # What the tower has made of the spans that it is about to compute.
     image_vectors: dict[ImageSpan, Floats] = field(default_factory=dict)
-    image_ticket: tuple[int, int] = (
-        -1,
-        0,
-    )  # a picture's number, and its place in the tower's queue
+    # A picture's number, and its place in the tower's queue.
+    image_ticket: tuple[int, int] = (-1, 0)
     _hashes: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
