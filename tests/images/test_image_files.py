@@ -63,6 +63,12 @@ def test_what_is_transparent_is_white(mode):
     assert seen(saved(image.convert(mode))).tolist() == [[[255] * 3, [0] * 3]]
 
 
+@pytest.mark.parametrize(("dtype", "step"), [(np.uint8, 1), (np.uint16, 257)])
+def test_a_pngs_transparent_grey_is_white(dtype, step):
+    image = Image.fromarray(np.array([[16 * step, 32 * step]], dtype))
+    assert seen(saved(image, transparency=16 * step)).tolist() == [[[255] * 3, [32] * 3]]
+
+
 @pytest.mark.parametrize(
     ("values", "kind"),
     [
@@ -92,9 +98,19 @@ def test_a_phones_largest_photo_is_decoded_at_half_its_size():
     assert image.size == (8160, 6120) and image.getpixel((5, 5)) == (90, 90, 90)
 
 
+def chunk(kind, contents):
+    checksum = zlib.crc32(kind + contents)
+    return struct.pack(">I", len(contents)) + kind + contents + struct.pack(">I", checksum)
+
+
+def png_with_a_huge_note():
+    data, note = saved(PICTURE), chunk(b"zTXt", b"note\0\0" + zlib.compress(b"x" * (2 << 20)))
+    return data[:33] + note + data[33:]
+
+
 def png_that_claims(width, height):
-    data, header = saved(PICTURE), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+    data, header = saved(PICTURE), struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return data[:8] + chunk(b"IHDR", header) + data[33:]
 
 
 def jpeg_that_claims(width, height, progressive=False):
@@ -104,8 +120,10 @@ def jpeg_that_claims(width, height, progressive=False):
 
 
 BAD = {
-    "cut PNG": (saved(PICTURE)[:-900], "damaged"),
-    "cut JPEG": (saved(PICTURE, "JPEG")[:-300], "damaged"),
+    "cut PNG": (saved(PICTURE)[:-900], "damaged.*truncated"),
+    "cut JPEG": (saved(PICTURE, "JPEG")[:-300], "damaged.*truncated"),
+    "JPEG without its end": (saved(PICTURE, "JPEG", progressive=True)[:-2], "truncated"),
+    "huge note": (png_with_a_huge_note(), "too large.*without metadata"),
     "start of a JPEG": (b"\xff\xd8\xff\xe0", "damaged"),
     "empty": (b"", "no image"),
     "text": (b"hello", "no image"),

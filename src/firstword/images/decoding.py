@@ -38,7 +38,7 @@ class ImageFile:
 
     @classmethod
     def read(cls, given: GivenImage, opens_paths: bool) -> "ImageFile":
-        """It decodes no file. A Pillow image is copied, since its owner may change it."""
+        """Hashes a file undecoded. A Pillow image is copied, since its owner may change it."""
         contents = given.contents(opens_paths)
         if isinstance(contents, bytes):
             return cls(given, contents, hashlib.sha256(b"file:" + contents).digest())
@@ -69,7 +69,10 @@ class ImageFile:
         except (RequestError, MemoryError):
             raise
         except Exception as cause:  # Pillow's decoders have no common error
-            self.given.refuse(f"is damaged: {cause}. Save or download it again.")
+            self.given.refuse(
+                f"is damaged, or cannot be decoded ({cause}). Download it again, or save a copy "
+                "without metadata."
+            )
 
     def _open(self) -> Image.Image:
         if not isinstance(self.contents, bytes):
@@ -95,6 +98,7 @@ class ImageFile:
 
 
 def _as_seen(stored: Image.Image) -> Image.Image:
+    """Decodes an image to RGB, and turns it upright as its EXIF data says."""
     stored.load()
     image, turn = _in_rgb(stored), None
     # ImageOps.exif_transpose would write all the tags again, and fail on any that is mistyped.
@@ -105,10 +109,12 @@ def _as_seen(stored: Image.Image) -> Image.Image:
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
-    """The result is always a new image."""
+    """Converts to 8-bit RGB on white. The result is always a new image."""
     if image.mode.startswith(("I", "F")):  # Pillow would cut these off at 255
         values = np.nan_to_num(np.array(image, np.float32), copy=False)
         white = 65535 if image.mode.startswith("I;16") else _white_of(values)
+        if (transparent := image.info.get("transparency")) is not None:
+            values[values == transparent] = white
         values *= 255 / white
         image = Image.fromarray(np.rint(values, values).clip(0, 255, values).astype(np.uint8))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
@@ -126,9 +132,9 @@ def _in_rgb(image: Image.Image) -> Image.Image:
 
 
 def _white_of(values: Floats) -> float:
-    """Numbers of 32 bits have no fixed range, so this takes the smallest usual one that fits.
+    """Guesses the value of white in 32-bit pixels, which have no fixed range.
 
-    Processing leaves a few highlights above white.
+    It takes the smallest usual range that fits, allowing for a few highlights above white.
     """
     largest = float(values.max())
     return next((white for white in (1, 255, 65535) if largest <= 1.5 * white), largest)

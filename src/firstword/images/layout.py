@@ -35,7 +35,7 @@ class Markers:
 
 @dataclass(frozen=True)
 class Picture:
-    """A checked image. Its digest also covers its layout and the tower that will read it."""
+    """An image that was checked. Its digest also covers its layout and the tower that reads it."""
 
     digest: bytes
     file: "ImageFile" = field(compare=False)
@@ -47,11 +47,11 @@ class ImageSpan:
     """The tokens start:end of a prompt, which stand for one view of a picture."""
 
     picture: Picture
-    number: int  # of the picture in its prompt
-    view: int
+    number: int  # the picture's number in its prompt
+    view: int  # an index into the views of the picture's layout
     start: int
     end: int
-    stand_in: int  # the token that a step is given for these rows
+    stand_in: int  # the token id that a step is given for these rows
     is_whole: bool  # its rows see each other, so they must share a step
     columns: int  # if it is not 0, RoPE places the rows on a grid of this width
 

@@ -29,7 +29,7 @@ class GivenImage:
     """An image as a caller gave it. Nothing of it has been checked yet."""
 
     source: object = field(repr=False)
-    where: str  # in the request
+    where: str  # its place in the request, for error messages
     low_detail: bool = False
 
     @classmethod
@@ -98,7 +98,7 @@ class GivenImage:
 
 
 def _is_path(text: str) -> bool:
-    """Base64 has no dot, and even the smallest image takes more than a few dozen characters."""
+    """Tells a path from base64, which has no dot and needs dozens of characters for any image."""
     if _URL.match(text) or text[:5].lower() == "data:":
         return False
     return 0 < len(text) < 40 or (len(text) < 4096 and "." in text)
