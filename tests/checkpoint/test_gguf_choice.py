@@ -7,6 +7,7 @@ import pytest
 from firstword import LLM, ModelError
 from firstword.checkpoint.gguf.choosing import choose_gguf
 from firstword.checkpoint.source import Folder
+from firstword.checkpoint.stored import Stored
 from support.checkpoints import copy_of
 from support.gguf_files import convert
 
@@ -61,6 +62,30 @@ def test_no_guess_is_made_between_models_and_the_offered_names_work(tmp_path, na
         choose(tmp_path, names, quant)
     for offered in str(caught.value).partition("one of ")[2].removesuffix(".").split(", "):
         assert choose(tmp_path, names, offered).endswith(f"{offered}.gguf")
+
+
+@pytest.mark.parametrize(
+    ("quant", "expected"),
+    [
+        ("UD-Q4_K_XL", ["g-UD-Q4_K_XL"]),
+        ("q4_k_xl", ["g-UD-Q4_K_XL"]),
+        ("g-UD-Q4_K_XL", ["g-UD-Q4_K_XL"]),
+        ("UD-Q6_K", ["UD-Q6_K/g-UD-Q6_K-00001-of-00002", "UD-Q6_K/g-UD-Q6_K-00002-of-00002"]),
+        ("MTP-Q8_0", ["g-MTP-Q8_0"]),
+        ("g-Q8_0", ["g-Q8_0"]),
+        ("Q8_0", []),  # nothing is removed on a guess
+        ("Q5_K_M", []),
+    ],
+)
+def test_a_download_is_found_by_the_name_that_pulled_it(tmp_path, monkeypatch, quant, expected):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    snapshot = tmp_path / "models--maker--g" / "snapshots" / "commit"
+    (snapshot / "UD-Q6_K").mkdir(parents=True)
+    parts = (f"UD-Q6_K/g-UD-Q6_K-0000{number}-of-00002" for number in (1, 2))
+    for name in ("g-UD-Q4_K_XL", "g-Q8_0", "g-MTP-Q8_0", *parts):
+        (snapshot / f"{name}.gguf").touch()
+    found = Stored(f"maker/g:{quant}").downloads
+    assert sorted(found) == [snapshot / f"{name}.gguf" for name in expected]
 
 
 def test_a_choice_is_said_and_an_adapter_does_not_hide_the_model(tiny_llama, tmp_path, caplog):

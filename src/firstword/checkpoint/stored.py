@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from firstword.checkpoint.gguf.choosing import SPLIT, is_projector, name_ggufs
+from firstword.checkpoint.gguf.choosing import SPLIT, ggufs_called, is_projector, name_ggufs
 from firstword.checkpoint.hub import downloads_folder, repo_folder
 from firstword.checkpoint.locate import is_hub_id, is_local, split_quant
 from firstword.checkpoint.store import Entry
@@ -48,12 +48,12 @@ class Stored:
 
     @cached_property
     def is_download(self) -> bool:
-        """As when a model is opened, a path that exists comes before a hub id."""
+        """Whether the name is a hub id. As when a model is opened, an existing path wins."""
         return not is_local(self.model) and is_hub_id(split_quant(self.model)[0])
 
     @cached_property
     def downloads(self) -> list[Path]:
-        """A hub id stands for all of its files, and REPO:QUANT for that model's alone."""
+        """The downloaded files: all of a repository's, or for REPO:QUANT only that model's."""
         if not self.is_download:
             return []
         repo, quant = split_quant(self.model)
@@ -118,6 +118,9 @@ def _in_real_folder(path: Path) -> Path:
 
 
 def _of_quant(files: dict[Path, str], quant: str) -> list[Path]:
+    """Finds one model's files, by the name that lists it or by any :QUANT that fits it alone."""
     by_quant = {key.casefold(): name for key, name in name_ggufs(files.values()).items()}
     wanted = by_quant.get(quant.casefold().removesuffix(".gguf"))
+    if not wanted and len(fitting := ggufs_called(quant, files.values())) == 1:
+        [wanted] = fitting
     return [path for path, name in files.items() if SPLIT.sub("", name) == wanted]

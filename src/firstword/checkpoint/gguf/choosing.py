@@ -74,6 +74,17 @@ def name_ggufs(filenames: Iterable[str]) -> dict[str, str]:
     return names
 
 
+def ggufs_called(quant: str, filenames: Iterable[str]) -> list[str]:
+    """Lists the files, without any part number, of the models that a :QUANT could mean."""
+    return [f"{each.stem}.gguf" for each in _matching(_models_among(filenames), quant)]
+
+
+def _matching(models: list[_Candidate], quant: str) -> list[_Candidate]:
+    ending = re.compile(rf"(^|[-._/]){re.escape(quant.removesuffix('.gguf'))}$", re.IGNORECASE)
+    by_ending = [each for each in models if ending.search(each.stem)]
+    return by_ending or [each for each in models if each.quant == quant.lower()]
+
+
 def choose_gguf(source: Source, quant: str, place: str) -> str | None:
     """Returns the file for `quant`, or None if the source holds no GGUF model.
 
@@ -83,9 +94,7 @@ def choose_gguf(source: Source, quant: str, place: str) -> str | None:
     if not models:
         return None
     if quant:
-        ending = re.compile(rf"(^|[-._/]){re.escape(quant.removesuffix('.gguf'))}$", re.IGNORECASE)
-        matching = [each for each in models if ending.search(each.stem)]
-        matching = matching or [each for each in models if each.quant == quant.lower()]
+        matching = _matching(models, quant)
     else:
         matching = _defaults(models, may_mix_models=isinstance(source, Folder))
 
