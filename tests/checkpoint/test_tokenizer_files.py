@@ -77,6 +77,14 @@ def test_pre_tokenizers(architecture, name, words, adds_bos, whole_words):
     assert (0 in ids, 1 in ids) == (adds_bos, whole_words)
 
 
+@pytest.mark.parametrize(
+    ("values", "words"), [({}, "does not name its pre-tokenizer"), ({"pre": "new"}, "'new'")]
+)
+def test_a_pre_tokenizer_is_never_guessed(values, words):
+    with pytest.raises(ModelError, match=f"{words}.*safetensors"):
+        read_vocabulary(metadata(**values), "test")
+
+
 def test_a_gguf_may_ask_for_composed_characters():
     for nfc in (False, True):
         backend = read_vocabulary(metadata(pre="qwen2", **{"normalizer.nfc": nfc}), "test").backend

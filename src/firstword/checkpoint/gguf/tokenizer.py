@@ -30,11 +30,13 @@ _GPT2 = rf"{_SUFFIXES}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
 
 
 def _gpt4_like(digits: str, letters: str = r"\p{L}") -> str:
+    """Gives GPT-4's pattern, in which the quantifier `digits` says how numbers are cut."""
     word, symbols = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
     return rf"(?i:{_SUFFIXES})|{word}|\p{{N}}{digits}|{symbols}|\s*[\r\n]+|{_SPACES}"
 
 
 def _by_case(digits: str, ending: str = "") -> str:
+    """Gives a pattern like GPT-4o's, which also cuts a word where a capital starts a new part."""
     lead, upper = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
     lower, rest = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+"
     words = f"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}"
@@ -77,7 +79,7 @@ _WHOLE_WORDS_FIRST = (*_ADD_BOS, "smaug-bpe", "glm4", "glm5", "minicpm5")
 
 
 def read_vocabulary(metadata: Mapping[str, Any], origin: str, encodes: bool = False) -> Vocabulary:
-    """`encodes` says that the model embeds or reranks, so that tokens may end its texts too."""
+    """Builds the tokenizer. With `encodes`, it adds the separators of an embedder or reranker."""
     prefix = "tokenizer.ggml."
     values = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
     kind, pre_tokenizer = values.get("model"), str(values.get("pre"))
@@ -85,6 +87,11 @@ def read_vocabulary(metadata: Mapping[str, Any], origin: str, encodes: bool = Fa
         raise ModelError(
             f"{origin} has the tokenizer {kind!r}. Only byte-level BPE, SentencePiece and "
             "WordPiece are read."
+        )
+    if kind == "gpt2" and "pre" not in values:
+        raise ModelError(
+            f"{origin} does not name its pre-tokenizer, which early converters left out. "
+            "Use a newer GGUF file of this model, or its safetensors."
         )
     if kind == "gpt2" and pre_tokenizer not in _PATTERNS:
         raise ModelError(
@@ -121,9 +128,9 @@ def read_vocabulary(metadata: Mapping[str, Any], origin: str, encodes: bool = Fa
             ids["bos"] = 1
         named = {f"{role}_token": tokens[i] for role, i in ids.items() if 0 <= i < len(tokens)}
         adds_bos = values.get("add_bos_token", kind != "gpt2" or pre_tokenizer in _ADD_BOS)
-        # Gemma 4 needs BOS, although some of its files ask for none.
         if encodes:
             _separate(backend, values, architecture, named.get("bos_token") if adds_bos else None)
+        # Gemma 4 needs BOS, although some of its files ask for none.
         elif (adds_bos or kind == "gemma4") and "bos_token" in named:
             bpe.start_with_bos(backend, named["bos_token"])
     except Exception as cause:  # the library raises nothing more specific
@@ -172,10 +179,8 @@ def _merges_by_score(values: Mapping[str, Any], types: list[int]) -> bpe.Merges:
 def _sentencepiece(values: Mapping[str, Any], types: list[int]) -> Tokenizer:
     """Builds a SentencePiece tokenizer. Gemma 4's files list merges, and others give scores."""
     tokens, listed = values["tokens"], values["model"] == "gemma4"
-    ids, merges = (
-        bpe.token_ids(tokens),
-        _listed_merges(values) if listed else _merges_by_score(values, types),
-    )
+    ids = bpe.token_ids(tokens)
+    merges = _listed_merges(values) if listed else _merges_by_score(values, types)
     unknown = tokens[types.index(_UNKNOWN)] if _UNKNOWN in types else None
     backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
@@ -189,7 +194,7 @@ def _sentencepiece(values: Mapping[str, Any], types: list[int]) -> Tokenizer:
 
 
 def _word_piece(values: Mapping[str, Any], types: list[int]) -> Tokenizer:
-    """The converter marks the pieces that start a word, where WordPiece marks the others."""
+    """Builds a WordPiece tokenizer. GGUF marks a word's first piece, and WordPiece the others."""
 
     def spelled(token: str, token_type: int) -> str:
         if token_type in (_UNKNOWN, _CONTROL):
