@@ -12,7 +12,7 @@ import pytest
 
 from firstword import LLM, RequestError, SamplingParams
 from firstword.structured import grammars
-from firstword.structured.narrowing import MAX_NEXT_PROPERTIES
+from firstword.structured.tightening import MAX_NEXT_PROPERTIES
 from support.acting import TOOLS
 from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword

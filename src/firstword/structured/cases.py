@@ -100,11 +100,11 @@ class Splitter:
         return found
 
     def property_rules(self, rules: Rules, name: str) -> Rules:
+        """Returns the rules that an object's rules lay on the value of one property."""
         found = []
         for rule in rules:
-            own = (
-                [rule.plain["properties"][name]] if name in rule.plain.get("properties", ()) else []
-            )
+            listed = rule.plain.get("properties", {})
+            own = [listed[name]] if name in listed else []
             for pattern, child in rule.plain.get("patternProperties", {}).items():
                 self.check_time(rule)
                 if error := fault({"type": "string", "pattern": pattern}):

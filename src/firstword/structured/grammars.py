@@ -23,7 +23,7 @@ from firstword.structured.vocabulary import GrammarVocabulary
 
 _CACHED_GRAMMARS = 64
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # verbose ones quote the whole grammar
-# An object takes about four items for each property that may come next, and `narrowing.py` bounds
+# An object takes about four items for each property that may come next, and `tightening.py` bounds
 # those. Nothing bounds a client's own grammar, so it keeps the lower limits.
 _SCHEMA_LIMITS = llguidance.LLParserLimits(
     max_items_in_row=30_000, step_max_items=750_000, verbose_errors=False
@@ -56,17 +56,17 @@ class Compiler:
         self._entry = functools.lru_cache(_CACHED_GRAMMARS)(lambda lark, client_grammar: _Entry())
 
     def compile(
-        self, lark: str, client_grammar: str | None, param: str, checkpoint: Callable[[], None]
+        self, lark: str, client_grammar: str | None, param: str, require_wanted: Callable[[], None]
     ) -> llguidance.LLMatcher:
         """Returns a matcher at the start of `lark`. It is shared, so only copies may advance.
 
         `lark` may refer to `client_grammar`, which is Lark or GBNF, as @own. An error names the
-        request's field `param`. `checkpoint` is called when the grammar's turn has come, and raises
-        if it is no longer wanted.
+        request's field `param`. `require_wanted` is called when the grammar's turn has come, and
+        raises if its request has been abandoned.
         """
 
         def compile_if_wanted() -> _Result:
-            checkpoint()
+            require_wanted()
             return _compile(self._tokenizer, lark, client_grammar)
 
         entry = self._entry(lark, client_grammar)

@@ -40,10 +40,10 @@ class Guidance:
         self.control = {text: token for token, text in tokenizer.control.items()}
 
     def guide(
-        self, params: SamplingParams, syntax: AnswerSyntax, checkpoint: Callable[[], None]
+        self, params: SamplingParams, syntax: AnswerSyntax, require_wanted: Callable[[], None]
     ) -> Guide:
-        """Returns a guide at the answer's start. `checkpoint` raises to give up the work."""
-        builder = _PhaseBuilder(self, checkpoint)
+        """Returns a guide at the answer's start. `require_wanted` raises to give up the work."""
+        builder = _PhaseBuilder(self, require_wanted)
         phase = builder.first_phase(params, syntax)
         return Guide(self.vocabulary, phase, _MATCHER_BYTES_PER_CHAR * builder.longest_chars)
 
@@ -51,10 +51,10 @@ class Guidance:
 class _PhaseBuilder:
     """Writes and compiles the grammars of one request."""
 
-    def __init__(self, guidance: Guidance, checkpoint: Callable[[], None]) -> None:
+    def __init__(self, guidance: Guidance, require_wanted: Callable[[], None]) -> None:
         self._vocabulary, self._compiler = guidance.vocabulary, guidance.compiler
         self._tokenizer, self._control = guidance.tokenizer, guidance.control
-        self._checkpoint = checkpoint
+        self._checkpoint = require_wanted
         self.longest_chars = 0  # of the grammars so far
         self._enforced: Sequence[Tool] | None = None
         self._calls: Phase | None = None

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _TAIL_BYTES = 256  # how much of a phase's latest text is kept, to find markers in
-_MOST_TOKENS_OF_CHARACTER = 3  # after its first
+_MOST_TOKENS_OF_CHARACTER = 3  # a character that has begun is complete after this many more tokens
 # Every step tokenizes the rest of the text that a grammar forces, so its length needs a limit.
 MAX_FORCED_BYTES = 8192
 
@@ -49,7 +49,7 @@ class Phase:
 
     @cached_property
     def openers(self) -> list[Transition]:
-        """The transitions that are more than signs."""
+        """The transitions whose whole marker belongs to this phase, and so can ban tokens."""
         return [each for each in self.transitions if not each.shared]
 
     @cached_property

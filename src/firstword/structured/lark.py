@@ -27,10 +27,10 @@ def regex_rule(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, '')}/"
 
 
-def spaced(sign: str, before: bool = True, after: bool = True) -> str:
+def spaced(mark: str, before: bool = True, after: bool = True) -> str:
     """Matches a punctuation mark, with any whitespace on the given sides of it."""
     blanks = f"{_BLANK}{{0,{_MOST_BLANKS}}}"
-    return f"/{blanks if before else ''}{re.escape(sign)}{blanks if after else ''}/"
+    return f"/{blanks if before else ''}{re.escape(mark)}{blanks if after else ''}/"
 
 
 COMMA, COLON = spaced(","), spaced(":")
@@ -160,10 +160,9 @@ class Lark:
             return self.fields(fields, separator)
         if len(listed) > _MOST_FIELDS:
             raise RequestError(f"An object may list {_MOST_FIELDS:,} properties at most.", "tools")
-        tracked, free = (
-            listed[:_TRACKED_FIELDS],
-            [*listed[_TRACKED_FIELDS:], *filter(None, [other])],
-        )
+        tracked, free = listed[:_TRACKED_FIELDS], listed[_TRACKED_FIELDS:]
+        if other:
+            free.append(other)
         if not tracked:
             return f"({other} ({separator} {other})*)?" if other else ""
         one, rest = self.declare(), self.declare()

@@ -4,10 +4,10 @@ import json
 import time
 from typing import Any
 
-from firstword.structured.narrowing import LONGEST_ARRAY
 from firstword.structured.rules import BOUNDS, WELL_FORMED, is_number, respelled
 from firstword.structured.scalars import LARGEST_BOUND, LONGEST_STRING, fault, make_inclusive
 from firstword.structured.schema import Schema, listed, members, nodes, referent
+from firstword.structured.tightening import LONGEST_ARRAY
 
 _MAX_CPU_S = 1  # after that, the keywords that need a test by the compiler are passed over
 _PASSED_OVER = [

@@ -114,7 +114,7 @@ def _inside(place: str, *steps: object) -> str:
     return "/".join([place, *(str(step).replace("~", "~0").replace("/", "~1") for step in steps)])
 
 
-class Reader:
+class SchemaReader:
     """Reads the part of a schema that its root leads to, so unused definitions do no harm."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
@@ -237,12 +237,9 @@ class Reader:
             elif key in (*BOUNDS, "multipleOf", "format", "required", "uniqueItems"):
                 plain[key] = value
         keywords = ", ".join(plain)
-        return Rule(
-            "plain",
-            place,
-            keywords,
-            plain=plain | {"closes": True} if node.get("properties") else plain,
-        )
+        if node.get("properties"):
+            plain["closes"] = True
+        return Rule("plain", place, keywords, plain=plain)
 
     def _conditions(self, node: dict[str, Any], place: str) -> list[Rule]:
         """Returns a union of two rules for `if`, and one for each dependency."""

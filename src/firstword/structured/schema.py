@@ -8,8 +8,8 @@ from urllib.parse import unquote
 
 from firstword.errors import RequestError
 from firstword.request import check_text
-from firstword.structured.narrowing import narrowed
 from firstword.structured.rules import UnenforceableError
+from firstword.structured.tightening import tightened
 
 MAX_GRAMMAR_CHARS = 256 << 10
 MAX_DEPTH = 100
@@ -168,7 +168,7 @@ def standalone(part: Schema, root: Schema) -> Schema:
 def prepared(schema: Schema, param: str, *, closed: bool = True) -> Schema:
     """Returns a copy for the compiler, and refuses a schema that no finite value can match.
 
-    If `closed`, the copy is narrowed to what can be enforced exactly, and an object that lists its
+    If `closed`, the copy is tightened to what can be enforced exactly, and an object that lists its
     properties gets no others. Otherwise the copy admits just the same values.
     """
     schema = dict(json.loads(json.dumps(schema)))
@@ -180,7 +180,7 @@ def prepared(schema: Schema, param: str, *, closed: bool = True) -> Schema:
             part.pop("x-guidance", None)  # the compiler's options are not the client's to set
         return schema
     try:
-        return narrowed(schema)
+        return tightened(schema)
     except UnenforceableError as error:
         raise RequestError(f"{param} cannot be enforced: {error}", param) from None
 

@@ -44,8 +44,9 @@ def read_tools(params: SamplingParams) -> ToolUse | None:
     if len(by_name) < len(tools):
         raise RequestError("Two tools have the same name.", "tools")
     mode, names = _choice(choice, list(by_name))
-    for name in (name for name in names if not isinstance(name, str) or name not in by_name):
-        raise RequestError(f"tool_choice names {name!r:.80}, which is no tool.", "tool_choice")
+    for name in names:
+        if not isinstance(name, str) or name not in by_name:
+            raise RequestError(f"tool_choice names {name!r:.80}, which is no tool.", "tool_choice")
     if mode == "required" and not names:
         raise RequestError("tool_choice requires a call, but there are no tools.", "tool_choice")
     if not tools:

@@ -139,8 +139,9 @@ class ValueRules(ABC):
             if known[name] is not False
         ]
         if self._tool.strict:
-            for keyword in (keyword for keyword in _OF_KEYS if keyword in form):
-                self.refuse(keyword)
+            for keyword in _OF_KEYS:
+                if keyword in form:
+                    self.refuse(keyword)
             if known:
                 return self._lark.fields(fields, separator)
         other = "" if others is False else other_pair(known, others)

@@ -7,7 +7,14 @@ from itertools import combinations, groupby, islice, permutations
 from typing import Any, Literal
 
 from firstword.structured.cases import Case, Rules, Splitter, item_rules
-from firstword.structured.rules import KINDS, NOTHING, Reader, Rule, UnenforceableError, is_number
+from firstword.structured.rules import (
+    KINDS,
+    NOTHING,
+    Rule,
+    SchemaReader,
+    UnenforceableError,
+    is_number,
+)
 from firstword.structured.scalars import fault, is_empty, merged, shortened_bounds, values_of
 
 LONGEST_ARRAY = 10_000  # llguidance writes a rule for each item up to `maxItems`
@@ -22,10 +29,10 @@ _Result = _Schema | Literal[False]  # False fits no value
 _CLOSED: _Schema = {"additionalProperties": False}
 
 
-def narrowed(schema: _Schema) -> _Schema:
+def tightened(schema: _Schema) -> _Schema:
     """Returns the schema for the compiler, or raises UnenforceableError."""
     try:
-        rules, splitter = (Reader(schema).root,), Splitter()
+        rules, splitter = (SchemaReader(schema).root,), Splitter()
         writer = _Writer(splitter, may_overlap=True)
         result = writer.document(rules)
         # llguidance merges a property's schema with that of a pattern which matches its name, and
@@ -118,11 +125,8 @@ class _Writer:
             raise UnenforceableError(
                 case.rules[-1].keyword, case.rules[-1].place, f"fails: {error}"
             )
-        if (
-            schema["type"] == "number"
-            and "enum" not in schema
-            and (cut := shortened_bounds(schema))
-        ):
+        is_range = schema["type"] == "number" and "enum" not in schema
+        if is_range and (cut := shortened_bounds(schema)):
             return {"anyOf": [schema, schema | {"enum": cut}]}
         return schema
 
