@@ -15,8 +15,11 @@ from firstword import AsyncLLM, EngineError, RequestError, SamplingParams
 from firstword.batch.requests import RowReader
 from firstword.batch.rows import read_rows
 from firstword.batch.runner import BatchRun
+from firstword.config import EngineOptions
 from firstword.sampling.sampler import Sampler
+from firstword.service import drafting
 from firstword.service.service import Service
+from support.checkpoints import save_tiny
 from support.logits import random_tokens
 from support.waiting import wait_until
 
@@ -183,7 +186,7 @@ def test_a_finished_submission_is_freed_at_once(service, no_cycle_collector, way
     wait_until(lambda: submission() is None, seconds=10)
 
 
-def test_so_is_a_refused_prompt(service, no_cycle_collector):
+def test_a_refused_prompt_is_freed_at_once(service, no_cycle_collector):
     class Tokens(list):
         """Unlike a list, it can be referred to weakly."""
 
@@ -264,3 +267,16 @@ def test_statistics_cover_every_cache_group(tiny_of, family, kind):
     assert (idle["running"], idle["kv_used_bytes"], idle["computed_tokens"]) == (0, 0, 40)
     assert idle["kv_cached_bytes"] >= 2 * full.block_bytes + other.block_bytes
     assert sorted(blocks.cells) == ["c"] * 2 + ["f"] * 30
+
+
+@pytest.mark.parametrize("value_heads", [2, 10, 18])
+def test_recurrent_states_leave_a_draft_model_its_share_of_kv(tiny_llama, tmp_path, value_heads):
+    sizes = {"linear_key_head_dim": 256, "linear_value_head_dim": 256}
+    sizes |= {"linear_num_value_heads": value_heads, "max_position_embeddings": 1 << 20}
+    draft = save_tiny("qwen3_5_text", tmp_path, **sizes)
+    options = EngineOptions.resolve({"draft": draft, "kv_memory": "160MiB"})
+    with mock.patch.object(drafting, "open_model", wraps=drafting.open_model) as open_model:
+        _, [drafter] = drafting.open_with_drafters(str(tiny_llama), options)
+    assert open_model.call_count == 2  # each model is opened once
+    kv, states = drafter._runner.groups
+    assert (kv.num_blocks, states.num_blocks) == ((20 << 20) // kv.block_bytes, 2)
