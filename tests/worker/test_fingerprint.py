@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -15,6 +17,7 @@ from firstword.worker import weights
 from support.checkpoints import copy_of, edit_json
 from support.commands import assert_short_error, firstword
 from support.logits import our_logits, random_tokens
+from support.vision import noise, user
 
 pytestmark = pytest.mark.slow
 
@@ -76,12 +79,37 @@ def test_a_batch_does_not_resume_across_a_change(tiny_llama, tmp_path, change):
     assert output.read_bytes() == before
 
 
-def test_a_restarted_rank_must_find_the_same_model(tiny_llama, tmp_path, monkeypatch, caplog):
+def test_the_disk_cache_tells_towers_apart(seeing, tmp_path):
+    model, params = copy_of(seeing("gemma3"), tmp_path), SamplingParams(max_tokens=2, logprobs=3)
+    chat, on_disk = [user(noise(40, 40), "what is on it")], {"disk_cache": "10MiB"}
+
+    def answer(**options):
+        with LLM(model, cache_dir=tmp_path / "cache", **options) as llm:
+            return llm.chat(chat, replace(params, temperature=0))
+
+    before = answer(**on_disk)
+    assert answer(**on_disk).cached_tokens > 0
+    tensors = load_file(model / "model.safetensors")
+    [name] = (n for n in tensors if "vision" in n and n.endswith("layers.0.mlp.fc1.weight"))
+    tensors[name][5:] *= 2
+    save_file(tensors, model / "model.safetensors")
+    assert answer(**on_disk).logprobs == answer().logprobs != before.logprobs
+
+
+def change_adapter(model):
+    edit_json(model / "lora" / "adapter_config.json", lora_alpha=40)
+
+
+@pytest.mark.parametrize("change", [change_rope, change_adapter])
+def test_a_restarted_rank_must_find_the_same_model(
+    tiny_llama, tiny_adapters, tmp_path, monkeypatch, caplog, change
+):
     monkeypatch.setattr(cluster, "MAX_RESTARTS", 1)
     monkeypatch.setattr(cluster, "_PAUSE_S", 0)
     model = copy_of(tiny_llama, tmp_path)
-    with LLM(model, tensor_parallel=2) as llm:
-        change_rope(model)
+    adapter = shutil.copytree(tiny_adapters["all"], model / "lora")
+    with LLM(model, tensor_parallel=2, lora={"a": adapter}) as llm:
+        change(model)
         os.kill(llm._service._cluster.job.reports[0]["pid"], signal.SIGKILL)
         with pytest.raises(EngineError, match="given up"):
             llm.generate("a", SamplingParams(max_tokens=500, ignore_eos=True))

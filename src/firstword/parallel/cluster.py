@@ -19,7 +19,8 @@ log = logging.getLogger("firstword")
 MAX_RESTARTS, _RESTART_WINDOW_S = 3, 600
 _PAUSE_S = 10
 _OTHER_MODEL = (
-    "A rank found another version of the model. Leave its files unchanged, or pin --revision."
+    "A rank found another version of the model or of an adapter. Leave their files unchanged, "
+    "or pin --revision."
 )
 
 
@@ -33,7 +34,8 @@ class Cluster:
         self.restarts, self._pid = 0, os.getpid()
         self.job = self._newest = MpiJob(self.layout, self._hosts, self._order)
         try:
-            self.setup = self._agreed_setup(self.job, None)
+            self._wait_for_same_model(self.job)
+            self.setup = Setup.from_fields(self.job.reports[0]["setup"])
         except BaseException:
             self.close()
             raise
@@ -66,13 +68,13 @@ class Cluster:
         job.end(UnavailableError(reason))
         job.ended.wait()
 
-    def _agreed_setup(self, job: MpiJob, earlier: Setup | None) -> Setup:
+    def _wait_for_same_model(self, job: MpiJob) -> None:
+        """Waits for a job's ranks, and raises unless all have loaded what the last good job had."""
         job.wait_until_ready()
-        setups = [Setup.from_fields(job.reports[rank]["setup"]) for rank in sorted(job.reports)]
-        if len({setup.fingerprint for setup in [*setups, earlier or setups[0]]}) > 1:
+        expected = self.job.reports[0]["identity"]
+        if any(report["identity"] != expected for report in job.reports.values()):
             job.end(ModelError(_OTHER_MODEL))
             job.wait_until_ready()
-        return setups[0]
 
     def _supervise(self) -> None:
         recent: deque[float] = deque(maxlen=MAX_RESTARTS)  # the time served at each restart
@@ -94,7 +96,7 @@ class Cluster:
                     if self._closed:
                         return
                     self._newest = MpiJob(self.layout, self._hosts, self._order)
-                self._agreed_setup(self._newest, self.setup)
+                self._wait_for_same_model(self._newest)
             except (FirstwordError, OSError) as error:
                 log.warning("%s", error)
                 with self._changed:  # a host or a link may need a moment to come back

@@ -85,6 +85,7 @@ class _Rank:
         self._channel.send(
             "ready",
             setup=asdict(built.setup),
+            identity=[str(built.setup.fingerprint), adapters.digests()],
             pid=os.getpid(),
             weight_bytes=built.own_weight_bytes,
             block_bytes=self._block_bytes,
