@@ -90,6 +90,18 @@ def test_the_walk_through_adds_up_and_watching_changes_no_bit(tiny):
     np.testing.assert_allclose(head["softmax"] @ head["values"], head["output"], atol=0.02)
 
 
+def test_the_disk_cache_hides_no_token_from_it(tiny_llama, tmp_path):
+    prompt, params = random_tokens(80), SamplingParams(max_tokens=3, seed=1, ignore_eos=True)
+    options = {"disk_cache": "10MiB", "cache_dir": tmp_path}
+    with LLM(tiny_llama, **options) as llm:
+        llm.generate(prompt, params)
+    expected, _ = explained(tiny_llama, prompt, params)
+    report, _ = explained(tiny_llama, prompt, params, **options)
+    for part in "embeddings", "head", "heat", "draws":
+        assert report[part] == expected[part]
+    assert report["cache"]["tokens_computed"] == 82
+
+
 def test_blocks_keep_their_numbers_after_leaving_a_window(tiny_of):
     params = SamplingParams(max_tokens=40, ignore_eos=True)
     report, _ = explained(tiny_of("mistral"), random_tokens(150), params)

@@ -68,8 +68,9 @@ class Recorder:
         self.layers: list[AttentionLayer] = []
         self.draws: list[RecordedDraw] = []
         self._blocks: list[int] = []
-        # One token a step is easier to follow than speculation.
-        self.service = Service(model, {**options, "draft": "off"}, rewrite=self._tapped)
+        # The taps must see each token once, so none may be drafted or read from the disk cache.
+        plain = {**options, "draft": "off", "disk_cache": 0}
+        self.service = Service(model, plain, rewrite=self._tapped)
 
     def run(self, prompt: object, params: SamplingParams) -> None:
         began = time.perf_counter()
@@ -80,7 +81,7 @@ class Recorder:
         self._count_first_sampling()
 
     def _count_first_sampling(self) -> None:
-        """The first token is sampled after its logits are tapped, but still as part of prefill."""
+        """Counts the first token's sampling as prefill, though it comes after the logits' tap."""
         if len(self.draws) == 1:
             so_far = self.service.stats().seconds_by_operation()
             self.prefill_seconds_by_operation["sampling"] = so_far["sampling"]
