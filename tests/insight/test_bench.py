@@ -5,14 +5,18 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
+from firstword.insight.client import Client
 from firstword.insight.limits import Limits
 from firstword.insight.speed import Work
+from firstword.service.offers import Offer
+from firstword.service.registry import Registry
 from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
-from support.serving import serving
+from support.serving import serving, serving_registry
 
 pytestmark = pytest.mark.slow
 
@@ -71,6 +75,22 @@ def test_a_sweep_of_our_server(tmp_path):
     best = max(row["output_tokens_per_s"] for row in report["results"][:2])
     assert report["goal"]["best_output_tokens_per_s"]["8 in, 6 out"] == best
     assert "50/s" in table and table.count("not met") == 4
+
+
+def test_kv_memory_is_read_from_a_server_of_several_models(tiny_llama):
+    offers = [Offer(name, str(tiny_llama)) for name in ("first", 'an {odd} "name"')]
+    with serving_registry(registry := Registry(offers)) as server:
+        client = Client(server.url)
+        assert client.kv_used_bytes() == 0  # no model is loaded yet
+        for offer in offers:
+            assert client.complete(offer.name, "the", 2).error is None
+        for entry, used in zip(registry.entries, (3, 40), strict=True):
+            stats = entry.service.stats()
+            busy = SimpleNamespace(totals=stats.totals | {"kv_used_bytes": used})
+            entry.service.stats = lambda busy=busy: busy
+        assert client.kv_used_bytes() == 43
+        for entry in registry.entries:
+            del entry.service.stats
 
 
 class Foreign(BaseHTTPRequestHandler):

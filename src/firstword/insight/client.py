@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import math
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from urllib.parse import urlsplit
 from firstword.errors import FirstwordError
 
 _TIMEOUT_S = 900
+_KV_USED = re.compile(rb"^firstword_kv_used_bytes(?:\{.*\})? (\S+)$", re.MULTILINE)
 # A server that is down, or that does not speak this API, can cause any of these.
 _FAILURES = (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError)
 
@@ -87,12 +89,10 @@ class Client:
             ) from None
 
     def kv_used_bytes(self) -> float | None:
-        """Reads the KV memory in use from firstword's metrics. Other servers give None."""
+        """Sums the KV memory in use over a firstword server's models. Other servers give None."""
         with suppress(*_FAILURES), self._open("/metrics") as response:
-            if match := re.search(
-                rb"^firstword_kv_used_bytes (\S+)", response.read(), re.MULTILINE
-            ):
-                return float(match[1])
+            if b"\nfirstword_" in (metrics := response.read()):
+                return math.fsum(map(float, _KV_USED.findall(metrics)))
         return None
 
     def complete(self, model: str, prompt: str | list[int], output_tokens: int) -> TimedRequest:
