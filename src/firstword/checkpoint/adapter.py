@@ -20,7 +20,7 @@ class Changes:
     """
 
     ups: dict[str, StoredTensor] = field(default_factory=dict)  # [output, rank]
-    # These two are by the stored name of an up matrix, which any part of it keeps.
+    # The keys of these two are the `name` of an up matrix, which renaming and splitting keep.
     downs: dict[str, StoredTensor] = field(default_factory=dict)  # [rank, input]
     scales: dict[str, float] = field(default_factory=dict)
     copies: dict[str, StoredTensor] = field(default_factory=dict)  # whole weights that came along
@@ -28,7 +28,7 @@ class Changes:
 
 
 class Adapter(ABC):
-    """Making one reads its settings. Its weights are downloaded only by `changes`."""
+    """A LoRA adapter. Its settings are read at once, and `changes` downloads its weights."""
 
     base: str | None  # the model that it was made for, if it says
     is_gguf = False
@@ -43,7 +43,7 @@ class Adapter(ABC):
         raise ModelError(f"The adapter {self.name} has {what}, which is not supported. {MERGE}")
 
     def _down_of(self, up: StoredTensor, down: StoredTensor | None) -> StoredTensor:
-        """Both may be stacks, with a matrix for each expert."""
+        """Returns `down` if the two make a pair. Both may be stacks of a matrix for each expert."""
         is_pair = down and len(up.shape) == len(down.shape) > 1 and up.shape[-1] == down.shape[-2]
         if down and len(up.shape) > 3:
             self.refuse(f"a change to a convolution ({up.name})")

@@ -52,7 +52,7 @@ class TowerFiles(WeightFiles, Protocol):
     def image_processor(self) -> dict[str, Any]: ...
 
     def model_file(self) -> Path | None:
-        """The file of the text model, if that is another than the tower's."""
+        """Gives the text model's file, if the tower is stored apart from it."""
 
 
 class Checkpoint(WeightFiles, Protocol):
@@ -66,7 +66,7 @@ class Checkpoint(WeightFiles, Protocol):
         """Says how the model embeds or reranks. It is None if the model only generates text."""
 
     def vocabulary(self, encodes: bool = False) -> Vocabulary:
-        """`encodes` asks for the tokenizer that embeds or reranks, which may end texts too."""
+        """Gives the tokenizer. With `encodes`, it adds an embedder's or reranker's separators."""
 
     def tower(self) -> TowerFiles | None:
-        """It is None if the model reads no images."""
+        """Gives the vision tower's files, or None if the model reads no images."""

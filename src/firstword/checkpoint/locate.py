@@ -18,7 +18,7 @@ from firstword.checkpoint.source import QUANT, Folder, Source
 from firstword.config import EngineOptions
 from firstword.errors import ModelError
 
-# These words tell copies of one model apart.
+# Names that differ only in these words are of copies of one model.
 _COPY_WORDS = {"gguf", "ud", "unsloth", "bnb", "4bit", "meta", "hf"}
 
 
@@ -46,7 +46,7 @@ def locate(model: str, options: EngineOptions, refresh: bool = False) -> Checkpo
 
 
 def locate_adapter(adapter: str, options: EngineOptions, refresh: bool = False) -> Adapter:
-    """`--revision` is the base model's, so an adapter from the hub is always its main branch."""
+    """Opens an adapter. `--revision` is the base model's, so the hub gives the main branch."""
     path = Path(os.path.expanduser(adapter))
     if os.path.isfile(path):
         if path.name in (CONFIG, "adapter_model.safetensors"):

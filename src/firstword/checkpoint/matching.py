@@ -21,7 +21,7 @@ class Naming:
     # Tensors that match this pattern are ignored. Some versions of transformers saved buffers.
     unused: str = ""
     rules: Sequence[Rule] = ()
-    of_tower: bool = False  # it names the vision tower, and not the text model beside that
+    of_tower: bool = False  # The vision tower's tensors are matched, and not the text model's.
 
 
 def match_tensors(

@@ -55,7 +55,7 @@ class PeftAdapter(Adapter):
                     weight = f"{module}.{parameter}"
                 found.ups[weight], found.downs[name] = up, down
                 found.scales[name] = self._scale(module, weight, rank=down.shape[-2])
-            elif own.endswith(".lora_A.weight"):
+            elif own.endswith(".lora_A.weight"):  # This only checks that it has its other half.
                 self._down_of(stored.get(name.replace(".lora_A.", ".lora_B."), tensor), tensor)
             elif ".lora_embedding_" in own:
                 self.refuse(f"a change to the embeddings ({own})")
@@ -74,12 +74,10 @@ class PeftAdapter(Adapter):
             self.refuse(f"an initialization that changes its base model ({start:.40})")
 
     def _scale(self, module: str, weight: str, rank: int) -> float:
-        """A module's rank is that of its matrices, so `rank_pattern` need not be read."""
+        """Gives a module's scale. The matrices show its rank, so `rank_pattern` is not read."""
         config = self._config
         patterns, parameters = config.section("alpha_pattern"), config.get("target_parameters")
-        if isinstance(parameters, list) and f".{weight}".endswith(
-            tuple(f".{x}" for x in parameters)
-        ):
+        if isinstance(parameters, list) and any(f".{weight}".endswith(f".{x}") for x in parameters):
             module = weight
         try:
             keys = config.get("alpha_pattern", {})

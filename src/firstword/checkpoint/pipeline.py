@@ -54,11 +54,11 @@ class Pipeline:
     normalize: bool = False
     dimensions: int | None = None  # only so many of a vector's first numbers are kept
 
-    sigmoid: bool = True  # on a reranker's score
+    sigmoid: bool = True  # a reranker's score goes through a sigmoid
     # The model has its output layer, and so generates too. If it reranks, it is a judge, whose
     # score is the logit of "yes" minus that of "no".
     generates: bool = False
-    answer_ids: tuple[int, ...] | None = None  # of those two tokens, if its files name them
+    answer_ids: tuple[int, ...] | None = None  # the ids of "yes" and "no", if its files name them
 
     def for_fingerprint(self) -> list[object]:
         """Lists what shapes the results. Users keep fingerprints, so the form must not change."""

@@ -67,11 +67,9 @@ class Pretrained:
 
     def tensors(self, encodes: bool = False) -> dict[str, StoredTensor]:
         tensors = join_scales(read_safetensors(self.source), self.config(), self.name)
-        return (
-            tensors | dense_tensors(self.source, self._pipeline)
-            if encodes and self._pipeline
-            else tensors
-        )
+        if encodes and self._pipeline:
+            tensors |= dense_tensors(self.source, self._pipeline)
+        return tensors
 
     def vocabulary(self, encodes: bool = False) -> Vocabulary:
         config = self.source.optional_json("tokenizer_config.json")
@@ -112,12 +110,13 @@ class Pretrained:
             raise ModelError(f"{path} is not a valid tokenizer: {cause}.") from None
 
     def _word_piece(self, config: dict[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer:
-        """Older BERT models have only a list of their tokens."""
+        """Builds the tokenizer from vocab.txt, which is all that older BERT models have."""
         path, kind = self.source.get("vocab.txt"), config.get("tokenizer_class") or "BertTokenizer"
         if kind.removesuffix("Fast") not in ("BertTokenizer", "DistilBertTokenizer"):
             return self._tokenizer()  # it names the file that is missing
         tokens = read_text(path, ModelError).removesuffix("\n").split("\n")
-        roles = {r: named.get(f"{r}_token", f"[{r.upper()}]") for r in _TOKEN_ROLES[2:]}
+        bert_roles = "unk", "pad", "sep", "cls", "mask"
+        roles = {role: named.get(f"{role}_token", f"[{role.upper()}]") for role in bert_roles}
         if missing := [roles[r] for r in ("unk", "cls", "sep") if roles[r] not in tokens]:
             raise ModelError(f"{path} lacks the token {missing[0]}. Download it again.")
         backend = word_piece(

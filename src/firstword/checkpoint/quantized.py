@@ -161,7 +161,7 @@ _FP8_VALUES = _fp8_values()
 
 
 def _fp8(codes: StoredTensor, scales: StoredTensor, block: tuple[int, int]) -> StoredTensor:
-    """Along each axis there may be one scale, one for each weight, or one for each block."""
+    """Presents FP8 codes as f32. An axis has one scale, or one for each weight or each block."""
     rank = len(codes.shape)
     grid = (1,) * rank if math.prod(scales.shape) == 1 else scales.shape
     grid += (1,) * (rank - len(grid))
@@ -199,7 +199,7 @@ class _ScaledFP8:
 
 
 def _mxfp4(name: str, blocks: StoredTensor, scales: StoredTensor) -> StoredTensor:
-    """The codes are [expert, output, group, 16 bytes], and the scales [expert, output, group]."""
+    """Joins codes of [expert, output, group, 16 bytes] to scales of [expert, output, group]."""
     fits = len(scales.shape) == 3 and blocks.shape == (*scales.shape, 16) and blocks.nbytes
     if not fits or (blocks.type, scales.type) != ("u8", "u8"):
         raise _misfit(blocks, scales)
@@ -214,7 +214,7 @@ class _MXFP4Blocks:
     sources: tuple[StoredTensor, StoredTensor]
 
     def read(self, first_row: int, rows: int) -> Bytes:
-        """Here a byte holds two neighbouring codes. In GGUF it holds codes i and i + 16."""
+        """Repacks the codes. A byte holds two neighbours here, and codes i and i + 16 in GGUF."""
         pairs, exponents = (source.read(first_row, rows) for source in self.sources)
         halves = pairs.reshape(-1, 2, 8)
         first, second = halves[:, 0].copy().view("<u8"), halves[:, 1].copy().view("<u8")

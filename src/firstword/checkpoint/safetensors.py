@@ -24,7 +24,7 @@ def has_safetensors(source: Source) -> bool:
 
 
 def has_output_layer(source: Source) -> bool:
-    """An index spares downloading the shards for this."""
+    """Says whether lm_head is stored. If there is an index, no shard is downloaded."""
     names = source.optional_json(_INDEX).get("weight_map")
     if not isinstance(names, dict) or _SINGLE in source.filenames():
         names = read_safetensors(source)

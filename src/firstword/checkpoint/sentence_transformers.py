@@ -47,7 +47,7 @@ _Modules = list[tuple[str, str]]  # the class name and the folder of each
 
 
 def read_pipeline(source: Source, config: dict[str, Any]) -> Pipeline | None:
-    """Returns None for a model that only generates text."""
+    """Says how the model embeds or reranks, or returns None if it only generates text."""
     family, settings = config.get("model_type"), Settings(config, f"config.json of {source.name}")
     is_plain_decoder = family in _DECODERS_THAT_ENCODE
     is_encoder = (
@@ -181,6 +181,7 @@ def _classifier(config: Settings) -> Pipeline:
 
 
 def _judge(source: Source, modules: _Modules) -> Pipeline:
+    """Reads a language model that reranks by its logits for "yes" and "no"."""
     folder = next(folder for kind, folder in modules if kind == "LogitScore")
     settings = _settings(source, f"{folder}/config.json", required=True)
     ids = map(settings.get, ("true_token_id", "false_token_id"))
@@ -234,7 +235,7 @@ def _chat_format(transformer: Settings) -> ChatFormat | None:
 
 
 def _has_sigmoid(config: Settings, whole: Settings) -> bool:
-    """Three generations of the library have each kept a reranker's activation in another place."""
+    # Three generations of the library have each kept a reranker's activation in another place.
     path = (
         whole.get("activation_fn")
         or config.section("sentence_transformers").get("activation_fn")

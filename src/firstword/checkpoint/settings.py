@@ -20,13 +20,13 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class Settings:
-    """A key that is absent or null takes the default; without one it is an error."""
+    """Reads and checks a config's values. An absent or null key needs a default, or is an error."""
 
     def __init__(
         self, values: Mapping[str, Any], origin: str, max_context: int | None = None
     ) -> None:
         self._values, self._origin = values, origin
-        self.max_context = max_context  # as the user asked
+        self.max_context = max_context  # the user's --max-context, on which LongRoPE depends
 
     def with_defaults(self, **defaults: object) -> "Settings":
         """Fills in the keys that are absent. A key that is null stays so."""

@@ -57,7 +57,7 @@ def _description(file: BinaryIO) -> dict[str, Any]:
 
 
 class Label(NamedTuple):
-    """What `entries` tells of an entry."""
+    """What is recorded with an entry, so that `firstword cache` can list it."""
 
     model: str
     kind: str

@@ -20,7 +20,7 @@ _EARLY_CONTROL = (
 
 
 def read_tekken(path: Path) -> Tokenizer:
-    """The control tokens take the first ids, and the ranked tokens fill the rest."""
+    """Builds the tokenizer. Control tokens take the first ids, and the ranked tokens the rest."""
     saved = read_model_json(path)
     letters = {byte: letter for letter, byte in bpe.BYTE_OF.items()}
     try:

@@ -16,7 +16,7 @@ _MOST_MATRICES = 4096  # in one stack
 
 
 class Rule(Protocol):
-    """It must be a dataclass, because its `repr` tells packed weights whether they are stale."""
+    """A rule must be a dataclass, because its `repr` is part of the stamp of packed weights."""
 
     def __call__(self, name: str, tensor: StoredTensor) -> Mapping[str, StoredTensor]: ...
 
@@ -107,6 +107,7 @@ class SplitRows:
 
 
 def halves(projection: str, rows: int, first: str, second: str) -> SplitRows:
+    """Makes the rule for a projection in which two parts take turns, with `rows` rows each."""
     return SplitRows(projection, 2 * rows, {first: [range(rows)], second: [range(rows, 2 * rows)]})
 
 

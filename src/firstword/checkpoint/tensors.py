@@ -34,6 +34,8 @@ class View(Protocol):
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Says where a tensor's bytes lie. Only `read` touches the file."""
+
     name: str
     path: Path
     offset: int

@@ -15,7 +15,7 @@ def word_piece(
     strip_accents: object,
     splits_chinese: bool = True,
 ) -> Tokenizer:
-    """If `strip_accents` is None, accents are stripped when text is lowercased."""
+    """Builds BERT's tokenizer. If `strip_accents` is None, it follows `lowercase`."""
     backend = Tokenizer(models.WordPiece(token_ids(tokens), unk_token=unknown))
     backend.normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=splits_chinese,

@@ -49,7 +49,7 @@ class State:
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrence(State):
-    """A Gated DeltaNet layer."""
+    """A Gated DeltaNet layer, which remembers its last inputs and a matrix for each head."""
 
     key_heads: int
     value_heads: int
@@ -72,7 +72,7 @@ class Convolution(State):
 
     filter: Filter
     bias: Vector | None = None
-    silu: bool = False  # on the output
+    silu: bool = False  # the output goes through SiLU
 
     @property
     def block_floats(self) -> int:
@@ -84,7 +84,7 @@ class StateSpace(State):
     """A Mamba-2 layer, which remembers a matrix for each head."""
 
     heads: int
-    groups: int  # of neighbouring heads that share their B and C
+    groups: int  # The neighbouring heads of a group share their B and C.
     head_dim: int
     state_dim: int
     rates: Vector  # log(decay) = rate * softplus(step + bias)
@@ -100,7 +100,7 @@ LayerCache = KVCache | Recurrence | Convolution | StateSpace
 
 
 def cache_groups(caches: Iterable[LayerCache]) -> list[CacheGroup]:
-    """The groups that these caches fall into, still without sizes. A full group comes first."""
+    """Lists the groups of these caches, still without sizes. Full attention's comes first."""
     groups = {CacheGroup(cache.kind, cache.window) for cache in caches}
     return sorted(groups, key=lambda group: (get_args(CacheKind).index(group.kind), group.window))
 

@@ -33,7 +33,7 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """The calls run in their order. Everything that is listed here is in the order of first use."""
+    """A forward pass as calls that run in order. Weights and caches are listed by first use."""
 
     calls: Sequence[Call]
     output: Value | None  # None in a pipeline stage that only sends its results on

@@ -51,7 +51,7 @@ class Codes:
 @dataclass(frozen=True)
 class _Layout:
     bits: int
-    groups: int  # in a bundle
+    groups: int  # how many quantization groups share one header, and so form a bundle
     header: dict[str, tuple[str, int]]  # the type and count of each field, for each row
     levels: tuple[int, ...] = ()  # what the codes stand for, if they are not evenly spaced
     scales_per_group: int = 1
@@ -128,6 +128,7 @@ def _planes(bits: int) -> list[tuple[int, int, int, int, int]]:
 
 
 def encode(name: str, codes: Codes, panels: Bytes) -> None:
+    """Writes quantized rows into `panels`, in the layout `name`."""
     layout, rows = _LAYOUTS[name], len(codes.quads)
     words = quads = codes.quads.reshape(rows, -1, 8)
     if layout.bits < 8:

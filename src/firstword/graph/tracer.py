@@ -22,12 +22,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Rope:
-    """RoPE has radians a position for each pair of coordinates, and a gain on the result."""
+    """A RoPE: each pair's frequency in radians per position, and a gain on the rotated result."""
 
     frequencies: tuple[float, ...]
     gain: float = 1.0
     unrotated: int = 0  # the coordinates at the end of each head that RoPE leaves alone
-    axes: tuple[int, ...] | None = None  # the one that each pair follows, where images have several
+    axes: tuple[int, ...] | None = None  # In M-RoPE, each pair follows one axis of the position.
 
     @property
     def head_dim(self) -> int:
@@ -40,7 +40,7 @@ class Ops(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
         self._num_experts: dict[Value, int] = {}  # for each output of `route`
-        self.bidirectional = False  # it makes all attention so, whatever the layers say
+        self.bidirectional = False  # If set, all attention looks both ways, even a decoder's.
 
     def layers(self, blocks: Iterable[T]) -> Iterator[T]:
         """Yields each transformer layer, and gives the calls made meanwhile that layer's number."""
@@ -68,7 +68,7 @@ class Ops(GraphBuilder):
         return self.apply(Columns(first, count, period), x)
 
     def rms_norm(self, x: Value, weight: Vector | int, epsilon: float) -> Value:
-        """Each head is as wide as `weight`, which is just a width if the norm has no weights."""
+        """Normalizes runs of columns as long as `weight`. An int is a norm without weights."""
         if isinstance(weight, int):
             return self.apply(rows.Norm(head_dim=weight, epsilon=epsilon), x)
         return self.apply(rows.Norm(head_dim=weight.rows, epsilon=epsilon, weight=weight), x)
@@ -81,7 +81,7 @@ class Ops(GraphBuilder):
         return self.apply(rows.Activate(function), *([x, factor] if factor else [x]))
 
     def multiply(self, a: Value, b: Value) -> Value:
-        """`a` may have one column, which then multiplies the whole row."""
+        """Multiplies elementwise. If `a` has one column, that multiplies the whole row of `b`."""
         return self.activate("identity", a, b)
 
     def rope(self, x: Value, rope: Rope) -> Value:
@@ -121,6 +121,7 @@ class Ops(GraphBuilder):
 
     def head_linear(self, x: Value, weights: Sequence[Matrix]) -> Value:
         """Multiplies each head of x by a matrix of its own."""
+        # The heads run as experts that every token chooses, each with a weight of 1.
         routes = self.apply_once(Constant((*range(len(weights)), *[1] * len(weights))))
         heads = self.expert_linear(self.apply(SplitHeads(), x, routes), weights, routes)
         return self.apply(JoinHeads(), heads, routes)

@@ -48,9 +48,9 @@ class Vector(Weight):
 
 @dataclass(frozen=True, kw_only=True)
 class Filter(Vector):
-    """Each channel has a weight for each of some neighbouring positions, earliest first."""
+    """A small table of [row, tap] that is kept as floats, such as a convolution's filter."""
 
-    taps: int
+    taps: int  # In a convolution, the tap for the earliest position comes first.
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -62,7 +62,7 @@ class Matrix(Weight):
     """A matrix has a row for each output and a column for each input."""
 
     columns: int
-    transposed: bool = False  # in the checkpoint
+    transposed: bool = False  # the checkpoint stores it as [input, output]
     keep_floats: bool = False  # it is too small to be worth quantizing
 
     @property

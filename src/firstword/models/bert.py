@@ -99,8 +99,9 @@ class EncoderParts(Parts):
     def encoder(
         self, blocks: Sequence[Layer], *, first_position: int | None, head: Sequence[str]
     ) -> Encoder:
-        """`first_position` is the first row of the position table, if there is one.
+        """Puts embeddings and a reranking head around the blocks.
 
+        `first_position` is the first used row of the position table, or None if there is no table.
         `head` names the hidden layer and the output layer that a reranker of this family has.
         """
         types = positions = None
@@ -132,7 +133,7 @@ ROBERTA_HEAD = "classifier.dense", "classifier.out_proj"
 
 
 def with_renamed(encoder: Encoder, names: dict[str, str]) -> Encoder:
-    """`names` maps patterns in a checkpoint's names to what the layers call them."""
+    """Adds rules that replace patterns in a checkpoint's names by what the layers call them."""
     rules = (*encoder.naming.rules, *(Rename(*pair) for pair in names.items()))
     return replace(encoder, naming=replace(encoder.naming, rules=rules))
 

@@ -25,7 +25,7 @@ class Decoder:
     blocks: Sequence[Layer]
     final_norm: Layer
     tied: bool
-    soft_cap: float | None = None  # on the logits
+    soft_cap: float | None = None  # bounds the logits
     max_context: int
     # An image's row brings so many vectors. The first takes the place of its embedding, and the
     # others are added to the outputs of the first blocks.
@@ -52,7 +52,8 @@ class Decoder:
         x = self.on_embedding(ops, ops.embed(self.embedding))
         if self.image_vectors:
             marks, image = ops.given(IMAGE_MARKS, 1), self._image_vector(ops, 0)
-            # Both sums are exact: a mark is -1 or 0, and a text's row brings zeros.
+            # An image's row has the mark -1, which cancels its embedding. A text's row has the
+            # mark 0 and a vector of zeros. So both sums are exact.
             x = ops.add(ops.add(x, ops.multiply(marks, x)), image)
         for number, block in enumerate(ops.layers(self.blocks), 1):
             x = block(ops, x)

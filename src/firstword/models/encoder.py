@@ -21,7 +21,7 @@ class Encoder:
     blocks: Sequence[Layer]  # each is a Chain whose last part, the MLP, treats every row alone
     final_norm: Layer = Chain()
     pooling: TextPooling = "mean"
-    head: Layer = Chain()  # on the pooled vector
+    head: Layer = Chain()  # runs on the pooled vector
     max_context: int
     opens_attention: bool = False  # its blocks are a decoder's, but are to look both ways
     token_types: int = 0  # how many it tells apart

@@ -33,10 +33,10 @@ def build(config: Settings) -> Decoder:
     kinds = config.listed("layer_types", usual, (FULL, SLIDING))
     by_kind = config.section("rope_parameters")
     full = config.section("rope_scaling") if config.get("rope_scaling") else by_kind.section(FULL)
-    near = config.with_values(rope_theta=config.get("rope_local_base_freq"))
+    sliding = config.with_values(rope_theta=config.get("rope_local_base_freq"))
     ropes = {
         FULL: read_rope(config.with_defaults(rope_theta=1e6), parts.head_dim, parts.context, full),
-        SLIDING: read_rope(near, parts.head_dim, parts.context, by_kind.section(SLIDING)),
+        SLIDING: read_rope(sliding, parts.head_dim, parts.context, by_kind.section(SLIDING)),
     }
     scale = 1 / math.sqrt(config.number("query_pre_attn_scalar", 256))
     image_rows = IMAGE_ROWS if config.get("image_vectors") and not both_ways else 0

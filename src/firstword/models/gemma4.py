@@ -51,7 +51,7 @@ class _Stack:
 
 
 def image_rows(wanted: int | None) -> int:
-    """The most tokens that an image gets."""
+    """Gives the most tokens that an image gets, if --image-tokens is `wanted`."""
     return min(wanted or 280, 1120)
 
 
@@ -85,9 +85,8 @@ def build(config: Settings) -> Decoder:
 def _attention(parts: Parts, layer: int, kind: str) -> Attention:
     config = parts.config
     keys_as_values = kind == FULL and config.flag("attention_k_eq_v", False)
-    if isinstance(
-        by_layer := config.get("per_layer_config"), dict
-    ):  # keyed by numbers, perhaps padded with zeros
+    if isinstance(by_layer := config.get("per_layer_config"), dict):
+        # Its keys are layer numbers, perhaps padded with zeros.
         key = next((k for k in by_layer if str(k).lstrip("0") == str(layer).lstrip("0")), "")
         own = config.section("per_layer_config").section(key)
         head_dim, kv_heads = own.get("head_dim"), own.get("num_key_value_heads")
@@ -139,6 +138,7 @@ def _mlp(parts: Parts, layer: int, wide: bool) -> Layer:
 
 
 def _with_inputs(parts: Parts, blocks: Sequence[Layer]) -> Sequence[Layer]:
+    """Adds each layer's output scale, and the per-layer embeddings if the model has them."""
     names = [f"model.layers.{layer}" for layer in parts.layers]
     scales = [Scale(Vector(f"{name}.layer_scalar", 1)) for name in names]
     width = parts.config.count("hidden_size_per_layer_input", 256)

@@ -21,7 +21,7 @@ from firstword.models.layers import Chain, Layer, Linear, RMSNorm
 from firstword.models.parts import Parts
 from firstword.models.rope import read_rope, yarn_score_gain
 
-_EPSILON = 1e-6  # Its two norms do not follow the config.
+_EPSILON = 1e-6  # The norms of the query and the latent vector ignore the config's epsilon.
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class LatentParts:
 
 @dataclass(frozen=True)
 class _SplitByHead:
-    """kv_b_proj has each head's key rows and then its value rows. GGUF has them apart already."""
+    """Splits kv_b_proj into each head's key and value matrices, which GGUF stores apart."""
 
     heads: int
     key_rows: int

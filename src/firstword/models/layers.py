@@ -163,7 +163,7 @@ class GatedMLP:
 
 @dataclass(frozen=True)
 class Experts:
-    """An MLP for each expert. `on_input` is for them alone, and not for the router."""
+    """A mixture of experts. `on_input` changes what the experts see, but not the router."""
 
     router: Layer
     routing: Routing

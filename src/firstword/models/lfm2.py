@@ -28,7 +28,7 @@ RENAMED = (
 
 @dataclass(frozen=True)
 class _ShortConvolution:
-    projections: Sequence[Linear]  # of the gate before it, the gate after it, and its input
+    projections: Sequence[Linear]  # These give the gates before and after it, and its input.
     convolution: Convolution
     out: Linear
 

@@ -13,7 +13,7 @@ from firstword.models.parts import Parts
 
 MAMBA = "linear_attention"
 OLD_LAYER_TYPES = {"mamba": MAMBA, "attention": "full_attention"}
-_NEVER_REACHED = 1e30  # by a time step
+_NEVER_REACHED = 1e30  # A limit this high never clamps a time step.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Mamba:
 
 
 def mamba(parts: Parts, layer: int) -> Mamba:
-    """Its sizes are read under Granite's keys."""
+    """Builds a layer's mixer, from a config that has Granite's keys."""
     config, name = parts.config, f"model.layers.{layer}.mamba"
     heads, groups = config.size("mamba_n_heads", most=4096), config.size("mamba_n_groups")
     head_dim, state_dim = config.size("mamba_d_head"), config.size("mamba_d_state")
@@ -47,9 +47,8 @@ def mamba(parts: Parts, layer: int) -> Mamba:
         config.refuse("Mamba-2 needs heads that share groups evenly, and no time_step_limit.")
     inner, has_bias = heads * head_dim, config.flag("mamba_proj_bias", False)
     widths = [inner, inner + 2 * groups * state_dim, heads]
-    gate, xbc, steps = Linear.named(f"{name}.in_proj", parts.width, sum(widths), has_bias).split(
-        widths
-    )
+    fused = Linear.named(f"{name}.in_proj", parts.width, sum(widths), has_bias)
+    gate, xbc, steps = fused.split(widths)
     return Mamba(
         gate=gate,
         xbc=xbc,

@@ -28,15 +28,14 @@ def build_olmo3(config: Settings) -> Decoder:
         config = config.with_values(rope_theta=flat_theta, rope_scaling=scaling)
     parts = Parts(config)
     full = config.section("rope_scaling") if config.get("rope_scaling") else by_kind.section(FULL)
-    near = read_rope(config, parts.head_dim, parts.context, by_kind.section(SLIDING))
+    sliding = read_rope(config, parts.head_dim, parts.context, by_kind.section(SLIDING))
     layers = {
         FULL: (read_rope(config, parts.head_dim, parts.context, full), 0),
-        SLIDING: (near, parts.window()),
+        SLIDING: (sliding, parts.window()),
     }
     usual = [SLIDING if (layer + 1) % 4 else FULL for layer in parts.layers]
-    return _decoder(
-        parts, [layers[kind] for kind in config.listed("layer_types", usual, (*layers,))]
-    )
+    kinds = config.listed("layer_types", usual, (FULL, SLIDING))
+    return _decoder(parts, [layers[kind] for kind in kinds])
 
 
 def _decoder(parts: Parts, ropes_and_windows: Sequence[tuple[Rope, int]]) -> Decoder:

@@ -28,7 +28,7 @@ _MAX_EXPERTS_IN_ALL = 1 << 16
 
 
 class Parts:
-    """With `plus_one`, a norm's stored weights are its gains minus one."""
+    """Makes layers from a config. With `plus_one`, norms store their gains minus one."""
 
     def __init__(self, config: Settings, plus_one: bool = False) -> None:
         self.config, self._plus_one = config, plus_one
@@ -117,7 +117,7 @@ class Parts:
     def experts(
         self, name: str, inner: int, *, normalize: bool = True, bias: bool = False, width: int = 0
     ) -> Experts:
-        """`width` is that of the experts' inputs and outputs, if it is not the model's."""
+        """Makes a router and its experts. `width` is theirs, if it is not the hidden size."""
         count, width = self.expert_count(), width or self.width
 
         def each(part: str, inputs: int, outputs: int) -> list[Linear]:

@@ -23,9 +23,8 @@ def build(config: Settings) -> Decoder:
     def block(layer: int) -> Chain:
         name = f"model.layers.{layer}"
         q, k, v = Linear.named(f"{name}.self_attn.qkv_proj", parts.width, sum(widths)).split(widths)
-        gate, up = Linear.named(f"{name}.mlp.gate_up_proj", parts.width, 2 * inner).split(
-            [inner] * 2
-        )
+        gate_up = Linear.named(f"{name}.mlp.gate_up_proj", parts.width, 2 * inner)
+        gate, up = gate_up.split([inner] * 2)
         attention = replace(parts.attention(layer, rope, parts.window()), query=q, key=k, value=v)
         return parts.block(layer, attention, replace(parts.mlp(layer), gate=gate, up=up))
 

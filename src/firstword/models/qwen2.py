@@ -22,7 +22,7 @@ def build(config: Settings) -> Decoder:
 
 
 def late_windows(parts: Parts) -> list[int]:
-    """The published configs give a window, but switch it off."""
+    """Gives each layer's sliding window. The published configs name one, but switch it off."""
     if not parts.config.flag("use_sliding_window", False):
         return [0] * len(parts.layers)
     first = parts.config.count("max_window_layers", 28)

@@ -12,10 +12,8 @@ from firstword.models.decoder import Decoder
 def build(config: Settings) -> Decoder:
     decoder = qwen3_5.sparse_decoder(config)
     sharing = config.size("linear_num_value_heads", 32) // config.size("linear_num_key_heads", 16)
-    keys, values = (
-        config.size("linear_key_head_dim", 128),
-        config.size("linear_value_head_dim", 128),
-    )
+    keys = config.size("linear_key_head_dim", 128)
+    values = config.size("linear_value_head_dim", 128)
     edges = accumulate([0, keys, keys, sharing * values, sharing * values])
     q, k, v, z = (range(*pair) for pair in pairwise(edges))
     rules = (

@@ -29,7 +29,7 @@ def _ramp(x: float, start: float, end: float) -> float:
 
 
 def _slowed(frequencies: list[float], shares: list[float], factor: float) -> tuple[float, ...]:
-    """Blends each frequency with its share of the one `factor` times slower."""
+    """Blends each frequency with one that is `factor` times slower, which gets the given share."""
     pairs = zip(frequencies, shares, strict=True)
     return tuple(f * (1 - share) + f / factor * share for f, share in pairs)
 
@@ -86,7 +86,7 @@ def _divisors(frequencies: list[float], scaling: Settings, context: int, theta: 
 
 
 def _longrope(frequencies: list[float], scaling: Settings, context: int, theta: float) -> Rope:
-    """Transformers changes factors as a text grows, which would outdate every cached key."""
+    """Chooses the factors once, by --max-context. Changing them later would outdate cached keys."""
     trained = max(2, scaling.size("original_max_position_embeddings"))
     factor = max(1, scaling.number("factor", context / trained))
     gain = scaling.number("attention_factor", math.sqrt(1 + _log(factor) / _log(trained)))
@@ -112,7 +112,7 @@ _SCALINGS: dict[str, Callable[[list[float], Settings, int, float], Rope]] = {
 
 
 def with_rope_base(config: Settings) -> Settings:
-    """A `rope_scaling` that was added by hand does not repeat the base of `rope_parameters`."""
+    """Keeps the base of `rope_parameters`, which a `rope_scaling` added by hand leaves out."""
     base = config.get("rope_scaling") and config.section("rope_parameters").get("rope_theta")
     return config.with_defaults(rope_theta=base) if base else config
 
@@ -126,7 +126,7 @@ def _rope_type(scaling: Settings) -> str:
 
 
 def extended_context(config: Settings, context: int) -> int:
-    """Users add YaRN to a config and leave its context as it was, expecting it to grow."""
+    """Grows the context by YaRN's factor, as users add that and leave the context as it was."""
     scaling = rope_section(config)
     if _rope_type(scaling) != "yarn":
         return context
@@ -135,7 +135,7 @@ def extended_context(config: Settings, context: int) -> int:
 
 
 def yarn_score_gain(config: Settings) -> float:
-    """DeepSeek puts YaRN's gain on whole scores, and not only on their rotated part."""
+    """Gives YaRN's gain, which DeepSeek puts on whole scores and not only their rotated part."""
     scaling = rope_section(config)
     if _rope_type(scaling) == "default" or not scaling.get("mscale_all_dim"):
         return 1
@@ -150,7 +150,7 @@ def read_rope(
     scaling: Settings | None = None,
     partial: bool = False,
 ) -> Rope:
-    """With `partial`, the family may leave the end of each head unrotated."""
+    """Reads a RoPE with its scaling. With `partial`, the end of each head may stay unrotated."""
     scaling = scaling or rope_section(config)
     kind = _rope_type(scaling)
     if kind not in _SCALINGS:
@@ -173,8 +173,9 @@ def _frequencies(theta: float, turned: int) -> tuple[float, ...]:
 
 
 def with_image_axes(rope: Rope, config: Settings, usual: tuple[int, int, int]) -> Rope:
-    """Qwen's pairs take turns among time, height and width, until the last two have their share.
+    """Makes Qwen's M-RoPE, in which the pairs take turns among time, height and width.
 
+    Once height and width have their share of pairs, the rest follow time.
     Text has the same place on all three axes, so a model that reads no images needs none.
     """
     if not config.get("image_vectors"):
@@ -187,7 +188,7 @@ def with_image_axes(rope: Rope, config: Settings, usual: tuple[int, int, int]) -
 
 
 def grid_rope(config: Settings, head_dim: int, theta: float, width_first: bool) -> Rope:
-    """In a tower, half of a head's pairs follow a patch's row, and the others its column."""
+    """Makes a tower's RoPE: half of the pairs follow a patch's row, and the others its column."""
     theta = config.section("rope_parameters").number("rope_theta", theta)
     if head_dim % 4 or theta <= 1:
         config.refuse("the tower's RoPE needs a rope_theta above 1, and heads that 4 divides.")

@@ -5,5 +5,5 @@ vocabulary, and `model` joins these into a `Checkpoint`. `blocks` unpacks quanti
 have nothing to do with the blocks of the KV cache.
 
 This package may import what `checkpoint` may, and that package's shared types. It must not import
-`locate`, `hub` or `packing`, which are built on it.
+`locate` or `hub`, which are built on it.
 """

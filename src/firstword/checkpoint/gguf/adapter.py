@@ -4,8 +4,9 @@ import re
 from dataclasses import replace
 
 from firstword.checkpoint.adapter import Adapter, Changes
-from firstword.checkpoint.gguf import header
 from firstword.checkpoint.gguf.families import FAMILIES
+from firstword.checkpoint.gguf.header import read_header
+from firstword.checkpoint.gguf.names import projection_of
 from firstword.checkpoint.settings import Settings
 from firstword.checkpoint.source import Source
 from firstword.checkpoint.tensors import by_name
@@ -17,10 +18,8 @@ class GGUFAdapter(Adapter):
 
     def __init__(self, name: str, source: Source, filename: str) -> None:
         super().__init__(name, source)
-        self._filename, metadata = (
-            filename,
-            header.read_header(source.get_header(filename)).metadata,
-        )
+        self._filename = filename
+        metadata = read_header(source.get_header(filename)).metadata
         self._settings = Settings(metadata, name)
         if metadata.get("general.type") != "adapter":
             raise ModelError(f"{name} is a model, not a LoRA adapter. Give the adapter's own file.")
@@ -39,7 +38,7 @@ class GGUFAdapter(Adapter):
             heads["attn_q"] = base_config.size("num_attention_heads")
             heads["attn_k"] = base_config.size("num_key_value_heads", heads["attn_q"])
         alpha = get("adapter.lora.alpha") and self._settings.number("adapter.lora.alpha")
-        stored = by_name(header.read_header(self.source.get(self._filename)).tensors)
+        stored = by_name(read_header(self.source.get(self._filename)).tensors)
         found = Changes()
         for name, tensor in stored.items():
             weight, _, kind = name.rpartition(".")
@@ -47,13 +46,13 @@ class GGUFAdapter(Adapter):
                 self.refuse(f"a change to the embeddings ({name})")
             if kind == "lora_b":
                 down = self._down_of(tensor, stored.get(f"{weight}.lora_a"))
-                count = heads.get(["", *weight.split(".")][-2], 0)
-                if tensor.shape[0] % (2 * count or 1):
-                    count = 0  # it is for another base, which its shape will show
+                count = heads.get(projection_of(weight), 0)
+                if count and tensor.shape[0] % (2 * count):
+                    count = 0  # The adapter is for another base, and its shape is refused later.
                 up = replace(tensor, converted=True, interleaved_heads=count)
                 found.ups[family.names.translate(weight)], found.downs[name] = up, down
                 found.scales[name] = alpha / down.shape[-2] if alpha else 1.0
-            elif kind == "lora_a":
+            elif kind == "lora_a":  # This only checks that it has its other half.
                 self._down_of(stored.get(f"{weight}.lora_b", tensor), tensor)
             else:
                 found.copies[family.names.translate(name)] = replace(tensor, converted=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from firstword.checkpoint.gguf.families import Family
+from firstword.checkpoint.gguf.names import projection_of
 from firstword.checkpoint.gguf.settings import ROPE_TENSORS, Config
 from firstword.checkpoint.tensor_rules import misshapen
 from firstword.checkpoint.tensors import StoredTensor
@@ -16,6 +17,7 @@ _Tensors = Mapping[str, StoredTensor]
 def arrange(
     stored: _Tensors, family: Family, config: Config, stored_layers: int
 ) -> dict[str, StoredTensor]:
+    """Returns the tensors under transformers' names, with fused projections taken apart."""
     heads, tensors = {}, {}
     if family.interleaved:
         heads["attn_q"] = config["num_attention_heads"]
@@ -27,7 +29,7 @@ def arrange(
         if whole in ROPE_TENSORS or whole.startswith(unused):
             continue
         for name, tensor in _parts_of(whole, stored, config).items():
-            count = heads.get(["", *name.split(".")][-2], 0)
+            count = heads.get(projection_of(name), 0)
             tensor = replace(tensor, converted=True, interleaved_heads=count)
             tensors[family.names.translate(name)] = tensor
     return tensors

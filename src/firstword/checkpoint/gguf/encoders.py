@@ -15,7 +15,7 @@ _CLS = 2
 
 
 def bert(file: GGUFContents) -> Config:
-    """RoBERTa and XLM-R declare it too, as the converter drops their unused positions."""
+    """Reads BERT's settings. The converter makes RoBERTa a BERT, by dropping unused positions."""
     types = file.tensors.get("token_types.weight")
     config = file.renamed(
         num_hidden_layers="block_count",
@@ -71,7 +71,10 @@ def qwen3(file: GGUFContents) -> Config:
 
 
 def read_pipeline(file: GGUFContents, architecture: str, name: str) -> Pipeline | None:
-    """The format has no place for prompts. As in llama.cpp's server, vectors are normalized."""
+    """Says how the model embeds or reranks, or returns None if it only generates text.
+
+    GGUF has no place for prompts. As in llama.cpp's server, vectors are always normalized.
+    """
     kind = file.settings.get("pooling_type")
     pooling = _POOLINGS.get(kind) if isinstance(kind, int) else None
     has_head = "cls.output.weight" in file.tensors or "cls.weight" in file.tensors
@@ -80,7 +83,7 @@ def read_pipeline(file: GGUFContents, architecture: str, name: str) -> Pipeline 
     if architecture in _BERTS and has_head and not pooling:
         if "cls.output.weight" in file.tensors and "cls.weight" in file.tensors:
             return Pipeline(task="rerank")
-        if architecture != "modern-bert":  # its head for masked words is named so too
+        if architecture != "modern-bert":  # Its masked-language head is named "cls" too.
             raise ModelError(
                 f"{name} lacks a layer of its reranking head, which llama.cpp's converter drops "
                 "from BERT models. Its scores would be wrong: use the model's safetensors."

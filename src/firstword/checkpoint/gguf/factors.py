@@ -20,7 +20,10 @@ from firstword.errors import ModelError
 def join_factors(
     stored: Mapping[str, StoredTensor], own_names: Container[str]
 ) -> dict[str, StoredTensor]:
-    """`own_names` has the names within a layer that the model reads itself, such as Gemma 4's."""
+    """Joins each matrix to its `.scale`, unless that is among the family's `own_names`.
+
+    Gemma 4 has weights of its own whose names end in `.scale`.
+    """
     tensors = dict(stored)
     for name, factors in stored.items():
         stem, _, kind = name.rpartition(".")

@@ -49,8 +49,8 @@ def _mistral3(file: GGUFContents) -> Config:
 
 
 def _gpt_oss(file: GGUFContents) -> Config:
-    """Most files do not record that gpt-oss leaves the ends of YaRN's ramp unrounded."""
     config = standard(file)
+    # Most files do not record that gpt-oss leaves the ends of YaRN's ramp unrounded.
     if config["rope_scaling"]:
         config["rope_scaling"].setdefault("truncate", False)
     return config | {"rope_parameters": {}}  # A file without scaling has none, unlike a config.
@@ -61,12 +61,12 @@ def _qwen3_moe(file: GGUFContents) -> Config:
 
 
 def _olmo2(file: GGUFContents) -> Config:
-    """OLMo 3 files declare this architecture too."""
+    """Reads the "olmo2" architecture, which OLMo 3 files declare too."""
     config = standard(file)
     if not config["sliding_window"]:
         return config
-    near = file.renamed(rope_theta="rope.freq_base_swa")
-    return config | {"model_type": "olmo3", "rope_parameters": {SLIDING: near}}
+    sliding_rope = file.renamed(rope_theta="rope.freq_base_swa")
+    return config | {"model_type": "olmo3", "rope_parameters": {SLIDING: sliding_rope}}
 
 
 def _glm4_moe(file: GGUFContents) -> Config:
@@ -75,9 +75,9 @@ def _glm4_moe(file: GGUFContents) -> Config:
 
 
 def _deepseek2(file: GGUFContents) -> Config:
-    """GLM's Flash models declare it too. Only DeepSeek-V2 has no biases in its routing."""
+    """Reads the "deepseek2" architecture, which DeepSeek-V3 and GLM's Flash models declare too."""
     config, settings = standard(file) | sigmoid_experts(file), file.settings
-    if not file.rows_of("exp_probs_b.bias"):
+    if not file.rows_of("exp_probs_b.bias"):  # Only DeepSeek-V2 has no biases in its routing.
         config["model_type"] = "deepseek_v2"
     # Older files do not record that DeepSeek-V3 and R1 choose from 4 of 8 groups of experts.
     sizes = config["hidden_size"], config.get("num_experts")
@@ -141,11 +141,10 @@ def _gemma4(file: GGUFContents) -> Config:
         config["num_global_key_value_heads"] = kv_heads[-1]
     sliding_rope = {"rope_theta": config.get("rope_local_base_freq", 10000)}
     has_values = file.layers_with("attn_v.weight", "attn_qkv.weight")[kinds.index(FULL)]
+    # Files do not say it, but only the models with per-layer embeddings read images causally.
+    reads_images_causally = config.get("hidden_size_per_layer_input")
     return config | {
-        # Files do not say it, but only the models with per-layer embeddings read images causally.
-        "use_bidirectional_attention": None
-        if config.get("hidden_size_per_layer_input")
-        else "vision",
+        "use_bidirectional_attention": None if reads_images_causally else "vision",
         "attention_k_eq_v": not has_values,
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in file.tensors,
         "rope_parameters": {FULL: config["rope_scaling"], SLIDING: sliding_rope},
@@ -154,6 +153,8 @@ def _gemma4(file: GGUFContents) -> Config:
 
 @dataclass(frozen=True)
 class Family:
+    """Says how the files of one GGUF architecture become a transformers model."""
+
     model_type: str
     configure: Callable[[GGUFContents], Config] = standard
     names: Names = names.LLAMA

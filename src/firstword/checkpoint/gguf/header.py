@@ -38,7 +38,7 @@ class UnfinishedHeaderError(ModelError):
 
 
 def read_header(path: Path, whole_size: int | None = None) -> Header:
-    """If the file is only the start of a download, `whole_size` is its size when complete."""
+    """Parses a header. For a file that is only partly downloaded, give its `whole_size`."""
     try:
         with path.open("rb") as file:
             start = file.read(64)

@@ -33,13 +33,13 @@ def qwen3next(file: GGUFContents) -> Config:
 
 
 def granite(file: GGUFContents) -> Config:
-    """llama.cpp uses the flag for fine-tuned RoPE to say whether a Granite has RoPE at all."""
     config = standard(file) | file.renamed(
         attention_multiplier="attention.scale",
         embedding_multiplier="embedding_scale",
         residual_multiplier="residual_scale",
         logits_scaling="logit_scale",
     )
+    # llama.cpp uses the flag for fine-tuned RoPE to say whether a Granite has RoPE at all.
     has_rope = file.settings.get("rope.scaling.finetuned", True)
     dense, shared = file.rows_of("ffn_up.weight"), file.rows_of("ffn_up_shexp.weight")
     return config | {
@@ -110,9 +110,9 @@ def lfm2(file: GGUFContents) -> Config:
 
 def lfm3(file: GGUFContents) -> Config:
     config = lfm2(file)
-    near = {"rope_theta": file.settings.get("rope.freq_base_swa", 10000)}
+    sliding_rope = {"rope_theta": file.settings.get("rope.freq_base_swa", 10000)}
     return config | {
-        "rope_parameters": {FULL: config["rope_scaling"], SLIDING: near},
+        "rope_parameters": {FULL: config["rope_scaling"], SLIDING: sliding_rope},
         "use_attention_gate": bool(file.rows_of("attn_gate.weight")),
         "use_sandwich_norm": bool(file.rows_of("post_ffw_norm.weight")),
     }

@@ -35,7 +35,7 @@ _SAMPLING = {
 
 
 class GGUFModel:
-    """Until `tensors` is called, only the headers of a hub model are downloaded."""
+    """A `Checkpoint` in GGUF. Of a hub model, it downloads only the headers until `tensors`."""
 
     is_gguf = True
 

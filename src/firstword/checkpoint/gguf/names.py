@@ -33,6 +33,11 @@ class Names:
         return f"{prefix}{table[stem]}.{kind}" if stem in table else name
 
 
+def projection_of(name: str) -> str:
+    """Gives "attn_q" for "blk.0.attn_q.weight"."""
+    return name.rpartition(".")[0].rpartition(".")[2]
+
+
 GPT2 = Names(
     {
         "token_embd": "transformer.wte",

@@ -128,9 +128,9 @@ def _qwen(file: GGUFContents) -> Config:
 
 
 def _tapped_blocks(file: GGUFContents) -> list[int]:
-    return [
-        i for i, is_tapped in enumerate(file.settings.get("is_deepstack_layers", ())) if is_tapped
-    ]
+    """Lists the DeepStack blocks, whose outputs also go to the text model."""
+    flags = file.settings.get("is_deepstack_layers", ())
+    return [block for block, is_tapped in enumerate(flags) if is_tapped]
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class _Kind:
     model_type: str
     configure: Callable[[GGUFContents], Config]
     names: Mapping[str, str]  # patterns for the start of a tensor's name, and their replacements
-    normalizes: bool = True  # by the file's means and deviations
+    normalizes: bool = True  # Pixels are normalized by the file's means and deviations.
 
 
 _KINDS = {
@@ -151,7 +151,7 @@ _KINDS = {
 
 
 class GGUFProjector:
-    """`types` are those that suit the model `name`."""
+    """The `TowerFiles` of a GGUF model. `types` lists the projector types that suit that model."""
 
     is_gguf = True
 
@@ -224,10 +224,8 @@ class GGUFProjector:
             pattern = next((each for each in names if re.match(each, name)), None)
             if pattern is None:
                 raise ModelError(f"{tensor.where} has no place in this kind of tower.")
-            ours, tensor = (
-                re.sub(pattern, names[pattern], name, count=1),
-                replace(tensor, converted=True),
-            )
+            ours = re.sub(pattern, names[pattern], name, count=1)
+            tensor = replace(tensor, converted=True)
             # Unlike every other matrix, Gemma 3's projection is stored as transformers has it.
             tensors[ours] = tensor.transposed() if ours.endswith("projection_weight") else tensor
         return tensors

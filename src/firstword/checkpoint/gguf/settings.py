@@ -16,6 +16,8 @@ _SIGMOID = 2  # as a value of expert_gating_func
 
 @dataclass(frozen=True)
 class GGUFContents:
+    """A file's settings and tensors, from which a family's config is worked out."""
+
     settings: Mapping[str, Any]  # The keys lack their architecture prefix, such as "llama.".
     tensors: Mapping[str, StoredTensor]
 
@@ -28,7 +30,7 @@ class GGUFContents:
 
     @property
     def num_layers(self) -> Any:
-        """Layers beyond the model's own are for multi-token prediction, which is not used."""
+        """The number of layers, without those for multi-token prediction, which is not used."""
         extra = self.settings.get("nextn_predict_layers")
         return self.settings["block_count"] - extra if extra else self.settings.get("block_count")
 
@@ -70,6 +72,7 @@ def _rope_scaling(file: GGUFContents) -> Config | None:
 
 
 def standard(file: GGUFContents) -> Config:
+    """Reads the settings of a Llama-like decoder, to which a family may add its own."""
     config = file.renamed(
         max_position_embeddings="context_length",
         hidden_size="embedding_length",
@@ -85,6 +88,7 @@ def standard(file: GGUFContents) -> Config:
         mrope_section="rope.dimension_sections",
     )
     if file.settings.get("attention.causal") is False:
+        # No family has this name, so building the model refuses it in these words.
         config["model_type"] = "a decoder with bidirectional attention"
     kv_heads = file.settings.get("attention.head_count_kv")
     if isinstance(pattern := file.settings.get("attention.sliding_window_pattern"), list):
@@ -110,6 +114,7 @@ def with_partial_rotary_factor(file: GGUFContents, config: Config) -> Config:
 
 
 def sigmoid_experts(file: GGUFContents) -> Config:
+    """Reads the settings of DeepSeek-V3's routing, which other families have adopted."""
     groups = file.settings.get("expert_group_count") or 1
     # Files that name no function, or the number 0, are of models that use sigmoids.
     function = file.settings.get("expert_gating_func") or _SIGMOID

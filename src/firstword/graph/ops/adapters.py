@@ -28,7 +28,7 @@ class LowRank(NamedTuple):
 
 @dataclass(frozen=True)
 class AdapterSlots(RowOp):
-    """For each of a token's chosen experts, gives its adapter times `num_experts` plus that one."""
+    """Gives the slot of each expert that a token chose: adapter * num_experts + expert."""
 
     num_experts: int
 
@@ -58,7 +58,7 @@ class Adapt(RowOp):
 
     @classmethod
     def of(cls, changes: Sequence[LowRank | None], in_head: bool = False) -> Self:
-        """`changes` has an entry for each slot, and at least one that is not None."""
+        """Packs the change of each slot. At least one of them must not be None."""
         downs, ups, gains, starts = [], [], [], [0]
         for change in changes:
             if change:

@@ -33,7 +33,7 @@ class KVOp(CacheOp):
         return ByKVHead()
 
     def _block(self, step: ReferenceStep, number: int) -> Floats:
-        """A block of the reference is [keys or values, position, head, dimension]."""
+        """Gives a block of the reference as [keys or values, position, head, dimension]."""
         shape = -1, BLOCK_TOKENS, self.cache.kv_heads, self.cache.head_dim
         return step.block(self.cache, number).reshape(shape)
 
@@ -64,8 +64,8 @@ class StoreKV(KVOp):
 class Attention(KVOp):
     """Each row's queries attend to the stored keys and values of its sequence."""
 
-    scale: float  # on the scores
-    soft_cap: float = 0  # on the scaled scores; 0 for none
+    scale: float  # multiplies the scores
+    soft_cap: float = 0  # bounds the scaled scores, unless it is 0
     sinks: Vector | None = None  # each query head's softmax has this score too, with no value
     # Bidirectional attention may add these to each head's scores, by the distance from the query
     # to the key. The middle one is for a distance of 0.
@@ -98,8 +98,8 @@ class Attention(KVOp):
             if self.distance_biases:
                 biases = step.weights[self.distance_biases]
                 scores += biases[:, biases.shape[1] // 2 - ages].reshape(scores.shape)
-            is_too_early = ages <= -window if cache.bidirectional else ages < -ahead[:, None]
-            scores[..., is_too_early | (ages >= window)] = -np.inf
+            is_too_far_ahead = ages <= -window if cache.bidirectional else ages < -ahead[:, None]
+            scores[..., is_too_far_ahead | (ages >= window)] = -np.inf
             sinks = step.weights[self.sinks] if self.sinks else None
             mixed = attention_weights(scores, sinks) @ values
             out[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1)

@@ -1,4 +1,4 @@
-"""The operations that steer a step: its own floats, its logit rows, and calls to Python."""
+"""The operations that steer a step: floats from its plan, its logit rows, and calls to Python."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from firstword.arrays import Floats
 from firstword.graph.ops.base import Op, ReferenceStep, Value
 from firstword.step import StepPlan
 
-# It gets the step's plan, the step's rows of the inputs, and the output to fill.
+# Such a function gets the step's plan, the step's rows of the inputs, and the output to fill.
 HostFunction = Callable[[StepPlan, Sequence[Floats], Floats], None]
 PoolingMode = Literal["mean", "max", "mean_sqrt_len_tokens"]
 
@@ -54,7 +54,7 @@ class Select(Op):
 
 @dataclass(frozen=True)
 class Pooling(Select):
-    """Starts the head with one row that sums up the rows from a logit row to its sequence's end."""
+    """Pools the rows from each logit row to its sequence's end, and starts the graph's head."""
 
     mode: PoolingMode
 

@@ -26,7 +26,7 @@ class Routing(RowOp):
 class Route(Routing):
     """Chooses the experts that are likeliest under a softmax, which also gives their weights."""
 
-    gains: Vector | None = None  # on each expert's weight
+    gains: Vector | None = None  # these multiply each expert's weight
 
     def reference(self, step: ReferenceStep, logits: Floats) -> Floats:
         shares = np.exp(logits - logits.max(axis=1, keepdims=True))
@@ -46,11 +46,11 @@ class SigmoidRoute(Routing):
     highest are chosen from.
     """
 
-    biases: Vector | None = None  # on the scores that choose experts, and not on their weights
+    biases: Vector | None = None  # these sway the choice of experts, but not their weights
     groups: int = 1
     kept_groups: int = 1
     epsilon: float = 1e-20  # added to the sum that normalizes the weights
-    gain: float = 1.0  # on all the weights
+    gain: float = 1.0  # multiplies all the weights
 
     def reference(self, step: ReferenceStep, logits: Floats) -> Floats:
         shares = sigmoid(logits)

@@ -157,7 +157,7 @@ class ClampedGLU(RowOp):
 
 @dataclass(frozen=True)
 class PositionGain(RowOp):
-    """Gives one column, which grows with the logarithm of the whole periods before the position."""
+    """Gives one column: 1 + strength * log(1 + position // period)."""
 
     strength: float
     period: int

@@ -1,6 +1,6 @@
 """The ways in which tensor parallelism may split an operation. rewrites/sharding.py applies them.
 
-None of them splits a sum, so the ranks together give the bits of one process.
+None of them splits a sum, so the output of the ranks is bit-identical to that of one process.
 """
 
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ from firstword.graph.ops.control import HostCall
 
 
 def with_one_layer_of_kv(graph: Graph) -> Graph:
-    """Lets each layer overwrite the keys and values of the one before, which stay in the cache."""
+    """Lets all layers share one layer's KV, each overwriting that of the one before."""
 
     def emit(builder: GraphBuilder, call: Call, inputs: list[Value]) -> Value:
         op = call.op

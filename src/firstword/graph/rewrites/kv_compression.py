@@ -45,7 +45,7 @@ def needs_statistics(kv_format: str) -> bool:
 def with_kv_format(
     graph: Graph, kv_format: str, statistics: Mapping[KVCache, HeadStatistics]
 ) -> Graph:
-    """`kv_format` is one format, or keys/values. `statistics` may be empty."""
+    """Stores KV in `kv_format`, which is one format or KEYS/VALUES. `statistics` may be empty."""
     if kv_format == "f16":
         return graph
     formats = kv_format.split("/")
@@ -82,7 +82,7 @@ def _mix(
     centres: Floats | None = None,
     gains: Floats | None = None,
 ) -> Value:
-    """`centres` and `gains` are [KV head, dimension]. Query heads take those of their KV head."""
+    """Rotates each head. `centres` and `gains` are [KV head, dimension], also for queries."""
 
     def by_column(values: Floats | None, neutral: float) -> Floats:
         if values is None:

@@ -1,8 +1,8 @@
 """Tensor parallelism: rewrites a graph into one rank's share of it.
 
-Every matrix is split by its output rows, so no sum is ever split and the bits are those of one
-process. A tensor is computed only when somebody asks for it: attention asks for this rank's heads,
-and whoever needs all of it causes an all-gather.
+Every matrix is split by its output rows, so no sum is ever split and the output is bit-identical to
+that of one process. A tensor is computed only when a call asks for it: attention asks for this
+rank's heads, and a call that needs all of it causes an all-gather.
 """
 
 import functools
@@ -24,7 +24,7 @@ AllGather = Callable[[Shares], HostFunction]
 
 
 def sharded(graph: Graph, rank: int, ranks: int, all_gather: AllGather) -> Graph:
-    """The result uses parts of the graph's weights. Every rank ends with the whole output."""
+    """Gives one rank's graph, which uses parts of the weights and ends with the whole output."""
     if ranks == 1:
         return graph
     builder = GraphBuilder()
@@ -169,7 +169,7 @@ class _Sharding:
         return self._split(width, best, part)
 
     def _by_kv_head(self, call: Call, inputs: list[_Lazy]) -> _Lazy:
-        """Unlike other calls these are recorded at once, since they must keep their order."""
+        """Splits a call on the KV cache. It is recorded at once, as such calls must keep order."""
         assert isinstance(call.op, KVOp)
         cache = call.op.cache
         kv_heads = _kv_shares(cache.kv_heads, self._ranks)

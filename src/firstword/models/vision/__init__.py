@@ -20,7 +20,7 @@ TOWERS: dict[str, Callable[[Configs], Tower]] = {
 
 
 def with_image_inputs(text: Settings, model: Settings, image_tokens: int | None) -> Settings:
-    """Tells a text model to take images. A GGUF file counts its tower's tapped blocks itself."""
+    """Tells a text model to take images. A GGUF model gives its number of DeepStack layers."""
     tapped = text.count("num_deepstack_layers", len(qwen3_vl.tapped_blocks(model)), most=64)
     return text.with_values(image_vectors=1 + tapped, image_tokens=image_tokens)
 

@@ -52,7 +52,7 @@ class _Budget:
         side, tokens = self.token_side, self.most_view_tokens(bound)
         factor = math.sqrt(tokens * side**2 / (width * height))
         columns, rows = (math.floor(factor * length / side) for length in (width, height))
-        if not (rows and columns):
+        if not (rows and columns):  # A very thin image gets one row or column of tokens.
             columns, rows = (
                 min(max(1, a // b), tokens) for a, b in [(width, height), (height, width)]
             )
@@ -61,7 +61,7 @@ class _Budget:
 
 @dataclass(frozen=True)
 class _ClampedLinear(Linear):
-    """It bounds its input and its output to the ranges that were seen in training."""
+    """A linear layer that clamps its input and its output to the ranges seen in training."""
 
     def __call__(self, ops: Ops, x: Value) -> Value:
         def clamp(side: str) -> Clamp:
@@ -73,7 +73,7 @@ class _ClampedLinear(Linear):
 
 @dataclass(frozen=True)
 class _PairUp:
-    """Each half of a head turns by itself. This puts its pairs where our RoPE expects them."""
+    """Reorders a head for our RoPE, since the original rotates each half of it by itself."""
 
     head_dim: int
 
@@ -97,7 +97,8 @@ def build(configs: Configs) -> Tower:
     config = configs.vision
     width, epsilon = config.size("hidden_size", 768), config.number("rms_norm_eps", 1e-6)
     patch_size, merge = config.size("patch_size", 16, most=64), _pooling(config)
-    name, colours = "vision_tower.patch_embedder", Colours.read(configs.processor, BICUBIC, False)
+    name = "vision_tower.patch_embedder"
+    colours = Colours.read(configs.processor, BICUBIC, normalizes=False)
     places = config.size("position_embedding_size", 10240)
     layers = range(config.size("num_hidden_layers", 16, most=MAX_LAYERS))
     return Tower(
@@ -177,7 +178,7 @@ def _pooling(config: Settings) -> int:
 
 
 def _budget(configs: Configs, token_side: int) -> _Budget:
-    """The text model's steps were sized without the processor's config, so that can only lower."""
+    # The processor may only lower the budget, as the text model's steps were sized without it.
     usual = image_rows(None)
     return _Budget(token_side, min(usual, configs.processor.size("max_soft_tokens", usual)))
 

@@ -9,7 +9,7 @@ from firstword.models.vision import siglip
 from firstword.models.vision.tower import LANCZOS, Colours, Configs, Tower
 
 _EDGE, _IMAGE = "<fake_token_around_image>", "<image>"
-_MOST_TILES = 6  # along an edge, since there are no tokens to name more
+_MOST_TILES = 6  # The vocabulary can name only so many rows and columns of tiles.
 _LONGEST_EDGE = 4096
 
 

@@ -128,6 +128,7 @@ class _Mergers:
 
 
 def tapped_blocks(model: Settings) -> list[int]:
+    """Lists the DeepStack blocks, whose outputs also go to the text model."""
     if not str(model.get("model_type")).startswith("qwen3_vl"):
         return []
     taps = model.section("vision_config").get("deepstack_visual_indexes", [8, 16, 24])

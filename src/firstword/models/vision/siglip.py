@@ -45,10 +45,8 @@ class Siglip:
 def build(config: Settings) -> Siglip:
     width, inner = config.size("hidden_size"), config.size("intermediate_size")
     heads, epsilon = config.size("num_attention_heads"), config.number("layer_norm_eps", 1e-6)
-    image_size, patch_size = (
-        config.size("image_size", most=4096),
-        config.size("patch_size", most=64),
-    )
+    image_size = config.size("image_size", most=4096)
+    patch_size = config.size("patch_size", most=64)
     if width % heads or image_size < patch_size:
         config.refuse("the tower's heads must divide its width, and its patches fit its image.")
     activation = config.activation("hidden_act", "gelu_pytorch_tanh")

@@ -36,12 +36,14 @@ class Cutter(Protocol):
     """Chooses the size at which a family's processor would show an image to the tower."""
 
     @property
-    def low_detail_tokens(self) -> int: ...
+    def low_detail_tokens(self) -> int:
+        """The bound on an image's tokens when a request asks for low detail."""
 
-    def most_view_tokens(self, bound: int | None) -> int: ...
+    def most_view_tokens(self, bound: int | None) -> int:
+        """Gives the most tokens that one view can have, if an image may have `bound`."""
 
     def layout(self, width: int, height: int, bound: int | None) -> Layout:
-        """The image gets at most `bound` tokens, or else the fewest that the family can give it."""
+        """Cuts an image into at most `bound` tokens, or else the fewest that the family allows."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,9 @@ class Colours:
         if not processor.flag("do_normalize", normalizes):
             return cls([0] * 3, [1] * 3, resampling)
         means, deviations = (processor.get(key, [0.5] * 3) for key in ("image_mean", "image_std"))
-        for three in means, deviations:
-            if (
-                not isinstance(three, list)
-                or [type(x) in (int, float) for x in three] != [True] * 3
-            ):
+        for values in means, deviations:
+            is_triple = isinstance(values, list) and len(values) == 3
+            if not is_triple or not all(type(x) in (int, float) for x in values):
                 processor.refuse("image_mean and image_std must be lists of three numbers.")
         if min(deviations) <= 0:
             processor.refuse("image_std must be positive.")
@@ -71,13 +71,16 @@ class Colours:
 
 @dataclass(frozen=True, kw_only=True)
 class Tower:
-    """In its steps, a row is a patch, whose column is its token and whose row is its token type."""
+    """A vision encoder with its projector. Each row of its steps is a patch.
+
+    A patch's column in the image is passed as its token id, and its row as its token type.
+    """
 
     cutter: Cutter
     markers: Markers
     colours: Colours
     patch_size: int
-    channels_last: bool = False  # in a patch's numbers
+    channels_last: bool = False  # a patch is [y, x, channel], and not [channel, y, x]
     embedding: Layer
     # These are interpolated to an image's grid on the host, and brought as POSITION_VECTORS.
     position_grid: Filter | None = None
@@ -89,7 +92,7 @@ class Tower:
     on_grid: bool = False  # the text model's RoPE places the tokens as they lie in the image
     stand_in: int = 0  # the token that the text model is given for an image's rows
     naming: Naming
-    max_context: int = 0  # as a source of weights has one
+    max_context: int = 0  # A tower has none, but the loader of weights asks every model.
 
     def encode(self, ops: Ops) -> Value:
         """Gives each patch's features."""
