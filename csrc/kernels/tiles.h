@@ -36,10 +36,15 @@ struct Share {
 };
 
 // Stores the sums of a matrix's last panel, if that has fewer than sixteen rows. Inlining this rare
-// case into every tile would take much of the time to compile them.
-__attribute__((noinline)) inline void store_short(const Matmul& op, int first, int row, F32 sums) {
+// case into every tile would take much of the time to compile them. It takes all the rows in one
+// call, because GCC keeps sums that must outlive a call on the stack, even in the tile's loop.
+__attribute__((noinline)) inline void store_short(const Matmul& op, int first, Range rows,
+                                                  const F32* sums) {
   const int count = op.matrix.rows - first;
-  store(row_of(op.out, row) + first, op.bias ? sums + load(op.bias + first, count) : sums, count);
+  for (int row = rows.begin; row < rows.end; ++row, ++sums) {
+    const F32 out = op.bias ? *sums + load(op.bias + first, count) : *sums;
+    store(row_of(op.out, row) + first, out, count);
+  }
 }
 
 template <int kPanels, int kRows>
@@ -47,8 +52,9 @@ FW_INLINE void store_tile(const Matmul& op, int panel, int row, F32 (&sums)[kPan
   FW_UNROLL for (int p = 0; p < kPanels; ++p) {
     const int first = (panel + p) * kLanes;
     if (p == kPanels - 1 && first + kLanes > op.matrix.rows) {
-      FW_UNROLL for (int r = 0; r < kRows; ++r) store_short(op, first, row + r, sums[p][r]);
-      return;
+      F32 copies[kRows];
+      FW_UNROLL for (int r = 0; r < kRows; ++r) copies[r] = sums[p][r];
+      return store_short(op, first, {row, row + kRows}, copies);
     }
     if (op.bias) {
       const F32 bias = load(op.bias + first);
