@@ -152,6 +152,25 @@ def test_the_tools_of_codex(stage, say, prepared):
     assert "agents__spawn" in history and "*** Begin" in history and history.count("Done") == 2
 
 
+def test_a_tool_that_two_searches_find_is_declared_once(stage, prepared):
+    found = {"type": "tool_search_output", "tools": [SPAWN]}
+    answer(stage, RESPONSES, {"input": [found, found, *HI["messages"]], "max_output_tokens": 1})
+    assert prepared[0].text.count("spawn") == 1
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [
+        [{"name": "a", "description": str(index)} for index in range(100_000)],
+        [{"type": "namespace", "name": "n" * 1_000_000, "tools": [{"name": "a"}] * 100_000}],
+    ],
+    ids=["one name", "a long namespace"],
+)
+def test_very_many_tools_are_refused_without_stalling_the_server(stage, tools):
+    response = stage.fetch(RESPONSES, {"input": "Hi", "tools": tools})
+    assert (response.status, json.loads(response.text)["error"]["param"]) == (400, "tools")
+
+
 def test_truncation_drops_the_oldest_turns(stage, prepared):
     turns = [{"role": role, "content": role[0] * 600} for role in ("user", "assistant") * 3]
     body = {"input": [*turns, *HI["messages"]], "max_output_tokens": 1}

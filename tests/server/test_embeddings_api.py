@@ -131,6 +131,12 @@ def test_reranking_in_jinas_shape(reranker, path):
         assert status == 400 and reply["message"] == reply["detail"]
 
 
+def test_each_of_the_rank_fields_is_read_once(reranker):
+    document, fields = {"title": "a", "body": "b", "url": "c"}, ["title", "body", "title"]
+    _, reply = post(reranker, "/rerank", query="a", documents=[document], rank_fields=fields)
+    assert reply["results"][0]["document"] == {"text": "a\nb"}
+
+
 def test_coheres_clients(reranker):
     import cohere
 

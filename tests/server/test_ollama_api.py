@@ -11,7 +11,7 @@ from langchain_ollama import ChatOllama, OllamaEmbeddings, OllamaLLM
 from pydantic import BaseModel
 
 from firstword import SamplingParams
-from firstword.server.apis.ollama.bodies import ModelBody
+from firstword.server.apis.ollama.bodies import ModelBody, OllamaChatBody
 from firstword.service.offers import Offer
 from firstword.service.registry import Registry
 from support.checkpoints import SMOL
@@ -127,6 +127,23 @@ def test_thinking_and_a_round_of_tools(actor, say, prepared, stream):
     result = {"role": "tool", "tool_name": "add", "content": "3"}
     assert actor.chat("any", [*QUESTION, turn, result], tools=[add]).message.content == "Three."
     assert CALL in prepared[-1].text and "tool: 3" in prepared[-1].text
+
+
+def test_results_are_paired_with_calls_by_id_then_by_name_then_in_order():
+    def paired(calls, results):
+        messages = [{"role": "assistant", "tool_calls": calls}]
+        messages += [{"role": "tool", **each} for each in results]
+        _, *answers = OllamaChatBody(messages=messages).chat().messages
+        return [(each["tool_call_id"], each["name"]) for each in answers]
+
+    calls = [{"id": str(i), "function": {"name": name}} for i, name in enumerate("abbc")]
+    results = [{"tool_call_id": "3"}, {"tool_name": "b"}, {}, {"tool_name": "a"}, {}]
+    expected = [("3", "c"), ("1", "b"), ("0", "a"), ("2", "a"), (None, None)]
+    assert paired(calls, results) == expected
+    # A search through all the open calls for each result would take an hour.
+    ids = list(map(str, range(100_000)))
+    answers = paired([{"id": each} for each in ids], [{"tool_call_id": x} for x in ids[::-1]])
+    assert [call_id for call_id, _ in answers] == ids[::-1]
 
 
 def test_langchain_calls_a_tool(stage, say):

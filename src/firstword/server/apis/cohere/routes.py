@@ -32,16 +32,8 @@ class RerankBody(EncodingBody):
     def texts(self) -> list[object]:
         if len(self.documents) > MAX_TEXTS:
             raise RequestError(f"documents may hold at most {MAX_TEXTS} texts.", "documents")
-        return [self._text(index, document) for index, document in enumerate(self.documents)]
-
-    def _text(self, index: int, document: object) -> object:
-        if not isinstance(document, dict):
-            return document
-        fields = self.rank_fields or ["text"]
-        if not all(isinstance(document.get(field), str) for field in fields):
-            problem = f"The document at index {index} needs text under: {', '.join(fields):.200}."
-            raise RequestError(problem, "documents")
-        return "\n".join(document[field] for field in fields)
+        fields = list(dict.fromkeys(self.rank_fields or ["text"]))
+        return [_text(index, document, fields) for index, document in enumerate(self.documents)]
 
     def reply(self, texts: list[object], scores: Floats, tokens: int) -> Json:
         results = []
@@ -56,6 +48,15 @@ class RerankBody(EncodingBody):
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
             "meta": {"tokens": {"input_tokens": tokens}},
         }
+
+
+def _text(index: int, document: object, fields: list[str]) -> object:
+    if not isinstance(document, dict):
+        return document
+    if not all(isinstance(document.get(field), str) for field in fields):
+        problem = f"The document at index {index} needs text under: {', '.join(fields):.200}."
+        raise RequestError(problem, "documents")
+    return "\n".join(document[field] for field in fields)
 
 
 @router.post("/rerank", include_in_schema=False)

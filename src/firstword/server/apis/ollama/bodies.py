@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from typing import Any
 
 from pydantic import SkipValidation, StrictBool, StrictInt
@@ -25,7 +26,7 @@ class ModelBody(Body):
     options: dict[str, Any] | None = None
 
     def keep_alive_s(self) -> float | None:
-        """It is a number of seconds, or a duration such as 1h30m. A negative one never ends."""
+        """Parses keep_alive: seconds, or a duration such as 1h30m. A negative one never ends."""
         given = self.keep_alive
         if isinstance(given, str):
             if re.fullmatch(r"-?\d{1,18}(\.\d+)?", given):
@@ -94,6 +95,7 @@ class OllamaChatBody(GenerationBody):
 
     @property
     def continues(self) -> bool:
+        """Whether the last message is the assistant's text, which the answer then continues."""
         last = self.messages[-1] if isinstance(self.messages, list) and self.messages else None
         is_assistants = isinstance(last, dict) and last.get("role") == "assistant"
         return bool(last and is_assistants and last.get("content") and not last.get("tool_calls"))
@@ -105,7 +107,7 @@ def _translated(messages: list[Any]) -> list[Any]:
     Whatever is malformed stays as it is, to be refused with the other APIs' messages.
     """
     translated: list[Any] = []
-    open_calls: list[dict[str, Any]] = []
+    open_calls = _OpenCalls([])
     for index, given in enumerate(messages):
         if not isinstance(given, dict):
             return messages
@@ -117,10 +119,10 @@ def _translated(messages: list[Any]) -> list[Any]:
         if calls := given.get("tool_calls"):
             if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
                 return messages
-            open_calls = [_call(call, f"{index:05}{i:04}") for i, call in enumerate(calls)]
-            message["tool_calls"] = list(open_calls)
+            message["tool_calls"] = [_call(x, f"{index:05}{i:04}") for i, x in enumerate(calls)]
+            open_calls = _OpenCalls(message["tool_calls"])
         if message["role"] == "tool":
-            message |= _answered(given, open_calls)
+            message |= open_calls.answer(given)
         translated.append(message)
     return translated
 
@@ -132,18 +134,31 @@ def _call(call: dict[str, Any], spare_id: str) -> dict[str, Any]:
     return {"id": call.get("id") or spare_id, "type": "function", "function": function}
 
 
-def _answered(result: dict[str, Any], open_calls: list[dict[str, Any]]) -> dict[str, Any]:
-    """Takes the call that a tool's result answers: by its id, by its name, or else the first."""
+class _OpenCalls:
+    """The calls of the latest assistant message that no tool result has answered yet."""
 
-    def name_of(call: dict[str, Any]) -> object:
-        return call["function"]["name"] if isinstance(call["function"], dict) else None
+    def __init__(self, calls: list[dict[str, Any]]) -> None:
+        self._open: dict[int, tuple[object, object]] = {}  # each call's id and name, by its index
+        self._indexes = defaultdict[str, list[int]](list)  # the earliest call is last
+        for index, call in reversed(list(enumerate(calls))):
+            name = call["function"]["name"] if isinstance(call["function"], dict) else None
+            self._open[index] = call["id"], name
+            for key in self._keys(call["id"], name):
+                self._indexes[key].append(index)
 
-    given_id, name = result.get("tool_call_id"), result.get("tool_name")
-    if not open_calls:
-        return {"tool_call_id": given_id, "name": name}
-    call = min(open_calls, key=lambda call: (call["id"] != given_id, name_of(call) != name))
-    open_calls.remove(call)
-    return {"tool_call_id": call["id"], "name": name or name_of(call)}
+    def answer(self, result: dict[str, Any]) -> dict[str, Any]:
+        """Takes the call that a result answers: by its id, by its name, or else the first."""
+        call_id, name = result.get("tool_call_id"), result.get("tool_name")
+        for key in self._keys(call_id, name):
+            while self._indexes[key]:
+                if call := self._open.pop(self._indexes[key].pop(), None):
+                    return {"tool_call_id": call[0], "name": name or call[1]}
+        return {"tool_call_id": call_id, "name": name}
+
+    @staticmethod
+    def _keys(call_id: object, name: object) -> list[str]:
+        """Returns the keys under which a call is found, from the closest match to the loosest."""
+        return [f"both {call_id!r} {name!r}", f"id {call_id!r}", f"name {name!r}", "any"]
 
 
 class OllamaGenerateBody(GenerationBody):

@@ -13,10 +13,11 @@ from firstword.server.json_text import Json
 
 CUSTOM_ARGUMENT = "input"
 _CALLABLE = ("function", "custom")
+_MAX_NAMESPACE_CHARS = 128  # it is copied into each of its tools, whose names have this limit
 
 
 class Origin(NamedTuple):
-    """What the client declared, and expects to see in a call."""
+    """The tool behind a function, as the client declared it and expects to see it in a call."""
 
     name: object
     namespace: object
@@ -29,15 +30,18 @@ class Functions:
     def __init__(self, tools: Sequence[object]) -> None:
         self.declarations: list[Json] = []
         self._origins: dict[str, Origin] = {}
+        self._declared: dict[str, Json] = {}
         for tool in map(_checked, tools):
             if tool["type"] != "namespace":
                 self._add(tool, namespace=None)
                 continue
-            members = tool.get("tools")
-            if not isinstance(tool.get("name"), str) or not isinstance(members, list):
+            name, members = tool.get("name"), tool.get("tools")
+            if not isinstance(name, str) or not isinstance(members, list):
                 raise RequestError("A namespace in tools needs a name and its tools.", "tools")
+            if len(name) > _MAX_NAMESPACE_CHARS:
+                raise RequestError("The name of a namespace in tools is too long.", "tools")
             for member in map(_checked, members):
-                self._add(member, tool["name"])
+                self._add(member, name)
 
     def origin(self, name: str) -> Origin:
         return self._origins.get(name, Origin(name, namespace=None, is_custom=False))
@@ -46,12 +50,13 @@ class Functions:
         if tool["type"] not in _CALLABLE:
             return
         name, is_custom = function_name(tool | {"namespace": namespace}), tool["type"] == "custom"
-        is_known = isinstance(name, str) and name in self._origins
-        if isinstance(name, str):
-            self._origins[name] = Origin(tool["name"], namespace, is_custom)
         declaration = (_as_function(tool) if is_custom else tool) | {"name": name}
-        if not (is_known and declaration in self.declarations):  # two searches may find one tool
-            self.declarations.append(declaration)
+        if isinstance(name, str):  # any other name is refused when the declarations are read
+            if self._declared.get(name) == declaration:
+                return  # two tool searches may find the same tool
+            self._declared[name] = declaration
+            self._origins[name] = Origin(tool["name"], namespace, is_custom)
+        self.declarations.append(declaration)
 
 
 def function_name(named: Json) -> Any:
