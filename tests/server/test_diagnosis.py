@@ -138,10 +138,17 @@ def remedy_for(status, kind):
 def test_prompts_wait_for_the_pool(machine, observe):
     machine.megabyte_s, crowd = 0.05, prompts_of(6, 259)
     before = observe(crowd, max_tokens=40, kv_memory="512tokens")
-    assert "--kv-memory" in remedy_for(before, "pool") and not before.preemptions
-    assert "--tpot-target" not in remedy_for(before, "pool")
+    assert remedy_for(before, "pool") == "Raise --kv-memory." and not before.preemptions
     after = observe(crowd, max_tokens=40, kv_memory="4096tokens")
     assert "pool" not in after.findings and after.ttft_s < before.ttft_s / 4
+
+
+def test_a_smaller_kv_format_eases_a_pool_that_is_sized_in_bytes(machine, observe):
+    machine.megabyte_s, crowd = 0.05, prompts_of(6, 259)
+    before = observe(crowd, max_tokens=40, kv_memory="384KiB")
+    assert "--kv-cache q8" in remedy_for(before, "pool")
+    after = observe(crowd, max_tokens=40, kv_memory="384KiB", kv_cache="q8")
+    assert after.ttft_s < 0.7 * before.ttft_s
 
 
 def test_a_shared_prefix_is_not_taken_for_a_full_pool(machine, observe):
@@ -167,6 +174,14 @@ def test_requests_are_turned_away(observe):
     assert list(after.findings) == ["well"] and len(after.answers) == 5
 
 
+def test_requests_are_turned_away_for_their_memory(observe):
+    crowd = prompts_of(12, 900)
+    before = observe(crowd, settings={"request_memory_bytes": 1 << 20})
+    assert "--request-memory" in before.findings["refusals"].remedy and len(before.answers) < 12
+    after = observe(crowd, settings={"request_memory_bytes": 16 << 20})
+    assert "refusals" not in after.findings and len(after.answers) == 12
+
+
 def test_prompts_wait_behind_other_prompts(machine, observe):
     machine.row_s, crowd = 0.001, prompts_of(24, 100)
     before = observe(crowd)
@@ -187,6 +202,8 @@ def test_long_prompts_that_differ_at_their_start(machine, observe):
     before = observe(*([each + common] for each in own))
     assert "in common first" in remedy_for(before, "long prompts")
     assert list(observe(*([common + each] for each in own)).findings) == ["well"]
+    assert "more --threads" in remedy_for(before, "long prompts")
+    assert list(observe(*([each + common] for each in own), threads=2).findings) == ["well"]
 
 
 def test_the_prefix_cache_is_off(machine, observe):

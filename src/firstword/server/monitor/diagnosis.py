@@ -134,9 +134,8 @@ class _Diagnosis:
             cause += "those that are streaming."
             return "step target", cause, "Raise --tpot-target, or leave it out."
         if is_queued:
-            cause = (
-                f"Requests wait {_duration(queue_s)} behind others before their prompt is begun."
-            )
+            cause = f"Requests wait {_duration(queue_s)} before their prompt is begun, behind "
+            cause += "others or while they are tokenized and their grammars compiled."
             return "queue", cause, f"Serve them sooner with {self._more_compute('--replicas')}."
         hits = sum(s.cached_tokens for s in late) / sum(s.prompt_tokens for s in late)
         cause = (
@@ -173,7 +172,7 @@ class _Diagnosis:
         return self._pool_share(waiter) + held / self.options.replicas
 
     def _pool_share(self, sample: Sample, shared_tokens: int = 0) -> float:
-        """The largest share that an answer's own blocks take of any of a replica's pools."""
+        """Returns the largest share that an answer's own blocks take of a replica's pools."""
         tokens = sample.prompt_tokens - shared_tokens + sample.output_tokens
         shares = []
         for group in self.setup.groups:
@@ -228,7 +227,9 @@ class _Diagnosis:
         return Finding("bandwidth", _SLOW_STREAM, cause, remedy)
 
     def _larger_pool(self) -> str:
-        flag = smaller_kv(self.options)
+        # A pool that is sized in tokens holds no more of them in a smaller format.
+        size = self.options.kv_memory
+        flag = None if size and size.in_tokens else smaller_kv(self.options)
         return "Raise --kv-memory" + (f", or fit more tokens with {flag}." if flag else ".")
 
     def _more_compute(self, parallel_flag: str) -> str:
