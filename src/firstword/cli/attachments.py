@@ -29,7 +29,7 @@ def read_attachments(paths: Sequence[str], stdin: bool = True) -> list[str]:
 
 
 def read_images(paths: Sequence[str], stdin: bool = True) -> list[GivenImage]:
-    """The files are read at once, so that a chat goes on even if they are changed or removed."""
+    """Reads the images now, so that a chat goes on even if their files are changed or removed."""
     for url in (path for path in paths if "://" in path):
         raise RequestError(f"{url} is a URL, and firstword fetches none. Download it first.")
     return [
@@ -41,5 +41,5 @@ def read_images(paths: Sequence[str], stdin: bool = True) -> list[GivenImage]:
 
 
 def with_attachments(prompt: str | None, attachments: Sequence[str]) -> str:
-    """The files come first, so that further questions about them find them in the prefix cache."""
+    """Puts the files before the prompt, so that further questions find them in the prefix cache."""
     return "\n\n".join(filter(None, [*attachments, prompt]))

@@ -65,7 +65,7 @@ def run_batch(
 
 
 def _open_rows(source: Path, stack: ExitStack) -> RowFile:
-    """The rows are read twice, so those of a pipe are kept in memory."""
+    """Opens the input. The rows are read twice, so those of a pipe are kept in memory."""
     if not os.path.isfile(source):
         return read_rows(read_text(source, FirstwordError), str(source))
     try:

@@ -66,7 +66,7 @@ def bench_model(
 
 
 def _fitted(work: Work, model: OpenModel) -> Work | None:
-    """A depth beyond the context is lowered to it."""
+    """Lowers the depth to what the context allows, or returns None if the work cannot fit."""
     room = model.setup.max_context - work.tokens
     work = replace(work, depth=min(work.depth, max(room, 0)))
     kv_blocks = work.kv_tokens // BLOCK_TOKENS

@@ -32,7 +32,7 @@ def chat(
     images: Sequence[GivenImage],
     history_file: Path,
 ) -> None:
-    """`attachments` and `images` go with the first message."""
+    """Chats until the user leaves. `attachments` and `images` go with the first message."""
     read, pending = _reader(history_file), list(attachments)
     opening = list(conversation.history)
     notice("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
@@ -74,7 +74,7 @@ def chat(
 
 
 def _reader(history_file: Path) -> Callable[[], str]:
-    """Its prompt goes to stderr, so that stdout holds only the answers."""
+    """Returns a function that reads a message. It prompts on stderr, since stdout has answers."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.history import FileHistory, History, InMemoryHistory
     from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent

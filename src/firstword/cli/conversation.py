@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Conversation:
-    """It keeps the messages so far for the next turn."""
+    """Answers one message at a time, and keeps the messages so far for the next turn."""
 
     llm: "LLM"
     params: SamplingParams

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
+from firstword.cli.attachments import read_piped
 from firstword.cli.options import AsJson, Model, with_engine_options
 from firstword.cli.terminal import notice
 from firstword.errors import FirstwordError, RequestError
-from firstword.files import decode_text, replacing
+from firstword.files import replacing
 from firstword.progress import progress
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ def _open(model: str, given_options: Mapping[str, object]) -> "EncoderService":
 def _piped_text() -> str:
     if sys.stdin.isatty():
         raise RequestError("Give a TEXT, pipe one in, or give --input and --output.")
-    return decode_text(sys.stdin.buffer.read(), "The piped text", RequestError).removesuffix("\n")
+    return read_piped("The piped text").removesuffix("\n")
 
 
 def _print_vectors(embedder: "Embedder", texts: list[str], as_json: bool) -> None:
@@ -123,7 +124,7 @@ def _check_output(source: Path, output: Path) -> None:
 
 
 def _open_input(path: Path, stack: ExitStack) -> BinaryIO:
-    """The input is read more than once, so a pipe is first copied to a file."""
+    """Opens the input. It is read more than once, so a pipe is first copied to a file."""
     try:
         file = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
         if file.seekable():

@@ -28,7 +28,7 @@ class _Formatter(logging.Formatter):
 
 
 def format_logs(kind: LogFormat) -> None:
-    """It covers the warnings of uvicorn and asyncio too, so that every line has one form."""
+    """Formats every log line of the process, including the warnings of uvicorn and asyncio."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(kind))
     logging.getLogger("firstword").handlers.clear()

@@ -23,7 +23,7 @@ _ENGINE_SECTIONS = {
 
 
 def complete_model(incomplete: str) -> list[str]:
-    """If no stored model fits, the shell offers its paths."""
+    """Completes the name of a stored model. If none matches, the shell offers file paths."""
     from firstword.checkpoint.stored import stored_names
 
     return [name for name in stored_names(packed=[]) if name.startswith(incomplete)]
@@ -105,7 +105,7 @@ def with_engine_options(command: Command) -> Command:
 
 
 def with_engine_options_and_lora(command: Command) -> Command:
-    """It is for commands that can use adapters. They pass options["lora"] to `read_adapters`."""
+    """Adds every engine flag. The command must pass options["lora"] to `read_adapters`."""
     return _with_flags(command, fields(EngineOptions))
 
 

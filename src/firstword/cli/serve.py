@@ -34,7 +34,7 @@ def _port(value: str | int) -> int:
 
 
 def _read_config(context: typer.Context, path: Path | None) -> Path | None:
-    """It runs before the other flags are read, and gives them the file's values as defaults."""
+    """Reads --config before the other flags, which take the file's values as their defaults."""
     if path:
         context.meta[_CONFIG] = config = serve_config.read_config(path)
         context.default_map = config.server
@@ -102,7 +102,13 @@ def serve(
     from firstword.server.state import ServerOptions
 
     settings = ServerOptions(
-        host, port, api_key, tuple(cors_origin or ()), max_queue, drain_timeout, request_bytes
+        host=host,
+        port=port,
+        api_key=api_key,
+        cors_origins=tuple(cors_origin or ()),
+        max_queue=max_queue,
+        drain_timeout_s=drain_timeout,
+        request_memory_bytes=request_bytes,
     )
     # The engine takes the GIL back after each native call, and by default would wait 5 ms for it.
     sys.setswitchinterval(0.001)
@@ -112,7 +118,7 @@ def serve(
 
 
 def _make_registry(arguments: list[str], config: Config, given: dict[str, object]) -> "Registry":
-    """It refuses any mistake before the port is taken."""
+    """Lists the models to serve, and refuses any mistake in them before the port is bound."""
     shared = serve_config.shared_options(config, given)
     resolved = EngineOptions.resolve(shared)
 

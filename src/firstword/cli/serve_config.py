@@ -32,7 +32,7 @@ _SERVER_KEYS: dict[str, tuple[tuple[type, ...], str]] = {
 
 @dataclass
 class Config:
-    """Keys are spelled as in Python, and paths no longer depend on where the file is."""
+    """A parsed config file. Its keys have underscores, and its relative paths are resolved."""
 
     server: dict[str, Any] = field(default_factory=dict)
     shared: dict[str, Any] = field(default_factory=dict)  # engine options for all the models
@@ -108,7 +108,7 @@ class _Reader:
         return table
 
     def _place(self, model: str) -> str:
-        """A path counts from the file's folder. What is not there may be a hub id."""
+        """Resolves a path from the config file's folder, and leaves a hub id as it is."""
         from firstword.checkpoint.locate import is_hub_id, is_local, split_quant
 
         beside = os.path.join(self._path.parent, os.path.expanduser(model))
@@ -124,7 +124,7 @@ def read_config(path: Path) -> Config:
 
 
 def shared_options(config: Config, flags: Mapping[str, object]) -> dict[str, object]:
-    """A flag comes before a variable, and that before the top of the file."""
+    """Merges the options for all models: a flag beats a variable, which beats the config file."""
 
     def is_set(key: str) -> bool:
         return any(os.environ.get(f"FIRSTWORD_{no}{key.upper()}") for no in ("", "NO_"))
@@ -136,7 +136,7 @@ def shared_options(config: Config, flags: Mapping[str, object]) -> dict[str, obj
 def make_offers(
     arguments: Sequence[str], config: Config, shared: Mapping[str, object]
 ) -> list["Offer"]:
-    """A model's own table comes before the `shared` options, which must hold no adapter."""
+    """Lists the models. A model's own table overrides `shared`, which must hold no adapter."""
     from firstword.checkpoint.locate import is_local
     from firstword.service.offers import Offer
 

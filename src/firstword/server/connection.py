@@ -6,7 +6,8 @@ import resource
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-# A request may fall this far behind the slowest pace, counted from its best moment.
+# A client has this long to send its request. Each byte extends the deadline, as if it came at the
+# slowest accepted rate, but never to more than the timeout from now.
 SENDING_TIMEOUT_S, _SLOWEST_BYTES_PER_S = 20.0, 1000
 READING_TIMEOUT_S = 60.0
 CHECK_EVERY_S = 1.0

@@ -47,7 +47,7 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
 class Delivery(Response):
     """The response to a request that generates. It calls `on_end` once, however it ends.
 
-    That is given None if the reply was completed, and else the reason for the log.
+    `on_end` is given None if the reply was completed, and otherwise the reason for the log.
     Each request's pieces wait in a queue of their own, so a slow reader delays only itself.
     """
 

@@ -41,7 +41,11 @@ async def encode(
     start: Callable[[BaseService], Encoding],
     reply: Callable[[Floats, int], Json],
 ) -> Response:
-    """`reply` is given the rows and the count of tokens. Every reply names the real model."""
+    """Runs the work that `start` submits, and returns the response.
+
+    `reply` builds the body from the vectors or scores and the number of tokens. The name and the
+    fingerprint of the model that ran are added to it.
+    """
     served, visit = await model_of(request, task), visit_of(request)
     if served.adapter:
         raise RequestError(f"{served.name} is an adapter, which only generates text.", "model")

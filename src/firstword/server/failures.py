@@ -56,7 +56,7 @@ def classify(error: Exception) -> HttpFailure:
 
 
 def _reason(error: RequestError) -> str:
-    """Most messages may quote a prompt, a schema or a template's complaint about one."""
+    """Words an error for the log. Its own message may quote a prompt or a schema."""
     if isinstance(error, UnknownModelError):
         return "There is no model of that name."
     quotes_nothing = error.param == "model" or error.code in _CODES_THAT_QUOTE_NOTHING

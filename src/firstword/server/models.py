@@ -14,7 +14,7 @@ from firstword.service.registry import Entry
 
 
 def choice_of(request: Request, task: Task | None = None) -> Choice:
-    """Loads nothing. A request without a body names its model in the query."""
+    """Finds the model that the body, or else the query string, names. It does not load it."""
     visit = visit_of(request)
     name = request.query_params.get("model") if visit.model_name is None else visit.model_name
     choice = choose(state_of(request).ready(), name, task)
@@ -39,7 +39,7 @@ async def model_of(request: Request, task: Task | None = None) -> Served:
 
 
 async def facts_of(entry: Entry) -> ModelFacts | None:
-    """Gives None if the model's files cannot be read."""
+    """Returns what a model's files say about it, or None if they cannot be read."""
     try:
         return await asyncio.to_thread(lambda: entry.facts)
     except FirstwordError:

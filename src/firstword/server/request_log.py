@@ -24,7 +24,7 @@ class LogLine:
     status: int = 0
     seconds: float = 0.0
     model: str | None = None
-    texts: int | None = None  # that were embedded or reranked
+    texts: int | None = None  # how many were embedded or reranked
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     generated_tokens: int | None = None
@@ -32,7 +32,7 @@ class LogLine:
     error: str | None = None
 
     def write(self) -> None:
-        """The record's `fields` are for a formatter that writes JSON."""
+        """Logs the line as text, and attaches its `fields` for a formatter that writes JSON."""
         self.path = quote(self.path)[:100]
         parts = [f"{self.request_id} {self.method} {self.path} {self.status} {self.seconds:.2f} s"]
         if self.model is not None:

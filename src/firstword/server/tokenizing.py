@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 
 async def in_thread(request: Request, work: Callable[[], T], is_visual: bool = False) -> T:
+    """Runs `work` on one of the model's preparing threads, unless the client leaves first."""
     running = (await model_of(request)).service.run_async(work, account_of(request), is_visual)
     return await while_connected(request.receive, running)
 

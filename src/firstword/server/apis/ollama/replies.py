@@ -20,7 +20,7 @@ def timestamp(seconds: float | None = None) -> str:
 
 
 def nanoseconds(seconds: float) -> int:
-    """It is never 0, since clients divide by durations."""
+    """Converts a duration. The result is never 0, since clients divide by it."""
     return max(1, round(seconds * 1e9))
 
 
@@ -34,7 +34,7 @@ class OllamaReply(Reply):
     @staticmethod
     @abstractmethod
     def text_fields(piece: Piece, result: Result | None = None) -> Json:
-        """The fields that hold a piece's text. With `result`, they hold its tool calls too."""
+        """Returns the fields that hold a piece's text, and with `result` its tool calls too."""
 
     def whole(self, pieces: list[Piece]) -> Json:
         [piece] = pieces

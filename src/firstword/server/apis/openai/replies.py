@@ -38,7 +38,7 @@ class OpenAIReply(Reply):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _logprob_entries(self, logprobs: list[Logprob]) -> list[Callable[[], Json]]:
-        """Each entry is made only when `to_json` writes it."""
+        """Returns a function for each token, so that `to_json` builds one entry at a time."""
 
         def entry(token: int, logprob: float) -> Json:
             data = list(self._tokenizer.token_bytes(token))
@@ -106,7 +106,7 @@ class ChoicesReply(OpenAIReply):
         return [self._chunk([]) | self._totals()] if self._wants_usage else []
 
     def _progress_chunk(self, piece: PrefillProgress) -> Json:
-        """It has llama.cpp's shape. Its empty choice suits clients that always read the first."""
+        """Reports progress as llama.cpp does. Some clients need a choice in every chunk."""
         choice = {"index": piece.choice, **self.no_text, "logprobs": None, "finish_reason": None}
         progress = {
             "total": piece.total,
