@@ -53,7 +53,7 @@ def _bar(share: float, width: int = 20) -> str:
 
 def _tokens(report: Json) -> None:
     """Text becomes tokens
-    The chat template wraps the prompt, and the tokenizer cuts that into numbered pieces."""
+    Any chat template wraps the prompt, and the tokenizer cuts the text into numbered pieces."""
     pairs = zip(report["pieces"], report["prompt_token_ids"], strict=False)
     words = " ".join(f"{_quoted(piece)}={token}".replace(" ", "\0") for piece, token in pairs)
     print(textwrap.fill(words, 100, break_on_hyphens=False).replace("\0", " "))

@@ -53,7 +53,7 @@ function summary() {
 function tokens() {
   section(
     "Text becomes tokens",
-    `The chat template wraps the prompt, and the tokenizer cuts that into ${promptLength} pieces, each with its id.`,
+    `Any chat template wraps the prompt, and the tokenizer cuts the text into ${promptLength} pieces, each with its id.`,
     h(
       "div",
       { class: "chips" },
