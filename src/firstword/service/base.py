@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
 
 from firstword.arrays import Floats
@@ -47,7 +48,7 @@ class Encoding(NamedTuple):
 
 
 class BaseService(ABC):
-    """Every method is safe on any thread. `close` fails whatever is still open."""
+    """A loaded model. Every method is safe on any thread, and `close` fails all open requests."""
 
     purpose: str  # it follows the model's name in the message for a request of another kind
     close: Callable[[], object]
@@ -77,18 +78,14 @@ class BaseService(ABC):
 
     def fingerprint(self, adapter: str | None = None) -> str:
         digest = self.adapters.digest(adapter)
-        return (
-            f"{self.setup.fingerprint}+lora-{digest[:12]}"
-            if digest
-            else str(self.setup.fingerprint)
-        )
+        return str(self.setup.fingerprint) + (f"+lora-{digest[:12]}" if digest else "")
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
         return {}
 
     def warm_up_grammars(self) -> None:  # noqa: B027 (an encoder has none)
-        """Does now what the first request with a grammar would do, while streams waited."""
+        """Builds the grammars' tables now, so that the first request does not stall streams."""
 
     def download_tower(self) -> None:  # noqa: B027 (an encoder has none)
         """Fetches what the first image will need, since no request may start a download."""
@@ -115,35 +112,53 @@ class BaseService(ABC):
         self, start: Callable[[], Encoding], account: Account, max_queue: int | None = None
     ) -> tuple[Floats, int]:
         """Runs `embed` or `rerank` on another thread, and waits for the rows and their tokens."""
+        hand_in = partial(self._in_lane, start, account)
+        encoding = await self._start_async(hand_in, account, max_queue, stop=_cancel_rows)
+        return await asyncio.wrap_future(encoding.rows), encoding.tokens
+
+    async def _start_async(
+        self,
+        hand_in: Callable[[], Future[T]],
+        account: Account,
+        max_queue: int | None,
+        *,
+        stop: Callable[[T], object],
+    ) -> T:
+        """Waits while another thread prepares and starts a request, which counts as waiting.
+
+        If the wait is cancelled and the request starts all the same, it is given to `stop`.
+        """
         self._require_room(max_queue, len(self._preparing))
         self._preparing.add(account)
         started = None
         try:
-            started = self._hand_over(start, account)
-            encoding = await asyncio.wrap_future(started)
+            started = hand_in()
+            return await asyncio.wrap_future(started)
         except asyncio.CancelledError:
             account.close()
             if started:
-                started.add_done_callback(_cancel_abandoned)
+                started.add_done_callback(partial(_stop_abandoned, stop))
             raise
         finally:
             self._preparing.discard(account)
-            del started  # its error refers to this frame, and that cycle would keep the texts
-        return await asyncio.wrap_future(encoding.rows), encoding.tokens
+            del started  # its error refers to this frame, and that cycle would keep the request
 
     async def run_async(
         self, work: Callable[[], T], account: Account, has_images: bool = False
     ) -> T:
         """Does other work for a request, such as tokenizing, on the threads that prepare."""
-        return await asyncio.wrap_future(self._hand_over(work, account, has_images=has_images))
+        return await asyncio.wrap_future(self._in_lane(work, account, has_images=has_images))
 
-    def _hand_over(
+    def _in_lane(
         self,
         work: Callable[[], T],
         account: Account,
+        *,
         has_grammar: bool = False,
         has_images: bool = False,
     ) -> Future[T]:
+        """Starts a request's work on the threads for its kind, where only its like can delay it."""
+
         def work_if_wanted() -> T:
             account.require_open()
             return work()
@@ -160,6 +175,10 @@ class BaseService(ABC):
             raise UnavailableError("The engine has been shut down.") from None
 
 
-def _cancel_abandoned(started: Future[Encoding]) -> None:
+def _cancel_rows(encoding: Encoding) -> None:
+    encoding.rows.cancel()
+
+
+def _stop_abandoned(stop: Callable[[T], object], started: Future[T]) -> None:
     if not started.cancelled() and not started.exception():
-        started.result().rows.cancel()
+        stop(started.result())

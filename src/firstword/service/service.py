@@ -1,6 +1,5 @@
 """The one way in to a language model: prepare requests, submit them, and read statistics."""
 
-import asyncio
 import heapq
 import time
 import weakref
@@ -243,23 +242,13 @@ class Service(BaseService):
                 arrived_at=arrived_at,
             )
 
-        self._router.require_room(max_queue, len(self._preparing))
-        self._preparing.add(account)
-        submitted = None
-        try:
+        def hand_in() -> Future[Submission]:
             is_visual = self._vision is not None and any(map(has_images, as_list(prompts)))
-            submitted = self._hand_over(
-                prepare_and_submit, account, _has_grammar(params), is_visual
+            return self._in_lane(
+                prepare_and_submit, account, has_grammar=_has_grammar(params), has_images=is_visual
             )
-            return await asyncio.wrap_future(submitted)
-        except asyncio.CancelledError:
-            account.close()
-            if submitted:
-                submitted.add_done_callback(_close_abandoned)
-            raise
-        finally:
-            self._preparing.discard(account)
-            del submitted  # its error refers to this frame, and that cycle would keep the prompts
+
+        return await self._start_async(hand_in, account, max_queue, stop=Submission.close)
 
     def stats(self) -> Stats:
         return Stats(self._router, self._cluster, self._disk_cache, len(self._preparing))
@@ -271,13 +260,8 @@ def _has_grammar(params: Params) -> bool:
 
 
 def _abort(router: Router, jobs: list[weakref.ref[Job]]) -> None:
-    """The references are weak so that a finished answer's memory does not wait for the others."""
+    """Aborts the jobs that still exist. Weak references let finished ones free their memory."""
     router.abort([job for reference in jobs if (job := reference())])
-
-
-def _close_abandoned(submitted: Future[Submission]) -> None:
-    if not submitted.cancelled() and not submitted.exception():
-        submitted.result().close()
 
 
 def _open_disk_cache(model: OpenModel, options: EngineOptions) -> DiskCache | None:
