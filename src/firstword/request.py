@@ -40,6 +40,7 @@ _RANGES: dict[str, tuple[bool, float, float]] = {
 
 
 def check_number(value: object, param: str, whole: bool, least: float, most: float) -> None:
+    """Raises unless the field `param` holds a number within the bounds, and whole if asked."""
     # Data frames export whole numbers as floats, such as 9.0.
     is_round = isinstance(value, float) and value.is_integer()
     kind = numbers.Integral if whole and not is_round else numbers.Real
@@ -173,7 +174,7 @@ def _checked_stop_ids(given: object) -> tuple[int, ...]:
             f"stop_token_ids must be a list of at most {MAX_STOP_IDS:,} ids.", "stop_token_ids"
         )
     for token in ids:
-        check_number(token, "stop_token_ids", True, 0, 2**31 - 1)
+        check_number(token, "stop_token_ids", whole=True, least=0, most=2**31 - 1)
     return tuple(map(int, ids))
 
 
@@ -188,7 +189,7 @@ def _checked_bias(given: object) -> dict[int, float]:
         token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key
         if not isinstance(token, numbers.Integral) or int(token) < 0:
             raise RequestError(f"logit_bias key {key!r:.40} is not a token id.", "logit_bias")
-        check_number(value, "logit_bias", False, -100, 100)
+        check_number(value, "logit_bias", whole=False, least=-100, most=100)
         bias[int(token)] = float(value)
     return bias
 

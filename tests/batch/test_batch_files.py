@@ -1,3 +1,5 @@
+"""Batches from the command line: their results, error rows and resumption."""
+
 import json
 
 import pytest

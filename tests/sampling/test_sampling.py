@@ -1,3 +1,5 @@
+"""The distribution that sampling draws from, and the checks on its settings."""
+
 import numpy as np
 import pytest
 import torch

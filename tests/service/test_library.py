@@ -1,3 +1,5 @@
+"""LLM and AsyncLLM, as a program uses them to generate text."""
+
 import asyncio
 import gc
 import subprocess

@@ -92,10 +92,8 @@ def test_content_and_reasoning_can_be_continued(actor, name):
     with open_llm(actor, template) as llm:
         result = continued(" is 4.", content="It </s> ")
         assert prompt_of(llm, result) == "<user>Hi;<assistant>It </s>"
-        assert (result.reasoning, result.text) == (
-            "",
-            " is 4.",
-        ) and 2 not in result.prompt_token_ids
+        assert (result.reasoning, result.text) == ("", " is 4.")
+        assert 2 not in result.prompt_token_ids
         for message in {"reasoning_content": "Let"}, {"content": f"{opener or '<think>'}Let"}:
             result = continued(f" me see.{closer}4", **message)
             assert prompt_of(llm, result).replace("\n", "").endswith(f"{opener or '<think>'}Let")

@@ -22,14 +22,14 @@ def frozen(monkeypatch):
     pool.stop_all()
 
 
-def test_one_that_is_killed_at_work_is_replaced(frozen):
+def test_a_renderer_that_is_killed_at_work_is_replaced(frozen):
     echo, process = frozen
     threading.Timer(0.1, process.kill).start()
     assert echo.render(MESSAGES, {}) == "Hi"
 
 
 @pytest.mark.slow
-def test_one_that_is_frozen_is_replaced_at_the_deadline(frozen, monkeypatch):
+def test_a_renderer_that_is_frozen_is_replaced_at_the_deadline(frozen, monkeypatch):
     echo, process = frozen
     monkeypatch.setattr(template, "_DEADLINE_S", 4)
     assert echo.render(MESSAGES, {}) == "Hi" and process.returncode == -signal.SIGKILL

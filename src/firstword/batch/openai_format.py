@@ -22,7 +22,7 @@ from firstword.text.prompts import as_chat, as_list
 
 
 def read_request(row: Row, reader: RowReader, service: Service) -> RowRequest:
-    """The body's `model` counts only if it names an adapter."""
+    """Turns a row into a request. The body's `model` counts only if it names an adapter."""
     data, url = json.dumps(row.values["body"]).encode(), row.values.get("url")
     model = row.values["body"].get("model") if isinstance(row.values["body"], dict) else None
     is_adapter = isinstance(model, str) and model in service.adapters.digests

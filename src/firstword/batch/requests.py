@@ -31,7 +31,7 @@ class RowRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class RowReader:
-    """It holds what the command line says about all the rows."""
+    """Makes a request of each row, with what the command line says about all of them."""
 
     params: SamplingParams = SamplingParams()
     system: str | None = None
@@ -84,7 +84,7 @@ class RowReader:
         return Chat(messages)
 
     def seeded(self, params: SamplingParams, row: Row) -> SamplingParams:
-        """Each row gets its own seed, which follows from its id and not from its place."""
+        """Gives a row its own seed, which follows from --seed and its id, and not its place."""
         if self.params.seed is None:
             return params
         return replace(params, seed=int(digest([self.params.seed, row.id]), 16))
@@ -115,7 +115,7 @@ class RowReader:
 
 
 def _typed(key: str, value: object) -> Any:
-    """A table has only text, and an empty cell where a row has no setting."""
+    """Parses a setting from a table's cell, which is text, and is empty for no setting."""
     if value == "" and key in (*_NUMBERS, "adapter"):
         return None
     if isinstance(value, str) and key in _NUMBERS and re.fullmatch(r"-?\d{1,20}([.,]\d+)?", value):

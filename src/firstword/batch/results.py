@@ -77,11 +77,9 @@ class ResultsFile:
             self._answers.pop(row.id, None)
         fields: Record = {**carried, "line": row.line, "error": str(error)}
         if row.is_openai:
-            code = (
-                error.code or "invalid_request"
-                if isinstance(error, RequestError)
-                else "server_error"
-            )
+            code = "server_error"
+            if isinstance(error, RequestError):
+                code = error.code or "invalid_request"
             fields |= {"response": None, "error": {"code": code, "message": str(error)}}
         self._error_offsets[row.line] = self._append(row, fields)
         self.first_error = self.first_error or f"Line {row.line}: {error}"
@@ -188,7 +186,7 @@ class ResultsFile:
         return offset
 
     def _replace(self, lines: Iterable[bytes]) -> None:
-        """The new file is locked before it gets the name, so that no other run can slip in."""
+        """Rewrites the file. The new one is locked before it gets the name, so no run slips in."""
         with replacing(self._path) as file:
             file.writelines(lines)
             file.flush()

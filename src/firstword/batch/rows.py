@@ -53,7 +53,7 @@ class RowFile:
         self.columns = list(columns)
 
     def __iter__(self) -> Iterator[Row]:
-        """A row without an id has its number among the rows, unless another has that as its id."""
+        """Yields the rows. One without an id gets its number, or "row N" if that id is taken."""
         first_lines: dict[object, int] = {}
         number = 0
         for number, row in enumerate(self._rows_without_ids(), 1):
@@ -90,7 +90,7 @@ def read_rows(text: str, name: str = "") -> RowFile:
 
 
 def _listed_rows(lines: TextIO) -> Iterator[Row]:
-    """One JSON list has to be parsed whole. If the text is not one, it is read as JSON lines."""
+    """Parses the whole text as one JSON list. If it is not one, it is read as JSON lines."""
     text = lines.read()
     with suppress(ValueError, RecursionError):
         return (_json_row(number, each) for number, each in enumerate(json.loads(text), 1))

@@ -33,7 +33,7 @@ class _Waiting(NamedTuple):
 
 
 class BatchRun:
-    """It holds the output's lock until `run` has finished or `results` is closed."""
+    """One run of a batch. It locks the output until `run` has finished or `results` is closed."""
 
     def __init__(self, service: Service, output: Path, reader: RowReader) -> None:
         self._service = service
@@ -68,7 +68,7 @@ class BatchRun:
         self.results = ResultsFile(output, *digests(own), rounded=digests(replace(own, layouts="")))
 
     def run(self, rows: Iterable[Row], advance: Callable[[], None]) -> None:
-        """Calls `advance` once for each row. It holds only the rows that still need an answer."""
+        """Answers the rows that the output lacks, and calls `advance` once for every row."""
         order: list[tuple[int, object]] = []
         stack: list[_Waiting] = []
         for row in rows:

@@ -43,20 +43,21 @@ def read_table(lines: TextIO, name: str) -> tuple[list[str], Iterator[TableRow]]
 
 def _parsed(lines: TextIO, name: str, delimiter: str) -> _Rows:
     lines.seek(0)
-    if not (skipped := lines.readline().startswith("sep=")):  # Excel may write this line
+    first_line = 2 if lines.readline().startswith("sep=") else 1  # Excel may write such a line
+    if first_line == 1:
         lines.seek(0)
-    rows, line = csv.reader(lines, delimiter=delimiter, strict=True), 1 + skipped
+    rows, line = csv.reader(lines, delimiter=delimiter, strict=True), first_line
     try:
         for row in rows:
             if len(row) == 1 or any(map(str.strip, row)):  # a lone "" is an empty text
                 yield line, row
-            line = rows.line_num + 1 + skipped
+            line = first_line + rows.line_num
     except csv.Error as cause:
         raise RequestError(f"Line {line} of {name} is not a valid row: {cause}.") from None
 
 
 def _csv_rows(lines: TextIO, name: str) -> _Rows:
-    """Spreadsheets save with semicolons in much of the world, and then quote no comma."""
+    """Finds the delimiter, since spreadsheets in much of the world save with semicolons."""
 
     def fit(delimiter: str) -> tuple[int, int]:
         counts = []
@@ -83,7 +84,10 @@ def _tsv_rows(lines: TextIO, name: str) -> _Rows:
 
 
 def _likelier_tsv_rows(lines: TextIO, name: str) -> _Rows:
-    """Spreadsheets quote cells, but corpora do not, and a stray quote must not swallow rows."""
+    """Reads the file with quoting only if that alone gives every row the same number of cells.
+
+    Spreadsheets quote cells, but corpora do not, and a stray quote must not swallow rows.
+    """
     plain = Counter(len(cells) for _, cells in _split_lines(lines))
     try:
         quoted = Counter(len(cells) for _, cells in _parsed(lines, name, "\t"))

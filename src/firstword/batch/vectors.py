@@ -47,7 +47,7 @@ class Embedder:
             advance()
 
     def vectors(self, texts: Iterable[Text]) -> Iterator[tuple[Text, Floats]]:
-        """One group is tokenized, and another is written, while the engine runs a third."""
+        """Yields each text with its vector. The next group is queued first, so no engine idles."""
         started: deque[tuple[list[Text], Encoding]] = deque()
         for group in _groups(texts):
             started.append((group, self.start([each.text for each in group])))

@@ -1,4 +1,4 @@
-"""A token is a pure function of the logits, settings, history, seed and position."""
+"""Makes each answer's draws. A token depends only on logits, settings, history and seed."""
 
 import copy
 import hashlib

@@ -22,5 +22,5 @@ class AdapterNames:
         return 1 + list(self.digests).index(name)
 
     def digest(self, name: str | None) -> str:
-        """It stands for the adapter's weights, and is empty for the base model."""
+        """Returns the hash of an adapter's weights, which is empty for the base model."""
         return ["", *self.digests.values()][self.number(name)]

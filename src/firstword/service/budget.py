@@ -41,7 +41,7 @@ class Account:
                 self._budget.held_bytes += size
 
     def require_passing_room(self, size: int) -> None:
-        """Precedes work that needs memory only for a while, and that is no use once closed."""
+        """Raises unless the request is still open and has room for `size` temporary bytes."""
         self.require_open()
         self.require_room(size, running=True)
 

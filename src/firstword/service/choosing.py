@@ -12,7 +12,7 @@ _LISTED_CHARS = 2000
 
 
 class UnknownModelError(RequestError):
-    """Its message lists the names that a request may use."""
+    """A request names a model that is not served. The message lists those that are."""
 
 
 class Choice(NamedTuple):
@@ -40,7 +40,10 @@ def choices(registry: Registry) -> Iterator[Choice]:
 
 
 def choose(registry: Registry, name: object, task: Task | None = None) -> Choice:
-    """One model answers to any name. Among several, no name means the first that does `task`."""
+    """Returns the model that a request names, or without a name the first that does `task`.
+
+    A server's only model answers to any name.
+    """
     offered = list(choices(registry))
     if len(offered) == 1 and not registry.has_several:
         return offered[0]
@@ -69,5 +72,5 @@ def _matches(offered: list[Choice], name: str) -> Iterator[list[Choice]]:
 
 
 def _folded(name: str) -> str:
-    """Ollama ignores case, gives every name a tag, and puts its host before a hub id."""
+    """Drops what Ollama's clients vary in a name: its case, its tag, and the hub's host."""
     return name.casefold().removesuffix(":latest").removeprefix("hf.co/")

@@ -58,7 +58,7 @@ class Defaults:
 
 
 def _listed_ids(settings: Settings, key: str, vocab_size: int) -> tuple[int, ...]:
-    """As in transformers and llama.cpp, ids outside the vocabulary are passed over."""
+    """Reads a list of token ids, and skips those outside the vocabulary, as transformers does."""
     ids = settings.get(key, [])
     if not isinstance(ids, list) or not all(type(token) is int for token in ids):
         settings.refuse(f"{key} is {ids!r:.40}; it must be a list of token ids.")

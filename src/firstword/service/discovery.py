@@ -13,22 +13,24 @@ log = logging.getLogger("firstword")
 
 
 class Discovery:
-    """A model's files are read again only when their size has changed."""
+    """Lists the stored models. It reads a model's files again only when their size has changed."""
 
     def __init__(self, options: Mapping[str, object]) -> None:
         self._options = options
         self._store = Store(EngineOptions.resolve(options).cache_folder)
-        self._known: dict[tuple[str, int], ModelFacts | None] = {}
+        self._known: dict[tuple[str, int, bool], ModelFacts | None] = {}
 
     def facts(self) -> dict[str, ModelFacts | None]:
         """Gives each stored model by name, with None if it is unfinished or not supported."""
-        keys = [(name, _size_of(name)) for name in stored_names(self._store.entries())]
+        # The user's own files have no download, so a key also says whether they are still there.
+        names = stored_names(self._store.entries())
+        keys = [(name, Stored(name).download_bytes, os.path.exists(name)) for name in names]
         if set(keys) != self._known.keys():  # an adapter's base may have arrived
             self._known = {key: facts for key, facts in self._known.items() if facts}
         self._known = {
             key: self._known[key] if key in self._known else self._read(key[0]) for key in keys
         }
-        return {name: facts for (name, _), facts in self._known.items()}
+        return {name: facts for (name, _, _), facts in self._known.items()}
 
     def offers(self) -> list[Offer]:
         return [self._offer(name) for name, facts in self.facts().items() if facts]
@@ -42,8 +44,3 @@ class Discovery:
         except Exception as error:  # other programs keep files of any kind in the same cache
             log.debug("%s cannot run: %s", name, error)
             return None
-
-
-def _size_of(name: str) -> int:
-    """For the user's own files, it only tells whether they are still there."""
-    return Stored(name).download_bytes + os.path.exists(name)

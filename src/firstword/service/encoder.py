@@ -121,7 +121,7 @@ class EncoderService(BaseService):
         self.require_running()
         passages, dimensions = self.passages(texts, **settings), settings.get("dimensions")
         if dimensions is not None:
-            check_number(dimensions, "dimensions", True, 1, self.dimensions)
+            check_number(dimensions, "dimensions", whole=True, least=1, most=self.dimensions)
         width = int(dimensions or self.dimensions)
         finish = partial(_finish_vector, width=width, normalize=self._pipeline.normalize)
         return Encoding(self._engine.submit(passages, finish, width), _count(passages))
@@ -167,7 +167,7 @@ def _count(passages: list[Passage]) -> int:
 
 
 def _finish_vector(output: Floats, width: int, normalize: bool) -> Floats:
-    """The sum of squares is exact, so that no machine's way of adding can change a bit."""
+    """Cuts and normalizes a vector. The sum of squares is exact, so every machine agrees."""
     if not normalize:
         return output[:width]
     wide = output[:width].astype(np.float64)
@@ -176,6 +176,6 @@ def _finish_vector(output: Floats, width: int, normalize: bool) -> Floats:
 
 
 def _finish_score(output: Floats, has_sigmoid: bool) -> Floats:
-    """A head with two outputs gives the logits of "yes" and of "no"."""
+    """Turns the model's output into a score. Two outputs are the logits of "yes" and of "no"."""
     logit = float(output[0]) - float(output[1]) if len(output) == 2 else float(output[0])
     return np.array([ranking.sigmoid(logit) if has_sigmoid else logit], np.float32)

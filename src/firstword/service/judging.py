@@ -29,7 +29,7 @@ _PARAMS = SamplingParams(n=2, max_tokens=1, logprobs=0, seed=0, ignore_eos=True)
 
 
 class Judge:
-    """The documents of a query share its KV, since they go through the prefix cache."""
+    """Scores documents with a language model. They share their query's KV by the prefix cache."""
 
     def __init__(self, pipeline: Pipeline, prompts: PromptBuilder, preparer: Preparer) -> None:
         limit = min(pipeline.max_tokens or prompts.max_context, prompts.max_context - 1)
@@ -51,7 +51,6 @@ class Judge:
     def start(self, requests: list[Request], submit: Callable[..., "Submission"]) -> Encoding:
         scores: Future[Floats] = Future()
         submitted: Future[Submission] = Future()  # the answers may finish before `submit` returns
-
         first_call = threading.Lock()  # each replica's engine may report that all is done
 
         def settle(_: object) -> None:

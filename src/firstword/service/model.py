@@ -62,9 +62,10 @@ def open_model(
     checkpoint: Checkpoint | None = None,
     default_adapter: str | None = None,
 ) -> OpenModel:
-    """`draft` must share the model's tokenizer. `rewrite` changes the graph of a local runner.
+    """Reads a model's files, and builds its runner or starts its ranks.
 
-    The chat template of a `default_adapter`, if it has one, takes the place of the model's.
+    `draft` must share the model's tokenizer. `rewrite` changes the graph of a local runner. The
+    chat template of a `default_adapter`, if it has one, takes the place of the model's.
     """
     warm_up()
     began, files = time.perf_counter(), read_model(name, options, refresh, checkpoint)

@@ -37,13 +37,13 @@ class ModelFacts:
     parameters: int
     width: int
     layers: int
-    max_context: int  # before memory has had its say
+    max_context: int  # a small KV pool may lower it when the model loads
     files: tuple[Path, ...]  # those that hold the weights
     nbytes: int
     modified_at: float
 
     def digest(self, name: str) -> str:
-        """It changes whenever the files do, but says nothing of their contents."""
+        """Hashes the paths and the latest modification time, but not the files' contents."""
         return hashlib.sha256(ascii((name, self.files, self.modified_at)).encode()).hexdigest()
 
 
@@ -96,7 +96,7 @@ class Offer:
         return errors
 
     def read_facts(self) -> ModelFacts:
-        """Raises if the model is not supported, or if its weights are not all on this machine."""
+        """Describes the model, or raises if it is unsupported or not wholly on this machine."""
         with without_downloads():
             model, checkpoint, options, adapter = locate_with_base(
                 self.model, EngineOptions.resolve(self.options)

@@ -55,7 +55,7 @@ def open_service(model: str, given_options: Mapping[str, object]) -> BaseService
 
 
 def open_for_a_program(model: str, given_options: Mapping[str, object]) -> BaseService:
-    """Unlike a server's clients, the program that opens a model may name images by their paths."""
+    """Opens a service whose callers, unlike a server's clients, may name images by their paths."""
     service = open_service(model, given_options)
     if isinstance(service, Service):
         service.trust_callers()

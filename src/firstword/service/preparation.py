@@ -77,7 +77,7 @@ def _reasoning_budget(params: SamplingParams, room: int) -> int | None:
 
 
 class Preparer:
-    """It is safe on any thread."""
+    """Turns one model's prompts into requests. It is safe on any thread."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Preparer:
         self._making_guidance = threading.Lock()
 
     def guidance(self) -> "Guidance":
-        """It is made at its first use, since that reads the whole vocabulary."""
+        """Returns the maker of guides. It is built at first use, as that reads the vocabulary."""
         from firstword.structured.guidance import Guidance
 
         with self._making_guidance:
@@ -145,7 +145,7 @@ class Preparer:
         if not shared.has_seed:
             params = copy.copy(params)  # `replace` would check and copy the biases again
             params._set("seed", secrets.randbits(63))
-        # Huge texts are tokenized one at a time, so that memory need only be there.
+        # Huge texts are tokenized one at a time, so that memory is checked for but not charged.
         require_room = account.require_passing_room
         prompt = with_suffix(prompt, params.suffix)
         tokens, spans, answer_format = self._prompts.encode_with_images(

@@ -41,10 +41,8 @@ def build_pairs(
     if not isinstance(documents, list | tuple):
         raise RequestError("documents must be a list of texts.", "documents")
     check_text(query, "query")
-    limit, require_room = (
-        token_limit(builder, limits.tokens),
-        partial(account.require_room, running=True),
-    )
+    limit = token_limit(builder, limits.tokens)
+    require_room = partial(account.require_room, running=True)
     pairs = []
     for index, document in enumerate(documents):
         account.require_open()
@@ -65,16 +63,17 @@ def build_pairs(
 
 
 def sigmoid(logit: float) -> float:
-    """It goes through `decimal`, whose results do not depend on the machine's libm."""
+    """Computes the sigmoid with `decimal`, whose results do not depend on the machine's libm."""
     return 1 / (1 + float(Decimal(-min(max(logit, -200), 200)).exp(_DECIMAL)))
 
 
 def check_top_n(top_n: object) -> None:
     if top_n is not None:
-        check_number(top_n, "top_n", True, 1, 2**63 - 1)
+        check_number(top_n, "top_n", whole=True, least=1, most=2**63 - 1)
 
 
 def best_first(scores: Floats, top_n: int | None) -> list[RerankResult]:
-    """Documents with equal scores keep their order."""
+    """Returns the best `top_n` documents, or all. Those with equal scores keep their order."""
     results = [RerankResult(index, score) for index, score in enumerate(scores[:, 0].tolist())]
-    return sorted(results, key=lambda result: -result.score)[: top_n and int(top_n)]
+    results.sort(key=lambda result: -result.score)
+    return results if top_n is None else results[: int(top_n)]

@@ -72,7 +72,7 @@ def _open(offer: Offer) -> BaseService:
 
 
 class Registry:
-    """Every method is safe on any thread. One thread of its own does all loading and unloading.
+    """Loads and unloads a server's models on one thread of its own. It is safe on any thread.
 
     A server's only model is loaded at the start, and stays. `discover` is called every few seconds
     for the models to offer, in place of `offers`.
@@ -110,7 +110,7 @@ class Registry:
         self.is_ready = True
 
     def acquire(self, entry: Entry, max_queue: int | None = None) -> Lease:
-        """The caller must `release` the lease, whether or not it has been granted."""
+        """Asks for a model. The caller must `release` the lease, even if it is never granted."""
         lease = Lease(entry)
         with self._changed:
             if self._is_closed:
@@ -160,7 +160,7 @@ class Registry:
         return not self.is_ready or bool(self._queue)
 
     def _has_stopped(self, service: BaseService) -> bool:
-        """Among several models, one whose engine has stopped is loaded again."""
+        """Whether a model must be loaded anew. A server's only model never is."""
         try:
             service.require_running()
         except UnavailableError:
@@ -256,7 +256,7 @@ class Registry:
     def _make_room(self, loading: Entry) -> bool:
         """Unloads the idle model that was used longest ago.
 
-        If all are busy, that one takes no new request meanwhile, or it might never be idle.
+        If all are busy, it waits for one, which takes no new request, or it might never be idle.
         """
         gpu = EngineOptions.resolve(loading.offer.options).gpu_index
         while True:

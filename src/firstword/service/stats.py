@@ -32,7 +32,7 @@ class BlockMap:
 
 
 class Stats:
-    """The attributes are cheap and are read at once. The methods look when they are called."""
+    """A service's figures. The attributes are a snapshot, and the methods read the live engines."""
 
     def __init__(
         self,

@@ -65,8 +65,9 @@ class Submission:
         account: Account,
         on_done: Callable[[], None] | None = None,
     ) -> None:
-        self.abort: Callable[[], None] = lambda: None  # the service sets it once there are jobs
-        self.jobs: list[weakref.ref[Job]] = []  # and these two as well
+        # The service sets these three once it has made the jobs.
+        self.abort: Callable[[], None] = lambda: None
+        self.jobs: list[weakref.ref[Job]] = []
         self.arrived_at = 0.0  # by time.perf_counter()
         self.abandoned: Progress | None = None  # its progress when it was closed unfinished
         self.account, self._starting_bytes = account, account.held_bytes
@@ -78,7 +79,7 @@ class Submission:
         self._async_reader: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
 
     def put(self, event: Piece | Exception) -> None:
-        """Engines call this on their own threads."""
+        """Queues a piece or an error for the reader. Engines call it on their own threads."""
         if self._has_failed:
             return
         if isinstance(event, Exception):

@@ -25,7 +25,7 @@ _KEPT_SIZES = 4096
 
 
 def download_tower(files: TowerFiles) -> None:
-    """If this fails, the model can still answer text, and its first image will say why."""
+    """Fetches a tower's files. After a failure text still works, and the first image says why."""
     with suppress(ModelError):
         files.image_processor()  # of a GGUF model, that is all of the mmproj file
 

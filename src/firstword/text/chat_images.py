@@ -93,7 +93,8 @@ class ChatImages:
             raise self._miscounted()
         expanded, spans = ids[: places[0]], []
         for view, place, end in zip(views, places, [*places[1:], len(ids)], strict=True):
-            expanded += ids[place : place + markers.keeps_placeholder]
+            if markers.keeps_placeholder:
+                expanded.append(ids[place])
             spans.append(span := self._reader.span(*view, start=len(expanded)))
             expanded += [span.stand_in if row is None else row] * (span.end - span.start)
             expanded += ids[place + 1 : end]

@@ -32,7 +32,7 @@ class ChatPrompt:
     images: ChatImages
 
     def encode(self, messages: Messages) -> tuple[list[int], AnswerFormat]:
-        """The messages may be changed in place."""
+        """Returns the prompt's ids and the format of its answer. It may change the messages."""
         if not self.params.continue_final_message:
             return self._new_turn(messages)
         *earlier, last = messages
@@ -59,7 +59,7 @@ class ChatPrompt:
     def _new_turn(
         self, messages: Messages, reasoning: str | None = None
     ) -> tuple[list[int], AnswerFormat]:
-        """`reasoning` is the start of the turn's reasoning, if the client has written one."""
+        """Opens the assistant's turn, and continues its `reasoning` if the client has begun it."""
         opening = ""
 
         def finish(prompt: str, escape: Callable[[str], str]) -> str:
@@ -117,7 +117,7 @@ def places_to_cut(messages: Messages) -> list[int]:
 
 
 def from_place(messages: Messages, place: int) -> Messages:
-    """Drops the messages before a place, but for the system's and the user's last."""
+    """Drops the messages before a place, except the system prompt and the latest user message."""
     count = min(count_leading_system(messages), place)
     users = [message for message in messages[: place + 1] if message["role"] == "user"]
     task = users[-1:] if place and messages[place]["role"] != "user" else []

@@ -135,7 +135,7 @@ class Conversation:
             tools=tools,
             constrained=constrained,
             channels=self._channels,
-            # SmolLM3 has this habit, but shares its dialect with models that do not.
+            # SmolLM3 opens calls within its reasoning, but shares a dialect with models that don't.
             ends_thought_by_call=self.dialect.ends_thought_by_call
             or "SmolLM" in self._template.text,
         )
@@ -171,10 +171,8 @@ class Conversation:
 
     def _with_instructions(self, messages: Messages, tools: Sequence[Tool]) -> Messages:
         """Describes the tools in the system message, or in the first if the template has none."""
-        fields, first = (
-            self.dialect.instructions(tools) or {"content": teaching(tools)},
-            messages[0],
-        )
+        fields = self.dialect.instructions(tools) or {"content": teaching(tools)}
+        first = messages[0]
         if first["role"] == "system":
             content = Spliced([first["content"], "\n\n", fields["content"]])
             return [first | fields | {"content": content}, *messages[1:]]
@@ -211,7 +209,7 @@ class Conversation:
 
     @cached_property
     def _renders_calls_given_as_text(self) -> bool:
-        """Whether it does so once their arguments are JSON text, as DeepSeek's templates need."""
+        """Whether the template writes out calls whose arguments are text, as DeepSeek's does."""
         return _PROBE in self._try(history.with_arguments_as_text(_round_of_calls(_PROBE)))
 
     @cached_property

@@ -72,12 +72,10 @@ class Infiller:
         self.end_ids = frozenset([*markers, *self._repository, *self._file, *ids_of(_ENDS)])
 
     def encode(self, infill: Infill) -> list[int]:
-        """The client's text stays text, even where it spells a marker."""
+        """Returns the prompt's ids. The client's text stays text, even where it spells a marker."""
         encode = self._tokenizer.encode_as_text
-        prefix, suffix = (
-            [self._prefix, *encode(infill.prefix)],
-            [self._suffix, *encode(infill.suffix)],
-        )
+        prefix = [self._prefix, *encode(infill.prefix)]
+        suffix = [self._suffix, *encode(infill.suffix)]
         gap = [*prefix, *suffix, *self._middle] if self._middle else [*suffix, *prefix]
         return [*self._tokenizer.leading_ids, *self._context(infill.files), *gap]
 

@@ -36,9 +36,10 @@ class Spliced:
 
 
 def normalize(messages: object, require_room: Callable[[int], None], mark: _Mark) -> Messages:
-    """`require_room` is told how much memory the calls' parsed arguments take, and may raise.
+    """Checks the messages, and returns copies whose content is text and whose calls are parsed.
 
-    `mark` is given each image, and returns the text that takes its place.
+    `require_room` is told how much memory the parsed arguments take, and may raise. `mark` is given
+    each image, and returns the text that takes its place.
     """
     parsed_bytes = 0
 
@@ -108,10 +109,8 @@ def _content(content: object, where: str, mark: _Mark) -> tuple[str, str]:
         elif kind in _TEXT_PARTS and isinstance(text := part.get("text", part.get(kind)), str):
             texts.append(text)
         elif _is_image(part):
-            earlier, texts = (
-                earlier + join_parts(texts) + mark(_image(part, f"{where}[{index}]")),
-                [],
-            )
+            earlier += join_parts(texts) + mark(_image(part, f"{where}[{index}]"))
+            texts = []
         elif kind not in _REPEATED_PARTS:
             raise RequestError(
                 f"{where} has a part of type {kind!r:.40} without text. Give text or images.",
@@ -133,7 +132,7 @@ def _is_image(part: object) -> bool:
 
 
 def _image(part: Any, where: str) -> GivenImage:
-    """An API that moves parts about has named their places itself."""
+    """Reads an image part, unless an API has done so to keep its original place for errors."""
     return part if isinstance(part, GivenImage) else GivenImage.of_part(part, where)
 
 

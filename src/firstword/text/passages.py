@@ -45,7 +45,10 @@ def as_texts(given: object) -> list[object]:
 
 @dataclass(frozen=True)
 class PassageBuilder:
-    """`require_room` is told how much memory tokenizing a huge text will take, and may raise."""
+    """Builds the passages of one encoder.
+
+    A method's `require_room` is told how much memory tokenizing will take, and may raise.
+    """
 
     prompts: PromptBuilder
     pipeline: Pipeline
@@ -53,7 +56,7 @@ class PassageBuilder:
     takes_last_token: bool = False
 
     def prompt_named(self, name: object) -> str:
-        """As in sentence-transformers, every model has a "query" and a "document" prompt."""
+        """Returns a prompt's text. Every model has a "query" and a "document" one, if empty."""
         known = {"query": "", "document": "", **self.pipeline.prompts}
         name = self.pipeline.default_prompt_name if name is None else name
         if isinstance(name, str) and name not in known:
@@ -75,7 +78,7 @@ class PassageBuilder:
         truncate: bool,
         require_room: Callable[[int], None],
     ) -> Passage:
-        """`text` may also be token ids, which must include the model's special tokens."""
+        """Returns the passage for a text, or for token ids that include the special tokens."""
         if isinstance(text, str):
             check_text(text, f"The text at index {index}")
             start, body, end, is_whole = self._parts((text,), prompt, limit, require_room)
@@ -104,7 +107,7 @@ class PassageBuilder:
         document_limit: int,
         require_room: Callable[[int], None],
     ) -> Passage:
-        """The document is cut to fit. The query never is."""
+        """Returns the passage for a query and a document. Only the document is cut to fit."""
         start, body, end, _ = self._parts(
             (query, document), self.prompt_named(None), limit, require_room
         )
@@ -131,7 +134,10 @@ class PassageBuilder:
     def _parts(
         self, texts: Sequence[str], prompt: str, limit: int, require_room: Callable[[int], None]
     ) -> tuple[list[int], list[int], list[int], bool]:
-        """Gives the tokens before the last text, its own, those after it, and if that is all."""
+        """Returns the tokens before the last text, its own tokens, and those after it.
+
+        The flag is false if only a part of that text was tokenized, since it is far too long.
+        """
         tokenizer = self.prompts.tokenizer
         if frame := self._frame(prompt, len(texts)):
             *leading, last = texts
@@ -201,7 +207,7 @@ class PassageBuilder:
 
     @cached_property
     def _frame(self) -> Callable[[str, int], Sequence[str]]:
-        """Gives the fixed texts around so many texts, or none if special tokens surround them."""
+        """Maps a prompt and a number of texts to the fixed strings around those, if any."""
         return cache(lambda prompt, count: self.pipeline.frame or self._render(prompt, count))
 
     def _render(self, prompt: str, count: int) -> list[str]:

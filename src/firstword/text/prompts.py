@@ -45,7 +45,7 @@ def as_chat(prompt: object) -> Chat | None:
 
 
 def has_images(prompt: object) -> bool:
-    """It takes a prompt that has not been checked yet."""
+    """Returns whether a prompt, which need not have been checked yet, holds an image."""
     chat = as_chat(prompt)
     messages = chat.messages if chat and isinstance(chat.messages, list | tuple) else ()
     return any(map(holds_an_image, messages))
@@ -93,7 +93,10 @@ class PromptBuilder:
     def encode_with_images(
         self, prompt: object, params: SamplingParams, require_room: Callable[[int], None]
     ) -> tuple[list[int], list[ImageSpan], AnswerFormat]:
-        """`require_room` is told how much memory tokenizing will take, and may raise."""
+        """Returns the prompt's token ids, its images' places, and the format of its answer.
+
+        `require_room` is told how much memory tokenizing will take, and may raise.
+        """
         spans: list[ImageSpan] = []
         chat, tools = as_chat(prompt), read_tools(params)
         param = "messages" if chat else "prompt"

@@ -13,7 +13,7 @@ from typing import TypeVar
 from firstword.text.detokenizer import start_of_partial
 
 T = TypeVar("T")
-Wait = Generator[None, None, T]
+Wait = Generator[None, None, T]  # it yields whenever it needs more text, and then returns a T
 Emit = Callable[[str], object]
 SPACE = " \t\r\n"
 _JSON_PUNCTUATION = re.compile(r'\\.?|["{}\[\]]', re.DOTALL)
@@ -132,17 +132,17 @@ class Reader:
         depth, quoted = 0, False
         while True:
             end, closed = len(self.text), False
-            for sign in _JSON_PUNCTUATION.finditer(self.text, self.at):
-                if sign[0] == "\\" and not self.ended:  # what it escapes has not come yet
-                    end = sign.start()
-                if sign[0] == '"':
+            for mark in _JSON_PUNCTUATION.finditer(self.text, self.at):
+                if mark[0] == "\\" and not self.ended:  # what it escapes has not come yet
+                    end = mark.start()
+                if mark[0] == '"':
                     quoted = not quoted
-                elif not quoted and sign[0] in "{[":
+                elif not quoted and mark[0] in "{[":
                     depth += 1
-                elif not quoted and sign[0] in "}]":
+                elif not quoted and mark[0] in "}]":
                     depth -= 1
                 if closed := not (depth or quoted):
-                    end = sign.end()
+                    end = mark.end()
                     break
             emit(self.text[self.at : end])
             self.at = end

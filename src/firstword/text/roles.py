@@ -150,7 +150,7 @@ def _one_system_message(messages: Messages) -> Messages:
 
 
 def _late_system_as_user(messages: Messages) -> Messages:
-    """The text keeps its place, so that the turns before it stay in the prefix cache."""
+    """Gives late system messages to the user. They stay in place, for the prefix cache's sake."""
     count = count_leading_system(messages)
     later = (m | {"role": "user"} if m["role"] == "system" else m for m in messages[count:])
     return [*messages[:count], *later]

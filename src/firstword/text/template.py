@@ -24,7 +24,7 @@ _SCRIPT = Path(__file__).with_name("renderer.py")
 
 
 class TemplateTimeoutError(RequestError):
-    """The template was stopped, so it has not said what it thinks of the messages."""
+    """The template ran out of time, so it has neither taken nor refused the messages."""
 
 
 class _RendererPool:
@@ -124,12 +124,12 @@ class ChatTemplate:
 
     @cached_property
     def prompt_with_an_image(self) -> str:
-        """It is empty if the template refuses a message whose content is a list of parts."""
+        """The prompt for a message with an image part, which is empty if the template refuses."""
         return self._try([{"type": "image"}, *_as_parts(_PROBE)])
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some templates for images, such as SmolVLM's, lose a content that is just a string."""
+        """Whether the template drops content that is a plain string, as SmolVLM's does."""
         if "image" not in self.text or _PROBE in self._try(_PROBE):
             return False
         return _PROBE in self.prompt_with_an_image
@@ -137,7 +137,7 @@ class ChatTemplate:
     def _try(self, content: object) -> str:
         try:
             return self._render([{"role": "user", "content": content}], {})
-        except TemplateTimeoutError:  # it has not said what it thinks
+        except TemplateTimeoutError:  # a timeout is no refusal, and must not be cached as one
             raise
         except RequestError:
             return ""

@@ -52,7 +52,7 @@ class Tokenizer:
         self._huge_texts = ThreadPoolExecutor(1, "firstword-tokenize")
 
     def require_token_bytes(self, origin: str) -> None:
-        """Generating needs each token to stand for fixed bytes, which WordPiece's do not."""
+        """Refuses a tokenizer such as WordPiece, whose tokens do not stand for fixed bytes."""
         if not re.search("ByteLevel|Metaspace|\u2581", self._decoder):
             raise ModelError(
                 f"{origin} has the decoder {json.loads(self._decoder).get('type')!r}. "
@@ -230,9 +230,9 @@ class Tokenizer:
         return self._run(len(text), lambda: list(encode([text])[0].ids))
 
     def _run(self, size: int, work: Callable[[], T]) -> T:
-        """Does all huge work on one thread.
+        """Runs `work` here, or on the one thread for huge texts if `size` is huge.
 
-        It takes a few hundred times a text's size in memory, which malloc keeps for that thread.
+        Tokenizing takes a few hundred times a text's size, and malloc keeps that for each thread.
         """
         if size <= _HUGE_TEXT_CHARS:
             return work()

@@ -27,7 +27,7 @@ class TurnEnds(NamedTuple):
 
 
 def find_turn_ends(template: ChatTemplate, tokenizer: Tokenizer) -> TurnEnds:
-    """A template that parts its turns with prose, such as "### User:", shows no end."""
+    """Returns the markers that end a turn. Prose such as "### User:" does not count as one."""
 
     def markers_between(messages: list[dict[str, Any]], first: str, last: str | None) -> list[str]:
         """Lists the markers after the text `first`, up to the text `last` or the end."""

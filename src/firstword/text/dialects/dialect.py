@@ -15,7 +15,8 @@ from firstword.text.reader import MalformedError, Reader, Wait
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
 # With one of these keywords, a call without arguments may break the schema.
 _DEMANDS = {"required", "minProperties", "$ref", "allOf", "anyOf", "oneOf", "enum", "const"}
-_MOST_UNNAMED = 250  # tools and their arguments
+# A call may put its name last only if the tools and their arguments number no more than this.
+_MOST_UNNAMED = 250
 
 
 class Calls(Protocol):
@@ -63,11 +64,14 @@ class Dialect(ABC):
         """
 
     def signs(self, name: str) -> tuple[str, ...]:
-        """Returns the texts after the opener that leave no doubt that this tool is being called."""
+        """Returns the texts after the opener that leave no doubt that this tool is being called.
+
+        These signs tell a real call within reasoning from a mere mention of the opener.
+        """
         return ()
 
     def bare_signs(self, name: str) -> tuple[str, ...]:
-        """Returns those of them that models are known to write without the opener."""
+        """Returns the texts with which models are known to start a call without its opener."""
         return ()
 
     def grammar_from_start(self, lark: Lark, tools: Sequence[Tool], many: bool) -> str:
@@ -108,10 +112,12 @@ def enclosed(opener: str, text: str, closer: str) -> Spliced:
 
 
 def repeated(call: str, between: str, many: bool) -> str:
+    """Returns the Lark expression for one call, or for one or more if `many` is true."""
     return f"{call} ({between} {call})*" if many else call
 
 
 def json_arguments(lark: Lark, tool: Tool) -> str:
+    """Returns the Lark expression for a tool's arguments. Only a strict tool's keep their order."""
     if tool.strict:
         return lark.json(tool.schema, compact=True)
     return JsonRules(lark, tool).of(tool.schema)
@@ -148,7 +154,8 @@ def json_list(call: str, many: bool) -> str:
 
 def read_json_call(reader: Reader, calls: Calls) -> Wait[None]:
     """Reads a JSON object that has a name and arguments, in either order."""
-    name, opened, early = None, False, list[str]()
+    name, opened = None, False
+    early: list[str] = []  # the arguments wait here if they come before the name
     yield from reader.expect("{")
     while True:
         key = yield from reader.json_string()

@@ -25,21 +25,21 @@ class ValueReader(ABC):
 
     @abstractmethod
     def key(self) -> Wait[None]:
-        """Reads an object's key with the sign after it, and writes the key."""
+        """Reads an object's key with the separator after it, and writes the key."""
 
-    def bare_key(self, sign: str, known: Iterable[str]) -> Wait[None]:
-        """Reads a key without quotes. Only one of the `known` keys can have the sign within it."""
+    def bare_key(self, separator: str, known: Iterable[str]) -> Wait[None]:
+        """Reads a key without quotes. Only one of the `known` keys can contain the separator."""
         # In this order, a key comes before any key that is a prefix of it.
-        unusual = sorted((key + sign for key in known if sign in key), reverse=True)
+        unusual = sorted((key + separator for key in known if separator in key), reverse=True)
         found = yield from self._reader.accept(*unusual)
-        key = found[:-1] if found else (yield from self._reader.word(sign))[0].strip()
+        key = found[:-1] if found else (yield from self._reader.word(separator))[0].strip()
         for quote in self.quotes:
             if key.startswith(quote) and key.endswith(quote):
                 key = key[len(quote) : -len(quote)]
         self._calls.write(to_json(key))
 
     def items(self, closer: str, key: Callable[[], Wait[None]] | None, depth: int) -> Wait[None]:
-        """Reads up to `closer` an object whose keys `key` reads, or without that an array."""
+        """Reads an object up to `closer`, with `key` for its keys, or an array if that is None."""
         reader, calls = self._reader, self._calls
         calls.write("{" if key else "[")
         more = not (yield from reader.accept(closer))

@@ -101,7 +101,7 @@ class OLMo3(_Pythonic):
         return OLMo3.opener in template and "<|im_start|>environment" in template
 
     def adapt(self, messages: Messages) -> Messages:
-        """Gives results their role. The template of OLMo 3 Think drops those of any other."""
+        """Gives tool results the role `environment`, without which OLMo 3 Think drops them."""
         return [m | {"role": "environment"} if m["role"] == "tool" else m for m in messages]
 
     def instructions(self, tools: Sequence[Tool]) -> dict[str, Any]:
@@ -129,11 +129,11 @@ class _Values(ValueReader):
         reader = self._reader
         if digits := (yield from reader.take(string.octdigits, limit=3)):
             return to_json(chr(int(digits, 8)))[1:-1]
-        sign = yield from reader.take("".join([*_ESCAPES, *_HEX_DIGITS]), limit=1)
-        if sign not in _HEX_DIGITS:
-            return to_json(_ESCAPES.get(sign, "\\"))[1:-1]  # an unknown escape keeps its backslash
-        digits = yield from reader.take(string.hexdigits, limit=_HEX_DIGITS[sign])
-        if len(digits) < _HEX_DIGITS[sign] or (code := int(digits, 16)) > sys.maxunicode:
+        kind = yield from reader.take("".join([*_ESCAPES, *_HEX_DIGITS]), limit=1)
+        if kind not in _HEX_DIGITS:
+            return to_json(_ESCAPES.get(kind, "\\"))[1:-1]  # an unknown escape keeps its backslash
+        digits = yield from reader.take(string.hexdigits, limit=_HEX_DIGITS[kind])
+        if len(digits) < _HEX_DIGITS[kind] or (code := int(digits, 16)) > sys.maxunicode:
             raise MalformedError
         # Half of a surrogate pair can only be written as an escape.
         return f"\\u{code:04x}" if 0xD800 <= code < 0xE000 else to_json(chr(code))[1:-1]

@@ -148,7 +148,9 @@ class Kimi(_Sections):
                 count = 0
             for call in message.get("tool_calls", ()):
                 own = f"functions.{call['function'].get('name')}:{count}"
-                ids[str(call.get("id"))], call["id"], count = own, own, count + 1
+                ids[str(call.get("id"))] = own
+                call["id"] = own
+                count += 1
             if (given := str(message.get("tool_call_id"))) in ids and message["role"] == "tool":
                 message["tool_call_id"] = ids[given]
         return messages

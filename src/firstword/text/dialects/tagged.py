@@ -78,7 +78,7 @@ class _Tagged(Dialect):
         return f"{GAP} {functions} {GAP} {lark.markup(last_tag)} {ending}"
 
     def _function(self, lark: Lark, tool: Tool) -> str:
-        """Returns the Lark expression for a call to one tool."""
+        """Returns the Lark expression for one tool's name and arguments."""
         rules = JsonRules(lark, tool)
         before_key = f"{GAP} {lark.markup(self._before_key.strip())}"
 
