@@ -134,6 +134,14 @@ def test_openais_format_is_answered_in_kind_and_resumes(run, llm):
     assert run(rows) == first and "0 answered, 3 already done" in run.printed
 
 
+def test_a_body_overrides_a_flag_even_with_the_default_value(run, llm):
+    body = {"messages": [{"role": "user", "content": "the"}]}
+    rows = [{"custom_id": str(stop), "body": body | {"stop": stop}} for stop in ([], None)]
+    whole = ask(llm, "the").text
+    replies = [row["response"]["body"] for row in run(rows, "--stop", whole[:1])]
+    assert whole and [reply["choices"][0]["message"]["content"] for reply in replies] == [whole, ""]
+
+
 ROWS = [{"id": index, "prompt": "the"} for index in range(4)]
 
 

@@ -56,13 +56,17 @@ def read_request(row: Row, reader: RowReader, service: Service) -> RowRequest:
         return {"response": {"status_code": 200, "request_id": request_id, "body": answer}}
 
     flags = replace(reader.seeded(reader.params, row), adapter=adapter)
-    return RowRequest(prompt, _overridden(flags, body.params()), record)
+    return RowRequest(prompt, _overridden(flags, body), record)
 
 
-def _overridden(flags: SamplingParams, own: SamplingParams) -> SamplingParams:
-    usual, names = SamplingParams(), (each.name for each in fields(own))
+def _overridden(flags: SamplingParams, body: GenerationBody) -> SamplingParams:
+    """Gives the flags, with the settings that the body names or that its other fields imply."""
+    own, usual = body.params(), SamplingParams()
+    named = {name for name, value in body if value is not None}
     given = {
-        name: getattr(own, name) for name in names if getattr(own, name) != getattr(usual, name)
+        name: getattr(own, name)
+        for name in (each.name for each in fields(own))
+        if name in named or getattr(own, name) != getattr(usual, name)
     }
     cleared: dict[str, Any] = dict.fromkeys(CONSTRAINTS) if own._constraint else {}
     return replace(flags, **cleared | given)
