@@ -9,8 +9,8 @@ import numpy as np
 import tokenizers
 
 from firstword.sampling.sampler import Sampler
-from firstword.step import LogitEdits
 from support.checkpoints import save_tiny
+from support.draws import NO_EDITS
 
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", "[TOOL_CALLS]"]
 MARKERS += ["[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call>", "<tool_call|>", '<|"|>']
@@ -88,14 +88,10 @@ def save_byte_actor(folder, markers=(), control=True):
 def saying(tokenizer, text):
     """Every answer leans to this text, and then to EOS."""
     script, edits = tokenizer.encode(text, add_special_tokens=False), Sampler._edits
-    no_ids, no_floats = np.empty(0, np.int32), np.empty(0, np.float32)
-    neutral = LogitEdits(
-        no_ids, no_floats, no_ids, no_floats, 1, 0, 0, np.empty(0, np.uint8), no_ids, no_ids
-    )
 
     def leaning(self):
         said = self._position - (self._may_end_at - self._params.min_tokens)
-        usual, wanted = edits(self) or neutral, script[said] if said < len(script) else 2
+        usual, wanted = edits(self) or NO_EDITS, script[said] if said < len(script) else 2
         bias = defaultdict(float, zip(usual.bias_ids.tolist(), usual.biases.tolist(), strict=True))
         bias[wanted] += 1000
         return usual._replace(bias_ids=np.int32(list(bias)), biases=np.float32(list(bias.values())))

@@ -9,17 +9,7 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file
 
-from support.logits import engine_of, plan_for
-
-
-def _load(base):
-    import torch
-    import transformers
-
-    settings = {"dtype": torch.float32, "experts_implementation": "eager"}
-    if getattr(transformers.AutoConfig.from_pretrained(base), "attn_logit_softcapping", None):
-        settings["attn_implementation"] = "eager"
-    return transformers.AutoModelForCausalLM.from_pretrained(base, **settings).eval()
+from support.logits import engine_of, load_their_model, plan_for
 
 
 def save_adapter(base, folder, seed=0, spread=0.05, skip=(), **config):
@@ -27,7 +17,7 @@ def save_adapter(base, folder, seed=0, spread=0.05, skip=(), **config):
     import peft
     import torch
 
-    model = _load(base)
+    model = load_their_model(base)
     if "target_modules" not in config:
         called = {}
         for name, module in model.named_modules():
@@ -57,7 +47,7 @@ def peft_logits(base, adapter, tokens):
     import torch
 
     with torch.no_grad():
-        model = peft.PeftModel.from_pretrained(_load(base), adapter).eval()
+        model = peft.PeftModel.from_pretrained(load_their_model(base), adapter).eval()
         return model(torch.tensor([tokens])).logits[0].numpy()
 
 

@@ -78,8 +78,7 @@ def our_logits(model, tokens, sizes=(STEP_ROWS,), **options):
         return run_chunks(engine_of(llm).runner, tokens, sizes)
 
 
-@functools.lru_cache(maxsize=1)
-def their_model(model):
+def load_their_model(model):
     import torch
     import transformers
 
@@ -87,6 +86,9 @@ def their_model(model):
     if getattr(transformers.AutoConfig.from_pretrained(model), "attn_logit_softcapping", None):
         settings["attn_implementation"] = "eager"  # the default one ignores the cap
     return transformers.AutoModelForCausalLM.from_pretrained(model, **settings).eval()
+
+
+their_model = functools.lru_cache(maxsize=1)(load_their_model)  # for callers that do not change it
 
 
 def their_logits(model, tokens):
