@@ -107,7 +107,7 @@ def _hosts(text: str) -> tuple[str, ...]:
 
 
 def _adapters(text: str) -> dict[str, str] | None:
-    """A mapping arrives as JSON, and a variable as pairs with commas between them."""
+    """Parses a JSON object, which is how a mapping arrives, or NAME=PATH pairs with commas."""
     wanted = "NAME=PATH or NAME=HUB_ID, with another name for each adapter"
     try:
         pairs = json.loads(text).items() if text.startswith("{") else None

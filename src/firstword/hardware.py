@@ -142,7 +142,7 @@ def reserve(size: int) -> NDArray[np.uint8]:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what a tokenizer's many small objects held, unless it is asked to give it up."""
+    """Asks glibc to give the system back what it keeps of small objects, such as a tokenizer's."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 

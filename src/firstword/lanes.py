@@ -1,4 +1,4 @@
-"""Threads of which only a few work at a time, and on which waiting takes nobody's place."""
+"""A thread pool that limits how many tasks work at once, and does not count those that wait."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -37,6 +37,7 @@ def stepping_aside() -> Iterator[None]:
 
     The caller must hold no lock that work in the lane may wait for.
     """
+    # Outside a lane, a semaphore of its own makes this do nothing.
     places = getattr(_this_thread, "places", None) or threading.Semaphore(0)
     places.release()
     try:

@@ -12,8 +12,8 @@ BLOCK_TOKENS = 16
 # last one a little before its end.
 WINDOW_SLACK_TOKENS = 48
 
-# These name the floats that a step may bring. An image's row has the vectors that the tower made,
-# and -1 as its mark. RoPE may place rows on three axes: time, and an image's height and width.
+# These name the float inputs that a step may have. An image's row has the tower's vectors, and a
+# mark of -1. RoPE may place rows on three axes: time, and an image's height and width.
 IMAGE_VECTORS, IMAGE_MARKS, ROPE_SHIFTS = "image vectors", "image marks", "RoPE shifts"
 ROPE_AXES = 3
 
@@ -31,7 +31,7 @@ def chunk_rows(step_rows: int, pipeline_stages: int) -> int:
 
 
 def most_passages(step_rows: int) -> int:
-    """The most texts that share an encoder's step."""
+    """The most texts that may share one step of an encoder."""
     return step_rows // 4
 
 
@@ -68,7 +68,7 @@ class Passage(NamedTuple):
 
 
 class GivenRows(NamedTuple):
-    """Floats that a step brings under a name for some neighbouring rows, such as an image's."""
+    """The values of a named float input for some consecutive rows, such as an image's vectors."""
 
     name: str
     first_row: int
@@ -92,7 +92,7 @@ class LogitEdits(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """What a step is to make of one row of logits. By default it takes the likeliest token."""
+    """The settings by which one row of logits becomes a token. The default is greedy decoding."""
 
     temperature: float = 0.0
     top_k: int = 0  # 0 is off
@@ -169,7 +169,7 @@ class StepPlan:
 
     @classmethod
     def of_passages(cls, groups: Sequence[CacheGroup], passages: Sequence[Passage]) -> "StepPlan":
-        """Plans an encoder's step. Its blocks are only scratch, so they are numbered afresh."""
+        """Plans an encoder's step. No KV outlives it, so its blocks are numbered from 0."""
         tokens: list[int] = []
         positions: list[int] = []
         types: list[int] = []

@@ -170,7 +170,7 @@ class Device(ABC):
 
     @property
     def has_own_memory(self) -> bool:
-        """Such memory is taken when a runner is compiled. The host's is taken as it is touched."""
+        """Whether it has memory that `compile` takes at once. The host's is taken when touched."""
         return self.memory_kind != "host"
 
     @property
@@ -196,4 +196,4 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup]) -> Runner:
-        """`groups` must cover the graph's caches, and may have others that it does not use."""
+        """Makes a runner. `groups` must cover the graph's caches, and may include unused ones."""

@@ -1,4 +1,4 @@
-"""Keeps the buffers of the floats that steps bring, which are zero in most steps."""
+"""Keeps the buffers of a graph's float inputs, such as an image's vectors. Most rows are zero."""
 
 from collections.abc import Callable
 
@@ -19,7 +19,7 @@ class GivenBuffers:
         self._used_rows: dict[Value, int] = {}  # of the buffers that are not all zeros
 
     def fill(self, plan: StepPlan) -> dict[Value, int]:
-        """Returns how many of their first rows have changed, for the buffers that have."""
+        """Writes a step's inputs. Returns each buffer that changed, with how many rows did."""
         if not (plan.given or self._used_rows):
             return {}
         changed, rows = dict(self._used_rows), len(plan.tokens)

@@ -34,7 +34,7 @@ def edited_logits(raw: Floats, edits: LogitEdits | None) -> Floats:
 
 
 class ReferenceRunner(Runner):
-    """Its weights are the floats that the packed ones stand for, and its blocks hold floats."""
+    """Runs a graph in NumPy, with dequantized weights and with blocks of floats."""
 
     def __init__(
         self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup], cpu: CpuDevice
@@ -48,7 +48,7 @@ class ReferenceRunner(Runner):
         self._blocks: dict[tuple[LayerCache, int], Floats] = {}
 
     def run(self, plan: StepPlan) -> list[Sample]:
-        """Tokens are drawn by the CPU's sampler, so that a seed means the same on both."""
+        """Draws tokens with the native sampler, so that a seed means the same on both backends."""
         rows = zip(self.outputs(plan), plan.draws, strict=True)
         return [Sample(*self._isa.sample(np.ascontiguousarray(row), draw)) for row, draw in rows]
 
@@ -86,7 +86,7 @@ def _by_layer(caches: Sequence[LayerCache], block: Floats) -> Iterator[tuple[Lay
 
 
 class ReferenceDevice(CpuDevice):
-    """It keeps the CPU's limits and pool sizes, so that both schedule requests alike."""
+    """The NumPy backend. It has the CPU's limits and pool sizes, so that both schedule alike."""
 
     @property
     def name(self) -> str:

@@ -40,7 +40,7 @@ class Shelf:
 
 
 class DiskCache:
-    """All the replicas of a model share it. It is safe on any thread."""
+    """One model's blocks on disk. All of its replicas share this, from any thread."""
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ from firstword.arrays import Bytes
 _CHECKSUM_BYTES = 16
 _FILE_OVERHEAD_BYTES = 4096  # for the checksum, the rest of the last disk block, and the index
 _LOCK_TIMEOUT_S = 5
-_USUAL_WINDOW_BYTES = 128 << 10
+_USUAL_WINDOW_BYTES = 128 << 10  # Linux's default read-ahead
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, model TEXT, bytes INTEGER, used REAL);
 CREATE INDEX IF NOT EXISTS by_age ON entries (used);
@@ -36,7 +36,7 @@ StoreError = (OSError, sqlite3.Error)
 
 
 class KVStore:
-    """Its methods may be called from any thread. Those that change it raise `StoreError`."""
+    """The entries of all models. Any thread may use it, and a change may raise `StoreError`."""
 
     def __init__(self, cache_folder: Path) -> None:
         self.folder = cache_folder / "kv"
@@ -139,7 +139,7 @@ class KVStore:
                 os.unlink(path)
 
     def _write_file(self, key: str, data: Bytes) -> None:
-        """It is not synced: after a power cut, the checksum finds what was lost."""
+        """Writes an entry without syncing it: after a power cut, the checksum finds the damage."""
         path = Path(self._path(key))
         draft = path.with_suffix(".part")
         path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -178,7 +178,7 @@ def _open_privately(path: str, flags: int) -> int:
 
 
 def _checksum(key: str, data: Bytes) -> bytes:
-    """It covers the key too, so a file under another entry's name counts as damaged."""
+    """Hashes the key with the data, so that a file under another entry's name is refused."""
     checksum = xxhash.xxh3_128(key.encode())
     checksum.update(data.data)
     return checksum.digest()

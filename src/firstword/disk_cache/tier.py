@@ -193,7 +193,7 @@ class DiskTier:
             tracked.counted_length = max(tracked.counted_length, read.gained.stop)
 
     def _is_worth_reading(self, size: int, blocks: range) -> bool:
-        """Before the first step nothing is known of computing, which is usually far slower."""
+        """Whether reading beats computing. It is assumed to, until a step has been timed."""
         if self._cache.silent_s > _LEAST_PATIENCE_S:  # it would queue behind a read that hangs
             return False
         is_known = self._scheduler.cost.most_rows_seen

@@ -59,7 +59,7 @@ class SpeedEstimator:
         self._step_rows = shape.device.limits.step_rows
 
     def seconds(self, work: Work, step_rows: int, limits: Limits | None = None) -> float:
-        """With `limits`, it is for a machine whose kernels come as close to those as ours."""
+        """Estimates the work's time, here or on a machine that comes as close to other `limits`."""
         size, chunk = work.size(step_rows), len(work.chunks(step_rows)[0])
         depth = work.depth + (work.tokens - chunk) // 2
         step = Work(work.decode, chunk, min(work.sequences, self._step_rows), depth)

@@ -1,4 +1,4 @@
-"""What hardware can do at best, and how close that lets a step come to taking no time."""
+"""Measures the hardware's bandwidth and arithmetic, and derives a step's least time from them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -52,7 +52,7 @@ class Limits:
         return int8 / self.int8_multiply_adds_per_s + floats / self.float_multiply_adds_per_s
 
     def least_seconds(self, work: StepWork, size: StepSize) -> tuple[float, str]:
-        """Reading and computing at best overlap fully. This gives the longer time, and its name."""
+        """Gives the longer of reading and computing, which at best overlap, and which it is."""
         return max(
             (self.reading_seconds(work, size), "bandwidth"),
             (self.computing_seconds(work, size), "compute"),
@@ -79,7 +79,7 @@ class Probe:
         return self._data.nbytes / min(passes)
 
     def limits(self, work: StepWork) -> Limits:
-        """Without a byte dot product, 8-bit weights take twice the instructions of 4-bit ones."""
+        """Measures the CPU at the model's weight width, since 8 bits may cost twice what 4 do."""
         is_wide = work.matrix_bytes() >= work.int8_products + work.head_int8_products
         int8, floats = (
             max(self._isa.multiply_adds_per_second(bits, self._threads) for _ in range(3))

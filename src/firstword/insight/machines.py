@@ -38,7 +38,7 @@ def choose_machine(
     options: EngineOptions,
     work: StepWork,
 ) -> Machine:
-    """Figures that are given replace the named machine's, or this one's."""
+    """Takes the named machine or measures this one, and then applies any given figures."""
     if name is not None and name.lower() not in NAMED:
         raise OptionError(f"--hardware must be one of {', '.join(NAMED)}, not {name!r}.")
     if name:

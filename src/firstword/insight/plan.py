@@ -68,7 +68,7 @@ def make_plan(shape: Shape, demand: Demand, machine: Machine, options: EngineOpt
     users = -(-demand.users // options.replicas)
 
     def seconds(job: Work, rows: int) -> tuple[float, str]:
-        """For other hardware it is the limit, since we cannot know how close an engine comes."""
+        """Gives a job's time and its bound: an estimate here, and the limit on other hardware."""
         size = job.size(rows)
         if not (machine.measured or job.decode or layout.stages > 1):  # at best, in one step
             size = size._replace(steps=1, context=job.tokens)
@@ -131,7 +131,7 @@ def make_plan(shape: Shape, demand: Demand, machine: Machine, options: EngineOpt
 def _communication_seconds(
     shape: Shape, layout: RankLayout, size: StepSize, across_hosts: bool
 ) -> float:
-    """All-gathers take log2(ranks) rounds, and between hosts their bytes cross 25 Gbit/s."""
+    """Estimates the ranks' traffic: log2(ranks) rounds an all-gather, at 25 Gbit/s across hosts."""
     calls, width = shape.graph.calls, shape.model.embedding.columns
     rounds = _GATHERS_A_LAYER * shape.graph.num_layers * math.ceil(math.log2(layout.tensor))
     seconds = (

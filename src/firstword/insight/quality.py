@@ -31,7 +31,7 @@ class Quality:
 
 
 def cut_windows(model: OpenModel, text: str, size: int) -> list[list[int]]:
-    """Each window starts as a prompt does: with BOS, if the tokenizer adds it."""
+    """Cuts a text into windows that start as a prompt does: with BOS, if the tokenizer adds it."""
     tokenizer = model.prompts.tokenizer
     start = tokenizer.encode("")[:1]
     tokens = model.prompts.checked_ids(tokenizer.encode(text, add_special_tokens=False), "text")

@@ -58,7 +58,7 @@ class Shape:
 
 
 def read_shape(name: str, options: EngineOptions, weights: str) -> Shape:
-    """`weights` is a value of --weights, or f16."""
+    """Reads a model's sizes without its weights. `weights` is a value of --weights, or f16."""
     path, checkpoint = Path(os.path.expanduser(name)), None
     values: dict[str, Any]
     if name.lower() in BUILT_IN and not os.path.exists(path):

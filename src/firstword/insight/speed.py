@@ -40,7 +40,7 @@ class Work:
         return self.decode or chunk.stop == self.depth + self.tokens
 
     def plans(self, runner: Runner, vocab_size: int) -> list[StepPlan]:
-        """The tokens are random, but the same in every run, since they choose the experts."""
+        """Plans the steps. Their random tokens are seeded, since tokens choose the experts."""
         plans, generator = [], random.Random(0)
         for chunk in self.chunks(runner.step_rows):
             rows, count = len(chunk), self.sequences

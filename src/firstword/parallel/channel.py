@@ -18,7 +18,7 @@ Message = dict[str, Any]
 
 class Channel:
     def __init__(self, line: socket.socket, key: bytes, is_rank: bool) -> None:
-        """Each side first shows that it knows the key."""
+        """Takes over a connected socket, after each side has shown that it knows the key."""
         line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._line, self._sending = line, threading.Lock()
         self._connection = Connection(line.dup().detach())
@@ -34,7 +34,7 @@ class Channel:
                 self._connection.send_bytes(part)
 
     def receive(self, heard: Callable[[], None] = lambda: None) -> Message:
-        """`heard` is called for each part, since heartbeats wait behind a long message."""
+        """Waits for a message. It calls `heard` for each part, since heartbeats wait behind it."""
         message: Message = json.loads(self._connection.recv_bytes()) | {"parts": []}
         heard()
         for _ in range(message["count"]):
@@ -43,7 +43,7 @@ class Channel:
         return message
 
     def hang_up(self) -> None:
-        """It also ends a send or receive that another thread is waiting in."""
+        """Closes the connection, which also ends any send or receive on another thread."""
         with contextlib.suppress(OSError):
             self._line.shutdown(socket.SHUT_RDWR)
         self._line.close()

@@ -16,7 +16,7 @@ _RANK_MODULE = "firstword.parallel.rank"
 
 
 def find_mpiexec() -> str:
-    """The one beside this Python comes first, since it matches the library that ranks will load."""
+    """Finds mpiexec, preferably beside this Python, where it matches the ranks' MPI library."""
     folders = [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
     program = shutil.which("mpiexec", path=os.pathsep.join(folders))
     if program is None or importlib.util.find_spec("mpi4py") is None:
@@ -28,7 +28,7 @@ def find_mpiexec() -> str:
 
 
 def check_mpiexec() -> None:
-    """Refuses Open MPI's, which takes other options than MPICH's and its relatives'."""
+    """Refuses Open MPI's mpiexec, which takes other options than MPICH's and its relatives'."""
     version = subprocess.run([program := find_mpiexec(), "--version"], capture_output=True).stdout
     if re.search(rb"Open ?(MPI|RTE)", version):
         raise OptionError(

@@ -19,7 +19,7 @@ _MOVER_SHARE = 0.1  # receiving blocks may take this much of a decoding rank's c
 
 
 def _wait(request: MPI.Request, spin_s: float) -> None:
-    """MPI's own waits spin, and would starve a rank that shares the core."""
+    """Yields for `spin_s`, and then naps. MPI's own waits would starve a rank on the same core."""
     began = time.perf_counter()
     while not request.Test():
         if (now := time.perf_counter()) - began < spin_s:
@@ -77,7 +77,7 @@ class Peers:
         _wait(self._blocks.Isend(block, self._twin_in(replica), tag), 0)
 
     def receive_block(self, block: Bytes, replica: int, tag: int) -> None:
-        """It rests afterwards, since the rank's steps go on meanwhile on the same cores."""
+        """Receives a block and then sleeps, since the rank's steps need the same cores."""
         began = time.thread_time()
         _wait(self._blocks.Irecv(block, self._twin_in(replica), tag), 0)
         time.sleep((time.thread_time() - began) * (1 / _MOVER_SHARE - 1))

@@ -205,7 +205,7 @@ class MpiJob:
                 self.end(kinds.get(message["error"], errors.RanksLostError)(message["text"]))
 
     def _watch(self) -> None:
-        """It counts its own ticks, so that a pause of this process is not taken for the ranks'."""
+        """Ends a job that hangs. It counts ticks, so that a pause of this process ends none."""
         while not self.ended.wait(HEARTBEAT_S):
             if (status := self._process.poll()) is not None:
                 return self.end(

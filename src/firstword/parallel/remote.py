@@ -13,7 +13,7 @@ from firstword.parallel.wire import pack_draws, pack_given, pack_plan, read_samp
 from firstword.step import Sample, StepPlan
 
 
-class _Lease:
+class _ClusterCloser:
     """Closes the cluster once no runner is left to use it."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -21,11 +21,11 @@ class _Lease:
 
 
 class RemoteRunner(Runner):
-    """It keeps to one MPI job until `wait_until_ready`. Once that job has ended, calls fail."""
+    """Runs steps on a replica's ranks. Once their job ends, calls fail until `wait_until_ready`."""
 
-    def __init__(self, cluster: Cluster, replica: int, lease: _Lease) -> None:
+    def __init__(self, cluster: Cluster, replica: int, closer: _ClusterCloser) -> None:
         super().__init__(cluster.setup.groups, cluster.setup.step_rows)
-        self._cluster, self._replica, self._lease = cluster, replica, lease
+        self._cluster, self._replica, self._closer = cluster, replica, closer
         self._job = cluster.job
         self.steps_in_flight = cluster.layout.stages
         self._last_stage_s = 0.0
@@ -41,9 +41,9 @@ class RemoteRunner(Runner):
         return (np.frombuffer(part, np.float32) for part in self._send(plan)()["parts"])
 
     def _send(self, plan: StepPlan) -> Callable[[], Message]:
-        """Only the rank that samples is sent the draws.
+        """Sends a step to each rank, and its draws only to the rank that samples.
 
-        They say all that it needs to know, so a rank's death costs no sampler its state.
+        The draws say all that it needs to know, so a rank's death costs no sampler its state.
         """
         job, layout, packed = self._job, self._cluster.layout, pack_plan(plan)
         given, floats = pack_given(plan.given)
@@ -59,12 +59,12 @@ class RemoteRunner(Runner):
         return wait
 
     def step_seconds(self, elapsed_s: float) -> float:
-        """In a pipeline, the elapsed time includes that of the steps ahead."""
+        """Goes by a pipeline's last stage, since the elapsed time includes the steps ahead."""
         stages = self.steps_in_flight
         return stages * self._last_stage_s if stages > 1 else elapsed_s
 
     def read_blocks(self, group: int, blocks: Sequence[int]) -> Bytes:
-        """A block's bytes are those of each rank in turn."""
+        """Copies out blocks. A block's bytes are those of each rank in turn."""
         self._require_blocks(group, blocks)
         parts = self._job.read_blocks(self._replica, group, blocks)
         sizes = self._block_bytes(group).values()
@@ -95,7 +95,7 @@ class RemoteRunner(Runner):
         own_blocks: Sequence[Sequence[int]],
         done: Callable[[int | None], None],
     ) -> None:
-        """The blocks go straight from rank to rank, while both replicas go on with their steps."""
+        """Sends blocks straight from rank to rank, while both replicas go on with their steps."""
         assert isinstance(source, RemoteRunner)
         self._job.move_blocks(
             giver=source._replica,
@@ -110,5 +110,5 @@ class RemoteRunner(Runner):
 
 
 def remote_runners(cluster: Cluster) -> list[Runner]:
-    lease = _Lease(cluster)
-    return [RemoteRunner(cluster, replica, lease) for replica in range(cluster.layout.replicas)]
+    closer = _ClusterCloser(cluster)
+    return [RemoteRunner(cluster, replica, closer) for replica in range(cluster.layout.replicas)]

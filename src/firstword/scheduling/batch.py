@@ -31,7 +31,7 @@ class Batch:
         self.chunks.append(chunk)
 
     def plan(self, caches: list[CacheManager]) -> StepPlan:
-        """A chunk's logit rows are those of its prompt log-probabilities, and then its draws."""
+        """Plans the step. A chunk's logit rows are for its prompt log-probabilities, then draws."""
         tokens: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []

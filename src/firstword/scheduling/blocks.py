@@ -87,7 +87,7 @@ class BlockPool:
     def publish(self, block: int, digest: bytes) -> int:
         """Makes a full block findable. Returns the block to hold from now on.
 
-        If a twin is already there, that is the one: the same tokens gave it the same bits.
+        If another block has this hash already, it is that one, whose contents are bit-identical.
         """
         twin = self._by_hash.setdefault(digest, block)
         if twin == block:

@@ -20,7 +20,7 @@ class CacheSet:
         self.prompt_logprobs = PromptLogprobCache(min(most_blocks, _MOST_LOGPROB_BLOCKS))
 
     def find_prefix(self, sequence: Sequence, lookups: list[Lookup] | None = None) -> Prefix:
-        """It also gives the sequence any cached prompt log-probabilities that it wants.
+        """Finds the longest prefix hit, and restores any cached prompt log-probabilities.
 
         `lookups` replace those of the pools, to ask what the hit would be with more blocks.
         """
@@ -62,7 +62,7 @@ class CacheSet:
         self.grow(sequence, len(sequence.tokens))
 
     def grow(self, sequence: Sequence, tokens: int) -> int:
-        """Returns for how many of that many tokens there is room."""
+        """Allocates blocks for a length of `tokens`, and returns the length that has room."""
         for cache in self.managers:
             tokens = cache.grow(sequence, tokens)
         return tokens

@@ -40,7 +40,7 @@ class CostModel:
         self._latest: deque[tuple[StepSize, float]] = deque(maxlen=5)
         self._rates = [0.0] * len(StepSize._fields)
         self._staleness = 0  # it grows with each step since the last fit
-        self._pace: float | None = 1.0
+        self._pace: float | None = 1.0  # real over fitted time; None if it is out of date
         self.most_rows_seen = 0
         self.steps_alike = 0  # the latest so many steps have all had the same number of rows
 
@@ -58,7 +58,7 @@ class CostModel:
             self._rates, self._staleness = self._fit(), 0
 
     def predict_s(self, size: StepSize) -> float:
-        """The prediction is 0 until a step has been observed."""
+        """Predicts a step's seconds. The prediction is 0 until a step has been observed."""
         if self._pace is None:
             if self._staleness >= _REFIT_STEPS:
                 self._rates, self._staleness = self._fit(), 0

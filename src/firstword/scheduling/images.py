@@ -60,7 +60,10 @@ class ImageRows:
 
 
 def _shifts(sequence: Sequence, positions: range) -> Floats:
-    """On a grid, an image takes only as many places as its longer side has tokens."""
+    """Gives each row's M-RoPE position on the three axes, less its position in the sequence.
+
+    An image takes only as many positions as its longer side has tokens.
+    """
     shifts = np.zeros((len(positions), ROPE_AXES), np.float32)
     for span in sequence.images:
         length, offset = span.end - span.start, span.start - positions.start

@@ -40,7 +40,7 @@ class _Waiting(Generic[T]):
 
 
 class PassageQueue(Generic[T]):
-    """A step is filled up to `step_rows`, but a longer text gets a step of its own."""
+    """The waiting texts. A step takes up to `step_rows` tokens, or else one longer text."""
 
     def __init__(self, step_rows: int) -> None:
         self._step_rows, self._clock = step_rows, 0

@@ -8,10 +8,10 @@ from firstword.step import BLOCK_TOKENS
 
 
 class Prefix(NamedTuple):
-    """What the caches have of a sequence. Both lengths are in blocks."""
+    """A sequence's prefix hit over all cache groups. Both lengths are in blocks."""
 
-    length: int  # that it can skip
-    hits: list[Hit]  # what that takes from each cache group
+    length: int  # the sequence can skip this much
+    hits: list[Hit]  # the blocks that it then takes from each cache group
     # An earlier sequence had this much in common with it. That is more than `length` where a
     # window or a snapshot is missing, or where log-probabilities need a block computed again.
     matched: int

@@ -18,7 +18,7 @@ class _Entry(NamedTuple):
 
 
 class PromptLogprobCache:
-    """It holds `max_blocks` blocks, or those of the longest prompt so far if that is more.
+    """An LRU cache of `max_blocks` blocks, or of the longest prompt so far if that has more.
 
     A pool of windows or states can have far fewer blocks than one prompt.
     """
@@ -40,7 +40,7 @@ class PromptLogprobCache:
             sequence.prompt_logprobs += entry.logprobs[have:]
 
     def store(self, sequence: Sequence, start: int, end: int) -> None:
-        """Keeps those of the blocks that the tokens start:end fill."""
+        """Keeps the log-probabilities of the blocks that the tokens start:end fill."""
         if (top := sequence.prompt_top) is None:
             return
         for index in sequence.shareable_blocks(start, min(end, len(sequence.prompt_logprobs))):

@@ -24,7 +24,7 @@ from firstword.step import BLOCK_TOKENS, CacheGroup, chunk_rows
 DEFAULT_SLOWDOWN = 4
 # Prefill gets this much of every step, however tight the target. So few rows are nearly free.
 _LEAST_PREFILL_ROWS = 4
-# The tower gets at least the first of these between two steps, and the second if it is alone.
+# Between two steps the tower runs for at least this long, or the second while nobody decodes.
 _LEAST_TOWER_S, _IDLE_TOWER_S = 0.005, 0.1
 # Once shorter prompts have overtaken it in this many steps, the oldest prompt goes first.
 _PATIENCE_STEPS = 4
@@ -39,7 +39,7 @@ _MOST_CONSIDERED = 512
 
 
 class Scheduler:
-    """No sequence may grow past what the cache groups can hold."""
+    """Chooses each step's batch. Callers must keep every sequence within what the pools hold."""
 
     def __init__(
         self,
@@ -128,9 +128,10 @@ class Scheduler:
         return max(_IDLE_TOWER_S, self.cost.predict_s(decoding.plus(0, rows, 0)) if rows else 0)
 
     def most_draft_tokens(self, sequence: Sequence) -> int:
-        """A recurrent state bounds them. It must first catch up, or its steps could keep growing.
+        """The most draft tokens that the caches let a sequence check in this step.
 
-        And they stop at a block's edge, since only there can the answer leave a snapshot.
+        A recurrent state must first redo its accepted tokens, or its steps could keep growing. Its
+        drafts also stop at a block's edge, since only there can the answer leave a snapshot.
         """
         if self.memory.can_rewind:
             return self.step_rows
@@ -166,7 +167,7 @@ class Scheduler:
                     self._preempt(self.turns.by_claim(self.running)[-1][1])
 
     def _make_way(self) -> None:
-        """Sees to it that a prompt which does not fit is not kept out for ever."""
+        """Preempts or reserves memory, so that a prompt which does not fit is not starved."""
         blocked, self._blocked = self._blocked, []
         if any(map(self._preempt_for, blocked)):
             return
@@ -227,7 +228,7 @@ class Scheduler:
     # Rows: who is in the next step.
 
     def _bound_redone_rows(self) -> None:
-        """A sequence that a step has no room to catch up with is treated as a prompt."""
+        """Treats a sequence as a prompt if the step has no rows for the tokens it must redo."""
         if self.memory.can_rewind:
             return
         spare_rows = self.step_rows - len(self.running)
@@ -237,7 +238,7 @@ class Scheduler:
             spare_rows -= sequence.num_redone_tokens
 
     def _choose_decoding(self, prefilling: list[Sequence]) -> list[Sequence]:
-        """Where rows are short, each request's first sequences come before anybody's later ones."""
+        """Chooses who decodes. Where rows are short, each request's first sequences go first."""
         ready = [s for s in self.running if s.is_decoding and not s.in_flight]
         # A pipeline needs as many steps as it has stages, to keep them all busy.
         most = min(self.step_rows, -(-len(self.running) // self._pipeline_stages))
@@ -308,7 +309,7 @@ class Scheduler:
                 heapq.heappush(heap, entry(turn, index + 1))
 
     def _tokens_to_compute(self, sequence: Sequence) -> int:
-        """For a waiting prompt, the caches are asked again only once its hit may have grown."""
+        """Estimates a prompt's work. Its prefix hit is looked up again only if it may be longer."""
         if sequence.is_running:
             return len(sequence.tokens) - sequence.num_started_tokens
         if sequence.expected_hit:
@@ -323,7 +324,7 @@ class Scheduler:
         return len(sequence.tokens) - prefix.length * BLOCK_TOKENS
 
     def _try_to_admit(self, sequence: Sequence, room: PrefillRoom) -> bool:
-        """Returns False if the later prompts of its turn must wait too."""
+        """Admits a prompt if it can. Returns False if its turn's later prompts must wait too."""
         turn = self.turns.of(sequence)
         if self._reserved and self._is_held_back(sequence):
             return turn is self.turns.of(self._reserved)
@@ -331,7 +332,7 @@ class Scheduler:
             return False
         prefix = self.memory.find_prefix(sequence)
         if filler := room.upcoming.filler_for(sequence, prefix):
-            self._continue(filler, room)  # it has lent its turn, and will have a hit for it
+            self._continue(filler, room)  # the prompt gives up its rows, and gets a longer hit
             return True
         if self.is_fetching(sequence, prefix):
             if sequence is self._reserved:  # the fetch holds its blocks, and may take long
@@ -363,7 +364,7 @@ class Scheduler:
         return len(self.running) < self.step_rows or self._is_below_its_share(turn)
 
     def _continue(self, sequence: Sequence, room: PrefillRoom) -> None:
-        if sequence in room.chunks:  # it may have been lent another's turn
+        if sequence in room.chunks:  # it may have been given a waiting prompt's rows
             return
         room.add_chunk(sequence)
         if (chunk := room.chunks.get(sequence)) and chunk.reaches_end:
@@ -371,7 +372,7 @@ class Scheduler:
             self.turns.of(sequence).prefilled_tokens += chunk.end - skipped
 
     def _time_budget(self, decoding: StepSize) -> TimeBudget | None:
-        """There is none if nobody is decoding."""
+        """Bounds the step's time for the sake of decoding sequences, if there are any."""
         least_rows = decoding.rows + _LEAST_PREFILL_ROWS
         if not decoding.rows:  # in a pipeline, those that decode in other steps wait for this one
             decoding = self._all_decoding()

@@ -12,7 +12,7 @@ from firstword.step import BLOCK_TOKENS, Draw
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """It has tokens known and tokens computed. Steps close the gap; there are no phases."""
+    """An answer's tokens, of which some are computed. Prefill and decode both close that gap."""
 
     tokens: list[int]
     salt: bytes | None = b""  # only equal salts share blocks; None shares nothing

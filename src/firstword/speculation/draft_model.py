@@ -52,7 +52,7 @@ class _Run:
 
 class ModelDrafter:
     def __init__(self, runner: Runner, max_context: int, vocab_sizes: tuple[int, int]) -> None:
-        """`vocab_sizes` are the draft's and the target's, which may differ by padding."""
+        """`vocab_sizes` are the draft model's and the target's, which may differ by padding."""
         # Sliding-window layers keep every block here, so all cache groups can share one table.
         kv_blocks = (group.num_blocks for group in runner.groups if group.kind != "state")
         self.cache = FullCache(BlockPool(min(kv_blocks, default=blocks_for(max_context))))
@@ -126,8 +126,9 @@ class ModelDrafter:
 
     def _promising(self, runs: list[_Run], budget: DraftBudget) -> list[_Run]:
         """Keeps the runs that are worth another round, if the round is worth running at all."""
-        hopes = {run: run.chance * run.shadow.acceptance.chances[_NOT_YET_DRAFTED] for run in runs}
-        runs = [r for r in runs if len(r.draft.tokens) < r.draft.room and budget.is_worth(hopes[r])]
+        # Each run's gain is the chance that one more draft token would be accepted.
+        gains = {run: run.chance * run.shadow.acceptance.chances[_NOT_YET_DRAFTED] for run in runs}
+        runs = [r for r in runs if len(r.draft.tokens) < r.draft.room and budget.is_worth(gains[r])]
         drafting_s = 0.0
         if self._idle_steps < _RETRY_STEPS:
             size, behind = StepSize(), 0.0
@@ -140,11 +141,11 @@ class ModelDrafter:
             drafting_s = self._cost.predict_s(size._replace(rows=size.rows + int(behind)))
         else:
             runs = sorted(runs, key=lambda run: run.shadow.sequence.num_pending_tokens)[:1]
-        total = sum(hopes[run] for run in runs)
+        total = sum(gains[run] for run in runs)
         return runs if runs and budget.is_worth(total, len(runs), drafting_s) else []
 
     def _first_round(self, runs: list[_Run], budget: DraftBudget) -> list[_Run]:
-        """Catches up with the text. A long prompt takes several steps, to stall nobody."""
+        """Feeds the draft model the tokens that it lacks. A long prompt takes several steps."""
         batch, ready = Batch(), []
         spare_s = min(budget.seconds, budget.limit_s - budget.seconds)
         for run in sorted(runs, key=lambda run: run.shadow.sequence.num_pending_tokens):
@@ -175,7 +176,7 @@ class ModelDrafter:
         return ready
 
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
-        """It takes all the blocks that are missing or none, so that others can have them."""
+        """Allocates all the missing blocks, or else none, so that others can have them."""
         missing = blocks_for(tokens) - len(self.cache.blocks_of(sequence))
         return self.cache.pool.has_room(missing) and self.cache.grow(sequence, tokens) == tokens
 
@@ -219,7 +220,7 @@ class ModelDrafter:
         return True
 
     def _plan(self, batch: Batch) -> StepPlan:
-        """The target may choose a padding token that the draft model has no embedding for."""
+        """Plans a step, replacing any padding token that the draft model has no embedding for."""
         plan = batch.plan([self.cache] * len(self._runner.groups))
         tables = list(plan.tables)
         if self._states:  # their group comes last

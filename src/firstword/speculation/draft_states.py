@@ -5,7 +5,7 @@ from firstword.step import BlockTable
 
 
 class DraftStates:
-    """Each sequence has two. Only known tokens reach the first, so no draft has to be undone."""
+    """Gives a sequence two states. Draft tokens reach only the second, so none has to be undone."""
 
     def __init__(self, count: int) -> None:
         self._free = [(state, state + 1) for state in range(0, count - 1, 2)]

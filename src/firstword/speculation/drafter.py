@@ -54,7 +54,7 @@ class Drafter(Protocol):
 
 
 class Acceptance:
-    """The recent share of accepted tokens at each level of confidence, from `priors` on."""
+    """Tracks the recent acceptance rate at each level of confidence, starting from `priors`."""
 
     def __init__(self, priors: tuple[float, ...]) -> None:
         self._priors = list(priors)

@@ -70,7 +70,7 @@ class _History:
                 return
 
     def draft_token(self, index: int) -> int:
-        """A repeat that reaches the end of the text goes on repeating."""
+        """Gives a token of the draft. A repeat that reaches the text's end goes on repeating."""
         return self.tokens[self.source + index % (len(self.tokens) - self.source)]
 
 

@@ -32,15 +32,15 @@ from firstword.worker.model_files import ModelFiles, is_encoder
 log = logging.getLogger("firstword")
 
 _ROWS_AT_ONCE = 1024
-# A saved copy of a weight is unchanged if no row is further from the base's than this share of its
-# length. The first allows for bf16, and the second for 8 bits. The third allows for any
-# quantization, but would hide most training.
-_FLOAT_TOLERANCE, _FINE_TOLERANCE, _COARSE_TOLERANCE = 0.01, 0.02, 0.5
+# A saved copy of a weight is unchanged if no row's relative error exceeds a tolerance.
+_FLOAT_TOLERANCE = 0.01  # allows for bf16
+_FINE_TOLERANCE = 0.02  # allows for 8 bits
+_COARSE_TOLERANCE = 0.5  # allows for any quantization, but would hide most training
 _NAMED_AS_ADAPTER = re.compile(r"(?<![a-z])(lora|adapter)(?![a-z])[^/]*\.gguf$", re.IGNORECASE)
 
 
 def warn_of_unused_adapters(model: Checkpoint, used: Collection[Adapter] = ()) -> None:
-    """Adapter files beside whole weights may or may not have been merged into them."""
+    """Warns of adapter files beside whole weights, which may or may not have been merged in."""
     source = model.source
     if any(adapter.source.name == source.name for adapter in used):
         return
@@ -90,7 +90,7 @@ class Adapters:
         return found
 
     def added_to(self, graph: Graph) -> Graph:
-        """It is called several times while a runner is built, but reads the adapters only once."""
+        """Adds the adapters to a graph. Calls with the same products read their files only once."""
         if not self.by_name:
             return graph
         if (products := [op for op, _ in graph.calls_of(Product)]) != self._fitted_to:
@@ -138,7 +138,7 @@ class _Fit:
         return LowRank(own_down, own_up.T, self._changes.scales[up.name])
 
     def _renamed(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """Does to an adapter's tensors what the family does to the weights that they change."""
+        """Renames and splits an adapter's tensors by the family's rules for the base's weights."""
         naming = self._files.decoder.naming
         if name := next((name for name in tensors if re.search(r"\.k?v?_b_proj\.", name)), None):
             self._adapter.refuse(f"a change to latent attention ({name})")
@@ -163,15 +163,15 @@ class _Fit:
                 self._misfit(f"it changes {name}, and the model has no such linear layer")
 
     def _require_unchanged(self, name: str, copy: StoredTensor) -> None:
-        """peft saves the embeddings and the output layer whether they were trained or not."""
+        """Refuses a whole weight that differs from the base's. peft saves untrained ones too."""
         decoder = self._files.decoder
         own = text_tensors(self._files.checkpoint.tensors(), decoder.naming.rules)
         tables = [HEAD_NAME, decoder.embedding.name]
         names = [name, *tables] if name in tables and decoder.tied else [name]
         names += [each.removeprefix(decoder.optional_prefix) for each in names]
         original = next((own[each] for each in names if each in own), None)
-        suspect = self._changes.trains_copies
-        if not original or original.shape != copy.shape or not _is_close(copy, original, suspect):
+        trained = self._changes.trains_copies
+        if not original or original.shape != copy.shape or not _is_close(copy, original, trained):
             what = "replaced embeddings" if name in tables else "a replaced weight"
             self._adapter.refuse(f"{what} ({name})")
 
@@ -191,10 +191,11 @@ def _floats(tensor: StoredTensor, first_row: int = 0, rows: int | None = None) -
     return values
 
 
-def _is_close(copy: StoredTensor, original: StoredTensor, is_suspect: bool) -> bool:
-    types = {copy.type, original.type} - FLOAT_LAYOUTS.keys()
-    tolerance = _FINE_TOLERANCE if is_suspect or types == {"q8_0"} else _COARSE_TOLERANCE
-    tolerance = tolerance if types else _FLOAT_TOLERANCE
+def _is_close(copy: StoredTensor, original: StoredTensor, may_be_trained: bool) -> bool:
+    tolerance = _FLOAT_TOLERANCE
+    if quantized := {copy.type, original.type} - FLOAT_LAYOUTS.keys():
+        is_strict = may_be_trained or quantized == {"q8_0"}
+        tolerance = _FINE_TOLERANCE if is_strict else _COARSE_TOLERANCE
     for first in range(0, copy.shape[0], _ROWS_AT_ONCE):
         rows = min(_ROWS_AT_ONCE, copy.shape[0] - first)
         theirs, ours = _floats(copy, first, rows), _floats(original, first, rows)

@@ -21,7 +21,7 @@ from firstword.worker.memory import blocks_for_one_sequence, require_room, size_
 from firstword.worker.resources import Claim, may_replace_others, resources
 from firstword.worker.work import StepWork
 
-# Where an image's rows must share a step, the step has room for so many of other sequences too.
+# A step that must hold all of an image's rows has this many more, for other sequences.
 _ROWS_BESIDE_AN_IMAGE = 64
 # A pool of the default size leaves up to this much for a tower, whose files are not read yet.
 _TOWER_BYTES = 1536 << 20
@@ -43,7 +43,7 @@ class WeightSource(Protocol):
 
     @property
     def layouts(self) -> Mapping[Matrix, str]:
-        """The weights may prove the config wrong, so asking for these may replace `graph`."""
+        """Each matrix's real layout. If the files contradict the config, this replaces `graph`."""
 
     @property
     def fingerprint(self) -> Fingerprint: ...
@@ -80,7 +80,7 @@ class Setup:
 
 @dataclass(frozen=True, kw_only=True)
 class RankContext:
-    """What a rank must agree on with the others, since they share one numbering of blocks."""
+    """Lets a rank size its pools as the others do, since they share one numbering of blocks."""
 
     ranks_on_host: int
     greatest: Callable[[Iterable[int]], list[int]]  # gives each value's maximum over all ranks
@@ -124,7 +124,7 @@ def build_runner(
         available //= rank.ranks_on_host
     left = available - scratch_bytes
     who = f"Each rank of {source.name}" if rank else source.name
-    # The first check comes before the download, which asking for the real layouts starts.
+    # Asking for the real layouts starts the download, so a first check comes before it.
     require_room(who, packed_bytes(layouts_in(graph, source.smallest_layouts)), left, options)
     from_config, layouts = source.graph, source.layouts
     if source.graph is not from_config:

@@ -39,12 +39,15 @@ def build_encoder_runners(
     usual_limit: int | None,
     meanwhile: Callable[[], None],
 ) -> BuiltEncoder:
-    """`usual_limit` is the model's own choice of a longest text. A long step calls `meanwhile`."""
+    """Checks that an encoder fits, chooses its longest text, and compiles its runners.
+
+    `usual_limit` is the model's default for that length. A long step pauses to call `meanwhile`.
+    """
     owner = resources()
     device = owner.device(options)
     device.limits.check(source.graph, source.name)
     graph, available = with_one_layer_of_kv(source.graph), owner.unclaimed_bytes(device)
-    # The first check comes before the download, which asking for the real layouts starts.
+    # Asking for the real layouts starts the download, so a first check comes before it.
     require_room(source.name, packed_bytes(source.smallest_layouts), available, options)
     weight_bytes = packed_bytes(source.layouts)
     require_room(source.name, weight_bytes, available, options)
@@ -107,7 +110,7 @@ def _step_rows(device: Device, limit: int) -> list[int]:
 
 
 def scratch_groups(device: Device, graph: Graph, rows: int) -> list[CacheGroup]:
-    """Sizes the KV of a step that remembers nothing. Each text starts a block of its own."""
+    """Sizes the KV that lasts only for one step. Each text starts a block of its own."""
     blocks = blocks_for(rows) + most_passages(rows)
     return [
         replace(g, block_bytes=device.block_bytes(members(g, graph.caches)), num_blocks=blocks)

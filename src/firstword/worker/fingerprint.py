@@ -1,7 +1,8 @@
-"""Names everything that shapes a model's logits, so that equal names mean equal bits.
+"""Hashes all that shapes a text's logits, so that equal fingerprints mean bit-identical output.
 
 Batch results record a fingerprint, so it is made from what the model's files say, and never from
-how this release holds it in memory.
+how this release holds it in memory. A vision tower is read only at the first image, so it has a
+fingerprint of its own, which is part of each image's hash.
 """
 
 import hashlib
@@ -13,8 +14,8 @@ from typing import Any
 from firstword.graph.graph import Graph
 from firstword.graph.ops.rows import Angles
 
-# Fingerprints never name these layouts. Types that now have another were once rounded to q8, which
-# gave other logits under a fingerprint that was otherwise the same.
+# Fingerprints name every layout but these. Older releases rounded the other types to q8, so their
+# batch results have other logits, and must not have the same fingerprint.
 _UNNAMED_LAYOUTS = {"f32", "f16", "bf16", "q8", "q6k", "q5", "q4", "q4_offset", "q4k"}
 
 

@@ -15,10 +15,10 @@ log = logging.getLogger("firstword")
 # This is left for requests in flight, the tokenizer, and huge pages that are only partly used.
 _HEADROOM_BYTES = 192 << 20
 _POOL_SHARE = 0.8
-_SHARE_IN_COMPANY = 1 / 3
+_SHARE_AMONG_MODELS = 1 / 3  # one context's default limit, where models share the memory
 _MAX_BLOCKS = 1 << 22
 _LEAST_STATES = 2  # a sequence that starts from a snapshot reads one state and writes another
-_SOME_STATES = 8
+_SOME_STATES = 8  # the fewest for a pool whose size is given in tokens
 # A pool on a GPU takes its memory at once, so by default a small model's stops at this many tokens.
 _MOST_GPU_TOKENS = 1 << 20
 
@@ -28,6 +28,7 @@ class PoolTooSmallError(OptionError):
 
 
 def room_for_pools(left: int) -> int:
+    """How many of the bytes that weights and scratch leave may go to pools of the default size."""
     return int((left - _HEADROOM_BYTES) * _POOL_SHARE)
 
 
@@ -73,8 +74,8 @@ def size_groups(
 ) -> tuple[list[CacheGroup], int]:
     """Gives each group its number of blocks, and returns them with the context limit.
 
-    `left` is the memory that the weights and the scratch leave. A model that `has_company` keeps
-    others from the memory for one whole context, so by default that gets only a share of it.
+    `left` is the memory that the weights and the scratch leave. A model `has_company` on a server
+    of several. There its one whole context is reserved, so by default that gets only a share.
     """
     asked, context = options.kv_memory, options.max_context or model_context
     if context > model_context:
@@ -95,7 +96,7 @@ def size_groups(
                 f"which take {format_bytes(least)}."
             )
         if has_company and not asked:
-            own = max(least, int(room_for_pools(left) * _SHARE_IN_COMPANY))
+            own = max(least, int(room_for_pools(left) * _SHARE_AMONG_MODELS))
             if options.max_context:
                 own = max(own, _sequence_bytes(groups, context, step_rows))
             lengths = range(BLOCK_TOKENS, context + BLOCK_TOKENS, BLOCK_TOKENS)

@@ -65,9 +65,9 @@ def _origin(checkpoint: Checkpoint, filename: str) -> str:
 def read_model(
     name: str, options: EngineOptions, refresh: bool = False, checkpoint: Checkpoint | None = None
 ) -> ModelFiles:
-    """With `refresh`, it asks the hub for the newest version even if an older one is here.
+    """Reads a language model's config and tokenizer, locating it unless `checkpoint` is given.
 
-    A caller that has located the model already gives its `checkpoint`.
+    With `refresh`, it asks the hub for the newest version even if an older one is here.
     """
     checkpoint = checkpoint or locate(name, options, refresh)
     require_generator(checkpoint)

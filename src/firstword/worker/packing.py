@@ -25,7 +25,10 @@ _NOTABLE_GROWTH = 1.1
 
 
 def choose_layout(matrix: Matrix, stored_type: str, weight_format: str, in_layer: bool) -> str:
-    """Under q4 the embeddings and the output layer keep 8 bits: their errors cost the most."""
+    """Chooses how a matrix is packed.
+
+    Under q4 the embeddings and the output layer keep 8 bits, since their errors cost the most.
+    """
     own_layout = KEPT[stored_type][0] if stored_type in KEPT else "q8"
     is_small = _weight_bytes(own_layout) <= _weight_bytes("q4_offset")
     if weight_format == "q4" and in_layer and not matrix.keep_floats and not is_small:
@@ -78,9 +81,8 @@ def read_vectors(tensors: Mapping[Weight, StoredTensor]) -> dict[Vector, Floats]
     for vector, tensor in tensors.items():
         if isinstance(vector, Vector):
             data, float_type = _as_floats(tensor.read(), tensor)
-            values = widen(data, float_type).reshape(tensor.shape)[vector.first_row :][
-                : vector.rows
-            ]
+            values = widen(data, float_type).reshape(tensor.shape)
+            values = values[vector.first_row :][: vector.rows]
             if vector.adjust == "finite":  # a bound that is off is stored as an infinity
                 values = np.nan_to_num(values, nan=np.nan)
             if not np.isfinite(values).all():

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class PatchPlanner:
-    """Its arithmetic goes number by number, so that it gives the same bits on every machine."""
+    """Cuts views into patches. Its arithmetic is elementwise, so bit-identical on every machine."""
 
     def __init__(self, tower: Tower, position_grid: Floats | None) -> None:
         self._tower, self._position_grid = tower, position_grid
@@ -28,7 +28,7 @@ class PatchPlanner:
         self._resized = functools.lru_cache(2)(functools.partial(_resized, colours.resampling))
 
     def plan(self, picture: Picture, view_number: int, groups: list[CacheGroup]) -> StepPlan:
-        """The logit rows list the patches of each token together."""
+        """Plans one view's step. Its logit rows list each token's patches together."""
         tower, view = self._tower, picture.layout.views[view_number]
         image = self._resized(picture).crop(view.box).resize(view.size, tower.colours.resampling)
         size, merge = tower.patch_size, tower.merge

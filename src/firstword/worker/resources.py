@@ -36,7 +36,7 @@ _loading: ContextVar[_Loading | None] = ContextVar("loading", default=None)
 
 @contextmanager
 def replacing_others(make_room: MakeRoom) -> Iterator[None]:
-    """A model that this thread loads is sized as if it were alone, and then has room made for it.
+    """Within it, this thread sizes a model as if it were alone, and then unloads others for it.
 
     So its limits and its answers do not depend on which other models happen to be loaded.
     """
@@ -87,7 +87,11 @@ class Claim:
         return sum(n * g.block_bytes for n, g in zip(self._granted, self._groups, strict=True))
 
     def reserved_bytes(self, share: int) -> int:
-        """Others must also leave room for its untouched assured blocks, up to `share` bytes."""
+        """The pool memory that others must leave it.
+
+        That is its granted blocks, or its assured ones. Unless the claim is firm, the latter count
+        only up to `share` bytes.
+        """
         counts = map(max, self._granted, self._assured)
         wanted = sum(n * g.block_bytes for n, g in zip(counts, self._groups, strict=True))
         return wanted if self._is_firm else max(self.pool_bytes, min(wanted, share))
@@ -161,6 +165,7 @@ class Resources:
         return room - asking.reserved_bytes(room) - sum(c.reserved_bytes(share) for c in others)
 
     def hold(self, claim: Claim, device: Device) -> None:
+        """Records a claim. Within `replacing_others`, it first unloads models until that fits."""
         if loading := _loading.get():
             loading.claims.add(claim)
         while loading:
@@ -195,7 +200,7 @@ def resources() -> Resources:
 
 
 def _start_afresh() -> None:
-    """A forked child has none of its parent's threads, and a lock may have been left held."""
+    """Resets a forked child, which lacks its parent's threads and may inherit a held lock."""
     global _resources
     _resources = Resources()
 

@@ -25,7 +25,7 @@ def has_own_head(
     store: Store,
     name: str,
 ) -> bool:
-    """The answer is kept in the store, since showing that the two are equal reads all of both."""
+    """Whether a tied model stores another output layer. The store caches the slow comparison."""
     heads = {key: tensor for key, tensor in stored.items() if key.endswith(HEAD_NAME)}
     head = text_tensors(heads).get(HEAD_NAME)
     if not model.tied or head is None or head == embedding:

@@ -35,7 +35,7 @@ log = logging.getLogger("firstword")
 
 
 class TowerRunner:
-    """The engines of all replicas share it, and take turns by the view."""
+    """A loaded tower. The engines of all replicas share it, one view at a time."""
 
     def __init__(self, files: TowerFiles, text: Settings, options: EngineOptions) -> None:
         began, name = time.perf_counter(), f"The vision tower of {files.name}"
@@ -117,7 +117,7 @@ def _width(graph: Graph) -> int:
 def _claim(
     name: str, weight_bytes: int, graphs: dict[Graph, int], options: EngineOptions
 ) -> tuple[Device, Claim]:
-    """`graphs` has the rows of each graph's steps."""
+    """Claims the tower's memory, on the CPU if the GPU is full. `graphs` has their steps' rows."""
     owner = resources()
     device, size = owner.device(options), weight_bytes
     for graph, rows in graphs.items():

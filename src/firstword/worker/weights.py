@@ -51,7 +51,8 @@ log = logging.getLogger("firstword")
 
 _CALIBRATION_TEXT = Path(__file__).with_name("calibration.txt")
 _LEAST_CALIBRATION_TOKENS = 64
-# Keys get long windows: RoPE turns their mean, and only what stays put at long range is of use.
+# Keys are calibrated on long windows: RoPE rotates their mean, and only the part of it that stays
+# the same at long range is of use.
 _WEIGHT_WINDOW, _KEY_WINDOW = 512, 4096
 
 Encode = Callable[[str], list[int]]
@@ -68,7 +69,7 @@ class WeightLoader:
         encode: Encode,
         **further_settings: object,
     ) -> None:
-        """The fingerprint covers `further_settings` too."""
+        """`encode` tokenizes calibration text. The fingerprint covers any `further_settings`."""
         self._checkpoint, self._model, self._options = checkpoint, model, options
         self.name, self._encode = checkpoint.name, encode
         self._settings = checkpoint.stored_settings() | further_settings
@@ -118,7 +119,7 @@ class WeightLoader:
 
     @property
     def fingerprint(self) -> Fingerprint:
-        """It is known once the weights have been loaded."""
+        """The fingerprint is known only after `load`, which hashes the weights."""
         own_text = self.calibration_text if self._options.calibration else None
         return Fingerprint(
             first_rows=self._first_rows,
@@ -152,7 +153,8 @@ class WeightLoader:
             memory[size:] = np.frombuffer(digest_all_rows(self._tensors.values()), np.uint8)
 
         kind = f"{self.weight_format} weights"
-        memory = self._fetch(kind, bool(self._calibrated), size + DIGEST_BYTES, fill)
+        calibrates = bool(self._calibrated)
+        memory = self._fetch(kind, calibrates=calibrates, size=size + DIGEST_BYTES, fill=fill)
         self._all_rows = memory[size:].tobytes()
         return Weights(lay_out(self.layouts, memory[:size]), vectors)
 
@@ -170,9 +172,8 @@ class WeightLoader:
             )
 
         size = 4 * sum(map(math.prod, shapes.values()))
-        rest = self._fetch(f"KV statistics for {self.weight_format}", True, size, fill).view(
-            np.float32
-        )
+        kind = f"KV statistics for {self.weight_format}"
+        rest = self._fetch(kind, calibrates=True, size=size, fill=fill).view(np.float32)
         statistics = {}
         for cache, shape in shapes.items():
             own, rest = np.split(rest, [math.prod(shape)])
@@ -180,8 +181,9 @@ class WeightLoader:
         return statistics
 
     def _fetch(
-        self, kind: str, calibrates: bool, size: int, fill: Callable[[Bytes], None]
+        self, kind: str, *, calibrates: bool, size: int, fill: Callable[[Bytes], None]
     ) -> Bytes:
+        """Gives an entry of the store, which `fill` makes if it is missing or out of date."""
         paths = sorted({os.path.realpath(each.path) for each in in_files(self._tensors.values())})
         own_text = self.calibration_text if calibrates and self._options.calibration else None
         stamp = (

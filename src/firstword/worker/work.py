@@ -44,7 +44,7 @@ class StepWork:
     def of(
         cls, graph: Graph, layouts: Mapping[Matrix, str], device: Device, only: type[Op] = Op
     ) -> "StepWork":
-        """It counts the calls of one kind of operation, or by default all of them."""
+        """Counts the work of a graph's calls, or `only` of those with one kind of operation."""
         sums: Counter[str] = Counter()
         expert_share = 0.0
         cut = first_narrow_call(graph) if device.narrows_steps else None

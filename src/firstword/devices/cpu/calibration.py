@@ -1,6 +1,6 @@
 """Runs a text through a model one operation at a time, to learn what its activations are like.
 
-It runs on the kernels, and NumPy only adds rows in order, so every machine learns the same bits.
+It runs on the kernels, and NumPy only adds rows in order, so its results are bit-identical.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -55,9 +55,7 @@ class Calibration:
     def _buffer(self, value: Value) -> Bytes:
         if value not in self._live:
             shape = len(self._tokens) * value.fanout, row_bytes(value)
-            self._live[value] = np.zeros(
-                shape, np.uint8
-            )  # as the floats that a step leaves out are
+            self._live[value] = np.zeros(shape, np.uint8)  # an input that is not given is zero
         return self._live[value]
 
     def _blocks(self, cache: LayerCache) -> Bytes:

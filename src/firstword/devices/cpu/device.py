@@ -49,11 +49,10 @@ class CpuDevice(Device):
         return memory.block_stride(caches)
 
     def scratch_bytes(self, graph: Graph) -> int:
-        """It is asked before the weights' formats are known, so it counts activations as floats."""
+        """Counts all activations as floats, since the weights' formats are not known yet."""
         graph = lowered(graph, is_quantized=lambda _: False)
-        return place_values(into_stages(graph), graph.output, buffer_bytes, self.limits.step_rows)[
-            1
-        ]
+        stages = into_stages(graph)
+        return place_values(stages, graph.output, buffer_bytes, self.limits.step_rows)[1]
 
     def compile(self, graph: Graph, weights: Weights, groups: Sequence[CacheGroup]) -> Runner:
         graph = narrowed(lowered(graph, weights.is_quantized))

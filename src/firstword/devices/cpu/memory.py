@@ -41,7 +41,10 @@ def key_page_bytes(cache: KVCache) -> int:
 
 
 def block_stride(caches: Sequence[LayerCache]) -> int:
-    """At a multiple of 8 KiB, one head's pages would compete for the same few sets of the L2."""
+    """The bytes from one block to the next.
+
+    At a multiple of 8 KiB, one head's pages would compete for the same few sets of the L2 cache.
+    """
     size = sum(map(cache_bytes, caches))
     needs_padding = size % 8192 == 0 and size > 1 << 16 and isinstance(caches[0], KVCache)
     return size + 4096 if needs_padding else size

@@ -45,11 +45,12 @@ def _joins(stage: Stage, call: Call) -> bool:
 def count_pieces(stage: Stage, threads: int) -> int:
     """Cuts a chain's columns into equal pieces, so that threads can share a step of one row."""
     most = min(_MOST_PIECES, threads, max(call.output.width for call in stage) // _LEAST_PIECE)
-    parts = math.gcd(*map(_independent_parts, stage))
+    parts = math.gcd(*map(_parts_for_threads, stage))
     return next((count for count in range(most, 1, -1) if parts % count == 0), 1)
 
 
-def _independent_parts(call: Call) -> int:
+def _parts_for_threads(call: Call) -> int:
+    """Counts the groups or heads of a row that the CPU's kernel can compute separately."""
     op, width = call.op, call.output.width
     if isinstance(op, Add | Scale | Activate | ClampedGLU | Quantize):
         return 1 if width % _native.GROUP else width // _native.GROUP

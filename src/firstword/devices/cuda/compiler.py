@@ -31,7 +31,7 @@ class Kernel:
 
     @classmethod
     def of(cls, name: str, threads: int, shared_bytes: int = 0, **constants: int | str) -> "Kernel":
-        """The source knows each constant as a macro, in capitals."""
+        """Describes a kernel whose source sees each constant as a macro, named in capitals."""
         return cls(name, threads, shared_bytes, tuple((k.upper(), v) for k, v in constants.items()))
 
     @property
@@ -54,7 +54,7 @@ def compiler_version() -> str:
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> Compiled:
-    """`architecture` is a name such as sm_90. It needs no GPU, and releases the GIL."""
+    """Compiles for an architecture such as sm_90. That needs no GPU, and releases the GIL."""
     file = f"{kernel.name}.cu"
     options = [*FLAGS, *kernel.macros, f"-arch={architecture}", f"-I{SOURCES}", "-Xptxas=-v"]
     _, program = nvrtc.nvrtcCreateProgram((SOURCES / file).read_bytes(), file.encode(), 0, [], [])

@@ -64,7 +64,7 @@ class CudaDevice(Device):
         return sum(map(self.cache_bytes, caches))
 
     def scratch_bytes(self, graph: Graph) -> int:
-        """The weights' formats are not known yet, so this takes the worse case."""
+        """Takes the larger need of float and quantized weights, since theirs is not known yet."""
 
         def size(is_quantized: bool) -> int:
             lowered = lowered_for_gpu(graph, lambda _: is_quantized)
@@ -103,9 +103,8 @@ class CudaDevice(Device):
     def _check(self, subject: Needs | str, tile: ProductTile | None = None) -> None:
         if (self.gpu, subject, tile) in _checked:
             return
-        if digest(subject, functools.partial(self._runner, tile=tile)) != digest(
-            subject, self._cpu.compile
-        ):
+        on_gpu = digest(subject, functools.partial(self._runner, tile=tile))
+        if on_gpu != digest(subject, self._cpu.compile):
             raise OptionError(
                 f"The {self.name} gave other results than the CPU in the check at start-up, so its "
                 "answers could be wrong. Update NVIDIA's driver, or use --device cpu."

@@ -83,7 +83,7 @@ class Gpu:
         self.process = os.getpid()  # a forked child cannot use the context
 
     def call(self, name: str, *arguments: object) -> Any:
-        """Leaves the thread's current GPU as it was, since other libraries go by it."""
+        """Calls the driver on this GPU, and restores the thread's context for other libraries."""
         _checked("cuCtxPushCurrent", self._context)
         try:
             return _checked(name, *arguments)
@@ -142,7 +142,7 @@ class Stream:
         gpu.free_with(self, "cuStreamDestroy", self._handle)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
-        """The array must be contiguous. It must stay unchanged until the next `wait`."""
+        """Starts copying a contiguous array, which must stay unchanged until the next `wait`."""
         if array.size:
             self._gpu.call(
                 "cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self._handle
@@ -165,7 +165,7 @@ class Stream:
     def launch(
         self, function: Function, grid: tuple[int, int], arguments: ctypes.Structure
     ) -> None:
-        """Every kernel takes one struct. intrinsics.cuh says how it may overlap the one before."""
+        """Queues a kernel with its one struct. intrinsics.cuh says how kernels may overlap."""
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = function.threads, 1, 1

@@ -75,7 +75,7 @@ def spare_bytes(graph: Graph, step_rows: int) -> int:
 
 
 def _shared_bytes(op: Op) -> int:
-    """What a row operation needs. It comes in coarse steps, so that models share kernels."""
+    """A row operation's shared memory, rounded coarsely so that models can share kernels."""
     if isinstance(op, Norm):  # it keeps a whole head, and two floats for each of 64 half-warps
         return round_up(4 * op.head_dim, _CHAIN_BYTES) + 64 * 8
     return _CHAIN_BYTES if isinstance(op, MixHeads | Routing | Adapt) else 0

@@ -19,7 +19,7 @@ _CHECKSUM_BYTES = 16
 
 
 class KernelLibrary:
-    """A file of the cache is a checksum and a cubin. A damaged one is simply made again."""
+    """One GPU's kernels. Each file is a checksum and a cubin, and a damaged one is made again."""
 
     def __init__(self, gpu: Gpu, folder: Path) -> None:
         self._gpu, self._folder = gpu, folder

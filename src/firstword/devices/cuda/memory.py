@@ -65,7 +65,7 @@ class Constants:
         return self.array(np.concatenate(values)) if values else None
 
     def number(self, source: Vector | float) -> float:
-        """A checkpoint stores a number as a vector of one."""
+        """Gives a scalar argument, which a checkpoint stores as a vector of length one."""
         return self._weights.vectors[source].item() if isinstance(source, Vector) else source
 
     def array(self, array: NDArray[Any]) -> int:

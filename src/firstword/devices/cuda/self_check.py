@@ -76,7 +76,7 @@ class Needs:
 
 
 def _noise(*shape: int) -> Bytes:
-    """These bytes are moderate numbers whether they are read as codes, f16, bf16 or f32."""
+    """Gives fixed random bytes that are moderate numbers as codes, f16, bf16 or f32 alike."""
     data = hashlib.shake_128(repr(shape).encode()).digest(math.prod(shape))
     return (np.frombuffer(data, np.uint16) & 0x83FF | 0x3800).view(np.uint8).reshape(shape)
 
@@ -172,7 +172,7 @@ class _Model:
 
 
 def digest(subject: Needs | str, compile_graph: Compile) -> bytes:
-    """The subject is a model's needs, or the layout of the long product."""
+    """Hashes a device's outputs for a model's needs, or for the long product in one layout."""
     if isinstance(subject, Needs):
         model, chunks = _Model(subject), _CHUNKS
         graph = trace(model.forward)

@@ -132,10 +132,11 @@ def into_stages(graph: Graph, layout_of: Callable[[Matrix], str]) -> list[Stage]
 
 def most_pieces(chain: Stage) -> int:
     """A chain's rows can be cut into any number of equal pieces that divides this."""
-    return math.gcd(*map(_independent_parts, chain))
+    return math.gcd(*map(_parts_for_blocks, chain))
 
 
-def _independent_parts(call: Call) -> int:
+def _parts_for_blocks(call: Call) -> int:
+    """Counts the groups or heads of a row that row_ops.cuh can give to separate blocks."""
     op, width = unfused(call.op), call.output.width
     if isinstance(op, StoreKV):
         return op.cache.kv_heads
@@ -147,7 +148,7 @@ def _independent_parts(call: Call) -> int:
 
 
 def row_bytes(value: Value) -> int:
-    """kernels/arguments.cuh describes a quantized row."""
+    """The size of a value's padded row. kernels/arguments.cuh describes a quantized one."""
     if value.quantized:
         size = divide_up(value.width, SLICE_BYTES) * (SLICE_BYTES + FACTOR_BYTES)
         return round_up(size, SLICE_BYTES)

@@ -85,7 +85,7 @@ class BodyEncoder:
         self._split_chunk_rows = 0 if is_encoder else _SPLIT_CHUNK_ROWS
 
     def encode(self, plan: StepPlan) -> Body:
-        """The GPU is idle while this runs, so whatever can be is checked for all rows at once."""
+        """Checks and lays out a step. The GPU waits for this, so checks take all rows at once."""
         tokens, positions, offsets = plan.tokens, plan.positions, plan.row_offsets
         self._check(plan)
         rows = len(tokens)

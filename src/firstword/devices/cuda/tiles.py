@@ -135,7 +135,7 @@ AttentionKind = Literal["single", "short", "long"]
 
 
 def attention_tile(cache: KVCache, group: int, kind: AttentionKind) -> AttentionTile:
-    """`group` query heads share a KV head."""
+    """Chooses attention's tile, where `group` query heads share a KV head."""
     if kind == "single":
         return AttentionTile(128, 128, own_queries=1, chunk_kib=16, stages=4, is_sparse=True)
     if cache.head_dim > 512:  # each thread has eight dimensions of a query's sums
@@ -187,7 +187,7 @@ class ChainTile(NamedTuple):
 
 
 def chain_tile(gpu: Size, rows: int, width: int, most_pieces: int) -> ChainTile:
-    """Few rows are spread over many threads, since each of a thread's turns waits for memory."""
+    """Chooses a chain's tile. Few rows get many threads, since each load waits for memory."""
     if rows > 2 * gpu.multiprocessors:
         return ChainTile(256, 1)
     wanted = min(divide_up(width, 512), divide_up(4 * gpu.multiprocessors, rows))

@@ -15,7 +15,7 @@ Lookup = Callable[[bytes], int | None]
 class Hit(NamedTuple):
     """A sequence may skip its first `length` blocks if it takes `blocks` from the pool.
 
-    They belong to the last len(blocks) of those.
+    `blocks` stand for the last len(blocks) of those that it skips.
     """
 
     length: int
@@ -49,7 +49,7 @@ class CacheManager(ABC):
 
     @abstractmethod
     def grow(self, sequence: Sequence, tokens: int) -> int:
-        """Makes room for a step towards that many tokens. Returns for how many there is room."""
+        """Allocates for a step towards a length of `tokens`. Returns the length that has room."""
 
     def grow_for_drafts(self, sequence: Sequence, tokens: int) -> int:
         """Like `grow`, where the tokens past the sequence's own may turn out wrong."""

@@ -55,7 +55,7 @@ class StateCache(CacheManager):
         self._held[sequence] = _Held([*hit.blocks, self.pool.allocate()])
 
     def plan_snapshots(self, sequence: Sequence, matched: int, waiting: Iterable[Sequence]) -> None:
-        """It plans one wherever an earlier or a waiting prompt parts from this one."""
+        """Plans a snapshot wherever an earlier or a waiting prompt parts from this one."""
         if sequence.salt is None:
             return
         done = sequence.num_computed_tokens // BLOCK_TOKENS
@@ -87,7 +87,7 @@ class StateCache(CacheManager):
         return planned[0] if planned else len(sequence.tokens)
 
     def cut_chunk(self, start: int, end: int) -> int:
-        """Only at a block's edge can the chunk leave a snapshot."""
+        """Ends the chunk at a block's edge, since only there can it leave a snapshot."""
         edge = end - end % BLOCK_TOKENS
         return edge if edge > start else end
 
@@ -115,7 +115,7 @@ class StateCache(CacheManager):
                 held.recent.append(digest)
 
     def trim(self, sequence: Sequence) -> None:
-        """After a wrong draft token, the next step writes to the second state again."""
+        """Frees nothing: after a wrong draft token, the next step reuses the second state."""
 
     def release(self, sequence: Sequence) -> None:
         for state in self._held.pop(sequence).states:

@@ -31,7 +31,7 @@ class WindowCache(CacheManager):
         return max(0, position + 1 - self._window) // BLOCK_TOKENS
 
     def find(self, sequence: Sequence, limit: int, lookup: Lookup) -> Hit:
-        """A hit needs the whole window behind it. The search goes backwards from the limit."""
+        """Searches backwards from the limit for a length whose whole window is cached."""
         length = limit
         found: list[int] = []
         while length - len(found) > self._first_seen(length * BLOCK_TOKENS):
@@ -43,7 +43,7 @@ class WindowCache(CacheManager):
         return Hit(length, found[::-1])
 
     def blocks_needed(self, sequence: Sequence, hit: Hit) -> int:
-        """It wants room for a whole window, so that it is not preempted on its way there."""
+        """Counts a whole window, so that the sequence is not preempted while it fills one."""
         first_held = (hit.length - len(hit.blocks)) * BLOCK_TOKENS
         reach = first_held + WINDOW_SLACK_TOKENS + self._window + self._step_rows + BLOCK_TOKENS
         wanted = blocks_for(min(len(sequence.tokens), reach)) - hit.length
@@ -63,7 +63,7 @@ class WindowCache(CacheManager):
         return tokens
 
     def chunk_limit(self, sequence: Sequence) -> int:
-        """Chunks in flight share the room that `grow` makes for one step."""
+        """Keeps all the chunks in flight within the room that `grow` makes for one step."""
         return min(len(sequence.tokens), sequence.num_computed_tokens + self._step_rows)
 
     def table(self, sequence: Sequence, start: int) -> BlockTable:

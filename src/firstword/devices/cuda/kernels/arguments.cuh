@@ -61,11 +61,11 @@ struct StepHeader {
 struct StepRow {
   int token, position;
   int tables_at, group_stride;  // the sequence's block table, and those of later cache groups
-  int first_partial;            // of its spans' results in attention, or -1 if it has none
-  int first_row;                // of its sequence
+  int first_partial;            // where attention leaves its spans' results, or -1 if unsplit
+  int first_row;                // its sequence's first row in this step
   int token_type, length;       // the length counts its sequence's positions up to this step's end
   int adapter;
-  int rows_ahead;  // that it sees, where the rows of an image see each other
+  int rows_ahead;  // how many later rows it sees, where the rows of an image see each other
 };
 
 // Some queries against some spans. With g query heads to a KV head, query i is head i % g of row

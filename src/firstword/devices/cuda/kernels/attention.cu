@@ -164,7 +164,7 @@ struct Span {
   }
 
   // A half-warp turns one query's scores into weights. A compressed value's scale is folded in.
-  FW_INLINE void soften(int query, int head) const {
+  FW_INLINE void apply_softmax(int query, int head) const {
     const Seen visible = seen(query);
     const int lane = thread() % kLanes;
     float* own = shared.scores[query] + lane;
@@ -337,7 +337,7 @@ FW_INLINE void attend(const Attention& op, Shared& shared, Task task, int kv_hea
     __syncthreads();
 #pragma unroll 1
     for (int query = thread() / kLanes; query < count; query += THREADS / kLanes)
-      span.soften(query, head_at(query));
+      span.apply_softmax(query, head_at(query));
     Outputs sums = {};
     span.weigh(sums);
 

@@ -9,8 +9,8 @@ namespace firstword::cuda {
 constexpr int kWarpPanels = WARP_PANELS, kWarpRows = WARP_ROWS;
 constexpr int kOctets = divide_up(kWarpRows, 8);  // an octet is the eight rows of one mma
 constexpr int kResults = min(2, kRows);  // the rows of an octet whose results a thread gets
-constexpr int kWorkers =
-    32 * (kPanels / kWarpPanels) * (kRows / kWarpRows);  // any others only copy
+// These threads compute, and any others only copy.
+constexpr int kWorkers = 32 * (kPanels / kWarpPanels) * (kRows / kWarpRows);
 constexpr int kUnrolled = min(UNROLLED_GROUPS, kStageGroups);
 static_assert(kStageGroups % kUnrolled == 0);
 

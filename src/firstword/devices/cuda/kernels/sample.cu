@@ -44,8 +44,7 @@ struct Logits {
   const float* at;
   int size;
 
-  // Calls body(logit, id) for this thread's tokens, in the order of their ids, with kLoads in
-  // flight.
+  // Calls body(logit, id) for this thread's tokens by rising id, with kLoads loads in flight.
   template <int kLoads = 4, class Body>
   FW_INLINE void each(Body body) const {
     for (int first = 4 * thread(); first < size; first += 4 * THREADS * kLoads) {
@@ -69,7 +68,7 @@ struct Logits {
     return own;
   }
 
-  // Its id is -1 if any logit is NaN.
+  // Finds the likeliest token. Its id is -1 if any logit is NaN.
   __noinline__ Ranked best() const {
     bool has_nan = false;
     const Ranked own = own_best(has_nan);
