@@ -103,7 +103,7 @@ void score_span(const Attention& op, SpanTile& tile) {
 // cannot see may hold anything, so they are masked to weight 0, which changes no sum. The loops
 // interleave the queries, because the work for one query is a long chain of dependent operations.
 template <int kQueries>
-void soften(SpanTile& tile) {
+void apply_softmax(SpanTile& tile) {
   const int begin = tile.hidden[0] / kLanes * kLanes, end = tile.visible[kQueries - 1];
   F32 tops[kQueries], totals[kQueries] = {};
   FW_UNROLL for (int q = 0; q < kQueries; ++q) tops[q] = splat(-kInfinity);
@@ -258,7 +258,7 @@ void attend_span(const Attention& op, SpanTile& tile) {
   with_format(op.pages.key_format, [&]<class Keys>() { score_span<Keys, kQueries>(op, tile); });
   if (op.soft_cap > 0) cap_scores(tile, kQueries, op.soft_cap);
   if (op.distance_biases) bias_scores(tile, kQueries);
-  soften<kQueries>(tile);
+  apply_softmax<kQueries>(tile);
   with_format(op.pages.value_format, [&]<class V>() { weigh_span<V, kQueries>(op, tile); });
 }
 

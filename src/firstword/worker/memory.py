@@ -23,10 +23,6 @@ _SOME_STATES = 8  # the fewest for a pool whose size is given in tokens
 _MOST_GPU_TOKENS = 1 << 20
 
 
-class PoolTooSmallError(OptionError):
-    """The pool could not hold even the start of one sequence."""
-
-
 def room_for_pools(left: int) -> int:
     """How many of the bytes that weights and scratch leave may go to pools of the default size."""
     return int((left - _HEADROOM_BYTES) * _POOL_SHARE)
@@ -91,7 +87,7 @@ def size_groups(
             plenty = _counts_for_tokens(groups, max(_MOST_GPU_TOKENS, context))
             size = min(size, sum(n * g.block_bytes for n, g in zip(plenty, groups, strict=True)))
         if size < least:
-            raise PoolTooSmallError(
+            raise OptionError(
                 f"kv-memory must hold at least {BLOCK_TOKENS} tokens, "
                 f"which take {format_bytes(least)}."
             )
