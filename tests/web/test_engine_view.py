@@ -1,12 +1,14 @@
 """The view beside the chat, for servers that are loading, crowded, silent or made of replicas."""
 
 import contextlib
+import os
 import signal
 import threading
 
 import pytest
 from playwright.sync_api import expect
 
+from firstword.parallel.mpi_job import MpiJob
 from support.browsing import opened, say
 from support.serving import serving, serving_process
 from support.waiting import wait_until
@@ -77,6 +79,19 @@ def test_a_frozen_or_killed_server_is_shown_as_silent(browser, tiny_llama):
         server.process.kill()
         expect(page.get_by_role("alert")).to_contain_text("Press Try again")
         expect(page.locator(".finding b")).to_have_text("No answer from the server")
+
+
+def test_a_lost_rank_is_shown_until_the_ranks_are_back(browser, tiny_llama, monkeypatch):
+    options = {"tensor_parallel": 2, "threads": 1}
+    with serving(tiny_llama, **options) as server, opened(browser, server.url) as page:
+        wait, may_return = MpiJob.wait_until_ready, threading.Event()
+        monkeypatch.setattr(MpiJob, "wait_until_ready", lambda x: may_return.wait(60) and wait(x))
+        os.kill(server.service._cluster.job.reports[1]["pid"], signal.SIGKILL)
+        expect(page.locator(".finding")).to_contain_text("The ranks are restarting.")
+        expect(page.locator(".finding b")).to_have_text("Not running")
+        may_return.set()
+        expect(page.locator(".finding")).to_have_count(0)
+        expect(page.locator("#trouble")).to_be_empty()
 
 
 def test_each_replica_has_a_map_of_its_own(browser, tiny_llama):
