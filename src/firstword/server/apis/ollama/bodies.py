@@ -111,7 +111,7 @@ def _translated(messages: list[Any]) -> list[Any]:
     for index, given in enumerate(messages):
         if not isinstance(given, dict):
             return messages
-        message = {"role": given.get("role"), "content": given.get("content") or ""}
+        message: dict[str, Any] = {"role": given.get("role"), "content": given.get("content") or ""}
         if given.get("images"):
             message["images"] = given["images"]
         if given.get("thinking"):
