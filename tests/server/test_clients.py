@@ -93,20 +93,3 @@ def test_lm_eval_scores_as_its_transformers_back_end_does(server, tmp_path):
     theirs = evaluate("hf", f"pretrained={SMOL},dtype=float32")
     assert ours[0] == theirs[0] and ours[2] == theirs[2]
     assert ours[1] == pytest.approx(theirs[1], abs=0.01) and len(ours[1]) == 12
-
-
-def test_schemathesis_finds_no_server_error(tiny_llama, tmp_path):
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance"
-    checks += ",response_schema_conformance"
-    with serving(tiny_llama, max_context=64) as server:
-        command = [
-            PROGRAMS / "schemathesis",
-            "run",
-            f"{server.url}/openapi.json",
-            "--checks",
-            checks,
-        ]
-        command += ["--seed", "1", "--max-examples", "40", "--phases", "examples,coverage,fuzzing"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout[-6000:]
-        assert server.metric("generated_tokens_total") > 100

@@ -4,6 +4,8 @@ import secrets
 import time
 from collections.abc import Callable
 
+from pydantic_core import to_jsonable_python
+
 from firstword.request import Piece, ToolCall
 from firstword.server.apis.openai.replies import OpenAIReply
 from firstword.server.apis.openai.responses_request import ResponsesBody
@@ -29,7 +31,7 @@ class ResponsesReply(OpenAIReply):
         self._events: list[Json] = []
         self._sequence_number = 0
         echoed = ("instructions", "max_output_tokens", "reasoning", "temperature", "top_p")
-        self._response: Json = {
+        response = {
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
             "created_at": int(time.time()),
@@ -46,6 +48,8 @@ class ResponsesReply(OpenAIReply):
             "tools": body.tools or [],
             "truncation": body.truncation or "disabled",
         }
+        # What is echoed may hold a number such as 1e999, which can be read but not written.
+        self._response: Json = to_jsonable_python(response, inf_nan_mode="null")
 
     def whole(self, pieces: list[Piece]) -> Json:
         self.chunks(pieces[0])
