@@ -1,4 +1,4 @@
-"""One model's part of the disk cache: its keys, and the threads that read and write for it."""
+"""One model's part of the disk cache: its keys, its reads, and what it hands to its writer."""
 
 import hashlib
 import logging
@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from firstword.arrays import Bytes
-from firstword.disk_cache.store import KVStore, StoreError
+from firstword.disk_cache.store import KVStore
+from firstword.disk_cache.writer import Writer
 from firstword.scheduling import sequence as sequences
 from firstword.step import CacheGroup
 
@@ -19,9 +20,6 @@ log = logging.getLogger("firstword")
 
 # Raise it whenever the bytes of a block change their meaning.
 FORMAT = 1
-# Blocks that would wait in memory beyond this are not written, so a slow disk slows nothing else.
-_MOST_WAITING_BYTES = 256 << 20
-_CLOSING_TIMEOUT_S = 10
 _USUAL_READ_BYTES_PER_S = 500e6
 _READ_AHEAD_BYTES = 16 << 20  # enough to keep a disk busy, and little to waste if a read ends early
 
@@ -52,24 +50,18 @@ class DiskCache:
         max_bytes: int,
     ) -> None:
         """`identity` must cover all that shapes a prompt's KV, besides its salt and tokens."""
-        self._store, self._groups, self._model, self._max_bytes = store, groups, model, max_bytes
+        self._store, self._groups = store, groups
         self._namespace = hashlib.blake2b(
             ascii((FORMAT, identity)).encode(), digest_size=32
         ).digest()
-        self.written_bytes = 0
+        self.writer = Writer(store, model, max_bytes)
         self._lock = threading.Lock()
-        self._waiting_bytes = self._unread_bytes = 0
+        self._unread_bytes = 0
         self._read_bytes_per_s = _USUAL_READ_BYTES_PER_S
-        self._has_warned = False
         self._asked_at: float | None = None  # when the reading thread began to wait for its block
-        # These threads are daemons, unlike an executor's, so they work until the process ends.
+        # The thread is a daemon, unlike an executor's, so it works until the process ends.
         self._reads: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._read_all, name="firstword-disk-read", daemon=True).start()
-        self._writes: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._writer = threading.Thread(
-            target=self._write_all, name="firstword-disk-write", daemon=True
-        )
-        self._writer.start()
 
     def look_up(self, sequence: sequences.Sequence) -> Shelf:
         """Finds a prompt's blocks, and marks them as used. It waits for the disk."""
@@ -84,31 +76,14 @@ class DiskCache:
                 elif group.kind == "full":  # nothing after a missing block is of any use
                     length = index
                     break
-        if uses:
-            self._writes.put(lambda: self._store.touch(uses))
+        self.writer.touch(uses)
         return shelf
-
-    def has_room_to_write(self, size: int) -> bool:
-        return self._waiting_bytes + size <= _MOST_WAITING_BYTES
 
     def write(self, shelf: Shelf, blocks: list[tuple[int, BlockId]], data: Bytes) -> None:
         """Writes the rows of `data` in the background. Each block comes with its index."""
-
-        def write() -> None:
-            try:
-                entries = [
-                    (self._key(block), row, _time_of_use(shelf, index))
-                    for (index, block), row in zip(blocks, data, strict=True)
-                ]
-                self.written_bytes += self._store.write(entries, self._model, self._max_bytes)
-            finally:
-                with self._lock:
-                    self._waiting_bytes -= data.nbytes
-
         shelf.blocks.update(block for _, block in blocks)
-        with self._lock:
-            self._waiting_bytes += data.nbytes
-        self._writes.put(write)
+        rows = zip(blocks, data, strict=True)
+        self.writer.write([(self._key(b), row, _time_of_use(shelf, i)) for (i, b), row in rows])
 
     @property
     def silent_s(self) -> float:
@@ -155,11 +130,8 @@ class DiskCache:
         return done
 
     def close(self) -> None:
-        """Finishes the writes that are waiting, unless the disk takes too long."""
         self._reads.put(None)
-        self._writes.put(None)
-        if threading.current_thread() is not self._writer:
-            self._writer.join(_CLOSING_TIMEOUT_S)
+        self.writer.close()
 
     def _key(self, block: BlockId) -> str:
         text = block.group.to_bytes(4) + block.hash
@@ -184,18 +156,6 @@ class DiskCache:
         while read := self._reads.get():
             read()
             del read  # it holds the runner
-
-    def _write_all(self) -> None:
-        while write := self._writes.get():
-            try:
-                write()
-            except StoreError as cause:
-                if not self._has_warned:
-                    log.warning(
-                        "Cannot write to the disk cache in %s: %s.", self._store.folder, cause
-                    )
-                self._has_warned = True
-            del write  # it holds its blocks
 
 
 def _time_of_use(shelf: Shelf, index: int) -> float:

@@ -96,7 +96,7 @@ class DiskTier:
             for index in indexes:
                 wanted = BlockId(number, sequence.block_hash(index))
                 block = cache.pool.find(wanted.hash)
-                has_room = self._cache.has_room_to_write((len(blocks) + 1) * group.block_bytes)
+                has_room = self._cache.writer.has_room((len(blocks) + 1) * group.block_bytes)
                 if block is not None and wanted not in tracked.shelf.blocks and has_room:
                     lacking.append((index, wanted))
                     blocks.append(block)

@@ -62,7 +62,7 @@ class Stats:
             "waiting": router.num_waiting + num_preparing,
             "kv_usage": total["kv_used_bytes"] / max(1, total["kv_capacity_bytes"]),
             "disk_hit_tokens": sum(e.disk.hit_tokens for e in self._engines if e.disk),
-            "disk_written_bytes": disk_cache.written_bytes if disk_cache else 0,
+            "disk_written_bytes": disk_cache.writer.written_bytes if disk_cache else 0,
             "restarts": cluster.restarts if cluster else 0,
             "kv_transfer_bytes": router.traffic.moved_bytes,
             "kv_transfer_seconds": router.traffic.seconds,
