@@ -73,7 +73,7 @@ def main() -> None:
         [wheel], [sdist] = work.glob("dist/*.whl"), work.glob("dist/*.tar.gz")
         sources = [(python, "wheel", wheel.as_uri()) for python in others]
         sources.append((first, "sdist", sdist.as_uri()))
-        sources.append((first, "git", f"git+file://{work}/source@{commit}"))
+        sources.append((first, "git", f"git+file://localhost{work}/source@{commit}"))
 
         print_header("Python", "Source", "Extras", "MB", "Answer")
         expected = None
