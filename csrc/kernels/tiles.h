@@ -8,7 +8,9 @@ namespace firstword::FW_ISA {
 
 // Prefetching this far ahead of a streaming read covers the latency of memory.
 constexpr size_t kPrefetchBytes = 3072;
-constexpr size_t kTwoStreamsPrefetchBytes = 1024;  // in each of them
+// In each of two streams, a short distance is best on Zen 3. The later cores that have AVX-512 read
+// so much faster that they need the whole distance.
+constexpr size_t kTwoStreamsPrefetchBytes = kRegLanes == 16 ? kPrefetchBytes : 1024;
 
 // The address is computed as an integer, because it may lie past the end of the array, where
 // pointer arithmetic is undefined.
