@@ -133,7 +133,9 @@ class DiskTier:
             if busy.tracked.shelf is tracked.shelf:  # `collect` keeps its own read's deadline
                 return True
             tracked.waits_since = waits_since or time.perf_counter()
-            return not self._is_overdue(tracked.waits_since, gained)
+            # Before a step is timed, `collect` ends every read at the first long silence.
+            is_timed = self._scheduler.cost.most_rows_seen
+            return not (is_timed and self._is_overdue(tracked.waits_since, gained))
         size = sum(runner.groups[block.group].block_bytes for block in blocks)
         if not fits or tracked.reads == _MOST_READS or not self._is_worth_reading(size, gained):
             return False
