@@ -142,6 +142,14 @@ def test_a_body_overrides_a_flag_even_with_the_default_value(run, llm):
     assert whole and [reply["choices"][0]["message"]["content"] for reply in replies] == [whole, ""]
 
 
+def test_a_key_that_the_server_ignores_overrides_no_flag(run, llm, tiny_adapters):
+    name, folder = next(iter(tiny_adapters.items()))
+    body = {"messages": [{"role": "user", "content": "the"}], "adapter": name}
+    [row] = run([{"custom_id": "a", "body": body}], f"--lora={name}={folder}")
+    text = row["response"]["body"]["choices"][0]["message"]["content"]
+    assert text == ask(llm, "the", adapter=name).text != ask(llm, "the").text
+
+
 ROWS = [{"id": index, "prompt": "the"} for index in range(4)]
 
 

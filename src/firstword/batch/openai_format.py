@@ -62,7 +62,7 @@ def read_request(row: Row, reader: RowReader, service: Service) -> RowRequest:
 def _overridden(flags: SamplingParams, body: GenerationBody) -> SamplingParams:
     """Gives the flags, with the settings that the body names or that its other fields imply."""
     own, usual = body.params(), SamplingParams()
-    named = {name for name, value in body if value is not None}
+    named = {name for name in type(body).model_fields if getattr(body, name) is not None}
     given = {
         name: getattr(own, name)
         for name in (each.name for each in fields(own))

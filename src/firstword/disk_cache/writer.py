@@ -1,9 +1,11 @@
 """The thread that changes the store for one model, so that the engine never waits for the disk."""
 
 import logging
+import queue
 import threading
 import time
-from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from firstword.arrays import Bytes
@@ -29,74 +31,77 @@ class _Change(NamedTuple):
 
 
 class Writer:
-    """Writes entries and notes their uses in the background. Any thread may call it."""
+    """Writes entries and notes their uses in the background. Any thread may call it.
+
+    Its thread takes no lock. Garbage collection may close a model on any thread, and that waits
+    for an engine which may be calling here.
+    """
 
     def __init__(self, store: KVStore, model: str, max_bytes: int) -> None:
         self._store, self._model, self._max_bytes = store, model, max_bytes
         self.written_bytes = 0
-        self._changed = threading.Condition()
-        self._waiting: deque[_Change] = deque()
-        self._waiting_bytes = 0  # This also counts the batch that is being written.
-        self._is_closed = self._has_warned = False
+        self._changes: queue.SimpleQueue[_Change | None] = queue.SimpleQueue()
+        self._counting = threading.Lock()  # Several engines may queue changes at once.
+        self._queued_bytes = self._finished_bytes = 0
+        self._oldest_at: float | None = None  # when the first change of the open batch was queued
+        self._is_abandoned = self._has_warned = False
         # It is a daemon, unlike an executor's threads, so it works until the process ends.
         self._thread = threading.Thread(target=self._work, name="firstword-disk-write", daemon=True)
         self._thread.start()
 
     def has_room(self, size: int) -> bool:
-        with self._changed:
-            lag_s = time.monotonic() - self._waiting[0].queued_at if self._waiting else 0
-            return self._waiting_bytes + size <= _MOST_WAITING_BYTES and lag_s < _LONGEST_LAG_S
+        oldest_at = self._oldest_at
+        if oldest_at is not None and time.monotonic() - oldest_at > _LONGEST_LAG_S:
+            return False
+        return self._queued_bytes - self._finished_bytes + size <= _MOST_WAITING_BYTES
 
     def write(self, entries: list[tuple[str, Bytes, float]]) -> None:
         """Queues entries, for which `has_room` must have said yes."""
-        self._add(_Change(entries, [], sum(e[1].nbytes for e in entries), time.monotonic()))
+        size = sum(data.nbytes for _, data, _ in entries)
+        with self._counting:
+            self._queued_bytes += size
+        self._changes.put(_Change(entries, uses=[], size=size, queued_at=time.monotonic()))
 
     def touch(self, uses: list[tuple[str, float]]) -> None:
         """Queues a note of when some entries were used, unless the disk is behind."""
         if uses and self.has_room(0):
-            self._add(_Change([], uses, 0, time.monotonic()))
+            self._changes.put(_Change([], uses=uses, size=0, queued_at=time.monotonic()))
 
     def close(self) -> None:
         """Finishes the changes that are waiting, or drops them if the disk takes too long."""
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify()
+        self._changes.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(_CLOSING_TIMEOUT_S)
-            with self._changed:
-                self._waiting.clear()
-
-    def _add(self, change: _Change) -> None:
-        with self._changed:
-            self._waiting.append(change)
-            self._waiting_bytes += change.size
-            self._changed.notify()
+            self._is_abandoned = True
 
     def _work(self) -> None:
-        while batch := self._next_batch():
-            self._apply(batch)
-            with self._changed:
-                self._waiting_bytes -= sum(change.size for change in batch)
-            del batch  # It holds its blocks.
-
-    def _next_batch(self) -> list[_Change]:
-        """Waits for changes. It returns none only once the writer is closed."""
         batch: list[_Change] = []
-        size = 0
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._is_closed)
-            while self._waiting and len(batch) < _BATCH_CHANGES and size < _BATCH_BYTES:
-                batch.append(self._waiting.popleft())
-                size += batch[-1].size
-        return batch
+        while (change := self._changes.get()) and not self._is_abandoned:
+            batch.append(change)
+            del change  # It holds its blocks.
+            is_full = len(batch) == _BATCH_CHANGES or sum(c.size for c in batch) >= _BATCH_BYTES
+            if is_full or self._changes.empty():
+                self._apply(batch)
+                batch = []
+        if batch and not self._is_abandoned:
+            self._apply(batch)
 
     def _apply(self, batch: list[_Change]) -> None:
-        try:
-            # Uses go first, so that the new entries evict none that was just used.
-            if uses := [use for change in batch for use in change.uses]:
+        self._oldest_at = batch[0].queued_at
+        # Uses go first, so that the new entries evict none that was just used.
+        if uses := [use for change in batch for use in change.uses]:
+            with self._warning_once():
                 self._store.touch(uses)
-            if entries := [entry for change in batch for entry in change.entries]:
+        if entries := [entry for change in batch for entry in change.entries]:
+            with self._warning_once():
                 self.written_bytes += self._store.write(entries, self._model, self._max_bytes)
+        self._finished_bytes += sum(change.size for change in batch)
+        self._oldest_at = None
+
+    @contextmanager
+    def _warning_once(self) -> Iterator[None]:
+        try:
+            yield
         except StoreError as cause:
             if not self._has_warned:
                 log.warning("Cannot write to the disk cache in %s: %s.", self._store.folder, cause)

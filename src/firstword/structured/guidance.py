@@ -54,7 +54,7 @@ class _PhaseBuilder:
     def __init__(self, guidance: Guidance, require_wanted: Callable[[], None]) -> None:
         self._vocabulary, self._compiler = guidance.vocabulary, guidance.compiler
         self._tokenizer, self._control = guidance.tokenizer, guidance.control
-        self._checkpoint = require_wanted
+        self._require_wanted = require_wanted
         self.longest_chars = 0  # of the grammars so far
         self._enforced: Sequence[Tool] | None = None
         self._calls: Phase | None = None
@@ -134,7 +134,7 @@ class _PhaseBuilder:
 
     def _compiled(self, lark: str, client_grammar: str | None, param: str) -> Phase:
         self.longest_chars = max(self.longest_chars, len(lark) + len(client_grammar or ""))
-        return Phase(self._compiler.compile(lark, client_grammar, param, self._checkpoint))
+        return Phase(self._compiler.compile(lark, client_grammar, param, self._require_wanted))
 
     def _transition(self, marker: str, to: Phase, at_start: bool = False) -> Transition:
         # This scans the vocabulary, so fill its cache here and not on the engine's thread.

@@ -39,7 +39,8 @@ class Functions:
             if not isinstance(name, str) or not isinstance(members, list):
                 raise RequestError("A namespace in tools needs a name and its tools.", "tools")
             if len(name) > _MAX_NAMESPACE_CHARS:
-                raise RequestError("The name of a namespace in tools is too long.", "tools")
+                limit = f"{_MAX_NAMESPACE_CHARS} characters at most"
+                raise RequestError(f"The name of a namespace in tools may have {limit}.", "tools")
             for member in map(_checked, members):
                 self._add(member, name)
 
