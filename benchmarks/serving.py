@@ -60,6 +60,7 @@ def crowd(
 def interruption(url: str) -> tuple[float, float]:
     """A running stream's longest gap while a long prompt arrives, and that prompt's slowdown."""
     idle = ask(url, tokens(2000), 1)
+    ask(url, COUNTING, 1)  # With its prompt in the cache, even a slow server streams at once.
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(ask, url, COUNTING, 200)
         time.sleep(0.5)
