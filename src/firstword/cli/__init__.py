@@ -5,9 +5,11 @@ return. This is the top layer: it may import any package, and none imports it. C
 engine inside their functions, so that `--help` starts quickly.
 """
 
+import gc
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Annotated
 
@@ -27,6 +29,8 @@ from firstword.cli.run import run
 from firstword.cli.serve import serve
 from firstword.cli.terminal import printable
 from firstword.errors import FirstwordError
+
+_START_UP_S = 2.0
 
 app = typer.Typer(
     help="Run open-weight language models on a CPU or an NVIDIA GPU.",
@@ -67,7 +71,16 @@ def _root(
     pass
 
 
+def _postpone_garbage_collection() -> None:
+    """Starting up makes many objects and little garbage. Collecting would take a tenth of it."""
+    gc.disable()
+    timer = threading.Timer(_START_UP_S, gc.enable)
+    timer.daemon = True
+    timer.start()
+
+
 def main() -> None:
+    _postpone_garbage_collection()
     # NumPy's BLAS would start a spinning thread on each of the cores that the kernels need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     log = logging.getLogger("firstword")

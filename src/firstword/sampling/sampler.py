@@ -73,7 +73,7 @@ class Sampler:
         self._first_position, self._may_end_at = len(prompt), len(prompt) + params.min_tokens
         self._counts: dict[int, int] = {}  # how often the answer has used each token
         # These are the prompt's other tokens. Forks share the array, so it is never changed.
-        self._prompt_only = np.unique(np.array(prompt if self._repetition != 1 else (), np.int32))
+        self._prompt_only = np.fromiter(set(prompt if self._repetition != 1 else ()), np.int32)
 
     def for_prompt(
         self, params: SamplingParams, prompt: Sequence[int], guide: Guide | None

@@ -184,7 +184,8 @@ class WeightLoader:
         self, kind: str, *, calibrates: bool, size: int, fill: Callable[[Bytes], None]
     ) -> Bytes:
         """Gives an entry of the store, which `fill` makes if it is missing or out of date."""
-        paths = sorted({os.path.realpath(each.path) for each in in_files(self._tensors.values())})
+        files = {each.path for each in in_files(self._tensors.values())}
+        paths = sorted(set(map(os.path.realpath, files)))
         own_text = self.calibration_text if calibrates and self._options.calibration else None
         stamp = (
             [(status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)],
@@ -195,7 +196,7 @@ class WeightLoader:
         )
         if not isinstance(self._model, Decoder):  # the same files may be packed for generating too
             kind = f"{type(self._model).__name__.lower()}'s {kind}"
-        source = self.listed_under or min(each.path for each in in_files(self._tensors.values()))
+        source = self.listed_under or min(files)
         label = Label(self.name, kind + (", own calibration" if own_text else ""), source)
         return self.store.fetch(label, (paths, kind, own_text), stamp, size, fill)
 
