@@ -104,7 +104,7 @@ def test_odd_requests_together_end_as_each_does_alone(tiny_of, family, draft, mo
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "qwen3_5_text", "lfm3", "deepseek_v3"])
 @pytest.mark.slow
-def test_so_do_they_while_the_disk_cache_reads(tiny_of, family, tmp_path, monkeypatch, caplog):
+def test_odd_requests_end_alike_with_a_disk_cache(tiny_of, family, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(DiskCache, "is_quicker", lambda *_: True)
     model, chance, hit_tokens = tiny_of(family), random.Random(family), 0
     cases = answered_alone(model, chance)

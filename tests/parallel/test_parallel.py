@@ -1,4 +1,4 @@
-"""Several processes give the bits of one, and outlive the loss of any of them."""
+"""Several processes give bit-identical output to one, and outlive the loss of any of them."""
 
 import functools
 import json
@@ -14,7 +14,7 @@ from unittest import mock
 
 import pytest
 
-from firstword import LLM, EngineError, ModelError, OptionError, SamplingParams
+from firstword import LLM, EngineError, ModelError, OptionError, SamplingParams, hardware
 from firstword.parallel import cluster, launch, mpi_job
 from support.checkpoints import FAMILIES, RELATIVES, SMOL, copy_of
 from support.commands import FIRSTWORD, require
@@ -93,7 +93,7 @@ def is_alive(pid):
     ],
     ids=lambda layout: " ".join(f"{key}={value}" for key, value in layout.items()),
 )
-def test_a_layout_gives_the_bits_of_one_process(tiny_of, layout, weights):
+def test_a_layout_is_bit_identical_to_one_process(tiny_of, layout, weights):
     model = tiny_of("llama deep")
     with LLM(model, weights=weights, kv_memory="224tokens", **layout) as llm:
         expected = alone(model, weights=weights, kv_cache=layout.get("kv_cache"))
@@ -108,9 +108,9 @@ def test_a_layout_gives_the_bits_of_one_process(tiny_of, layout, weights):
     assert not any(map(is_alive, ranks))
 
 
-@pytest.mark.parametrize("family", [name for name in list(FAMILIES)[1:] if name not in RELATIVES])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("llama", *RELATIVES)])
 def test_every_family_can_be_split(tiny_of, family):
-    """graph/test_shares.py splits the relatives too, without starting processes."""
+    """Llama is split above. graph/test_shares.py splits the relatives, without processes."""
     stages = 1 if family == "gemma4_text" else 2  # all its layers share KV
     with LLM(tiny_of(family), tensor_parallel=2, pipeline_parallel=stages) as llm:
         assert answers(llm) == alone(tiny_of(family))
@@ -152,10 +152,8 @@ def test_a_long_prompt_has_chunks_in_both_stages_at_once(tiny_of, family):
 
 
 def test_a_real_model_whose_heads_do_not_divide(smol):
-    chat, params = (
-        [{"role": "user", "content": "Hi"}],
-        SamplingParams(seed=1, logprobs=3, max_tokens=12),
-    )
+    chat = [{"role": "user", "content": "Hi"}]
+    params = SamplingParams(seed=1, logprobs=3, max_tokens=12)
     with LLM(SMOL, tensor_parallel=2) as llm:
         assert llm.chat(chat, params).logprobs == smol.chat(chat, params).logprobs
         reports, setup = llm._service._cluster.job.reports.values(), llm._service.setup
@@ -173,15 +171,14 @@ def test_only_the_blocks_that_a_replica_lacks_are_sent(tiny_llama):
         assert traffic.moved_bytes == 15 * block
         assert engines(llm)[0].counters.computed_tokens == 2
         stream = llm.stream(random_tokens(900, seed=2), SamplingParams(max_tokens=100))
-        next(stream), stream.close()
+        next(stream)
+        stream.close()
         wait_for_release(*engines(llm))
 
 
 def test_replicas_are_chosen_by_prefix_and_load(tiny_llama):
-    prompts, one = (
-        [random_tokens(200, seed=seed) for seed in range(4)],
-        SamplingParams(max_tokens=1),
-    )
+    prompts = [random_tokens(200, seed=seed) for seed in range(4)]
+    one = SamplingParams(max_tokens=1)
     with LLM(tiny_llama, replicas=2) as llm:
         llm.generate(prompts, one)
         assert all(engine.counters.prompt_tokens for engine in engines(llm))
@@ -266,7 +263,10 @@ def test_ranks_share_the_cores_rest_when_idle_and_end_with_their_server(tiny_lla
         ranks = json.loads(process.stdout.readline())
         first, second = map(os.sched_getaffinity, ranks)
         assert first | second <= os.sched_getaffinity(0)
-        assert first.isdisjoint(second) or first == second == os.sched_getaffinity(0)
+        if len(hardware._cores(Path("/"))) > 1:
+            assert first.isdisjoint(second)
+        else:
+            assert first == second == os.sched_getaffinity(0)
 
         def ticks():
             fields = (Path(f"/proc/{pid}/stat").read_text().split()[13:15] for pid in ranks)

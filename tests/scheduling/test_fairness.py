@@ -18,8 +18,8 @@ def has_begun(sequence):
     return len(sequence.tokens) > sequence.prompt_length
 
 
-def steps_until(simulation, condition, each_step=lambda: None, most=3000):
-    for steps in range(most):
+def steps_until(simulation, condition, each_step=lambda: None):
+    for steps in range(3000):
         if condition():
             return steps
         each_step()
@@ -90,7 +90,7 @@ def test_a_prompt_that_does_not_fit_lets_smaller_ones_pass():
     assert not large.is_running
 
 
-def test_they_pass_it_only_for_a_bounded_time():
+def test_smaller_prompts_pass_one_that_does_not_fit_only_for_a_bounded_time():
     simulation = Simulation([full(100)])
     simulation.add(prompt(200), 50)
     simulation.step()
@@ -135,7 +135,7 @@ def test_a_prompt_that_has_waited_still_takes_the_memory_of_a_later_priority():
     assert steps_until(simulation, lambda: large.is_running) <= 100 + 2
 
 
-def test_so_does_the_second_prompt_of_a_request():
+def test_the_second_prompt_of_a_request_takes_the_memory_of_a_later_priority():
     simulation = Simulation([full(100)])
     background = simulation.add(prompt(700), 800, priority=5)
     steps_until(simulation, lambda: has_begun(background))

@@ -1,5 +1,7 @@
 """Blocks, prefix hits and step sizes, in a simulation that checks what every row would read."""
 
+import copy
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -153,18 +155,20 @@ def test_a_prefix_that_came_twice_is_a_hit_the_third_time():
 
 
 @each_with_more_than_full
-@pytest.mark.parametrize("kept", [0, 790, 800])
-def test_the_next_turn_hits_however_long_the_answer_and_full_the_pool(groups, kept):
+def test_the_next_turn_hits_however_long_the_answer_and_full_the_pool(groups):
     simulation = Simulation(groups)
     for other in range(15):
         simulation.add([other] * 200, new=20)
     simulation.finish()
     first = simulation.add(range(500), new=800)
     simulation.finish()
-    shared = first.tokens[: 500 + kept if kept else 495]
-    second = simulation.add([*shared, *[7] * 50])
-    simulation.finish()
-    assert len(shared) - second.num_cached_tokens <= 32
+    # The next turn repeats most of the prompt, most of the answer, or all of both.
+    for shared in (495, 1290, 1300):
+        # The slots hold only immutable values, which would be slow to copy deeply.
+        later = copy.deepcopy(simulation, {id(each): dict(each) for each in simulation.memories})
+        second = later.add([*first.tokens[:shared], *[7] * 50])
+        later.finish()
+        assert shared - second.num_cached_tokens <= 32
 
 
 @each_with_more_than_full

@@ -112,7 +112,7 @@ def test_no_limit_and_stop_tokens(stage, say):
     assert (choice["message"]["content"], choice["finish_reason"]) == (long[:-1], "stop")
 
 
-def test_a_batch_row_takes_the_new_fields_and_keeps_its_own_columns():
+def test_a_batch_row_takes_a_chat_s_fields_and_keeps_its_own_columns():
     ours = {"reasoning_budget": 3, "continue_final_message": True, "stop_token_ids": [5]}
     theirs = {"add_generation_prompt": False, "max_tokens": -1, "suffix": ""}
     columns = {"lora": "a name", "json_schema": "a note", "n_predict": 7}

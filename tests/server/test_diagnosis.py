@@ -69,10 +69,8 @@ class Machine:
     @contextlib.contextmanager
     def serving(self, model, settings=None, **options):
         with serving(model, settings, **{"threads": 1, "draft": "off"} | options) as self.server:
-            self.setup, self.engines = (
-                self.server.service.setup,
-                self.server.service._router.engines,
-            )
+            self.setup = self.server.service.setup
+            self.engines = self.server.service._router.engines
             yield self.server
 
     def send(self, prompts, **settings):
@@ -285,10 +283,8 @@ def test_a_model_is_not_blamed_for_the_refusals_of_another(tiny_llama, tiny_of):
     with serving_registry(registry) as server:
         for name in "ab":
             server.complete("the", name, max_tokens=1)
-        usual, server.state.options = (
-            server.state.options,
-            replace(server.state.options, max_queue=0),
-        )
+        usual = server.state.options
+        server.state.options = replace(usual, max_queue=0)
         assert server.fetch("/v1/completions", {"model": "a", "prompt": "the"}).status == 429
         server.state.options = usual
         wait_until(lambda: not server.state.open_requests)

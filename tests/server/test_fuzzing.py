@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 MODELS = ["chat", "tuned", "embed", "rerank"]
 ALIASES = {"/rerank": "/v1/rerank", "/v2/rerank": "/v1/rerank"}
-# These read no input. The first always answer 501, and test_ollama_api.py covers that.
+# These routes read no input, so they are not fuzzed. Those in REFUSING always answer 501.
 REFUSING = {f"/api/{x}" for x in ("pull", "push", "copy", "create", "delete", "blobs/{digest}")}
 FIXED = REFUSING | web.FILES.keys()
 
@@ -56,6 +56,11 @@ def full_schema(server):
             body = path["post"]["requestBody"]["content"]["application/json"]["schema"]
             body["properties"]["model"] = names
     return schema
+
+
+@pytest.mark.parametrize("path", sorted(REFUSING))
+def test_a_route_that_would_change_the_models_refuses(server, path):
+    assert server.fetch(path.format(digest="a"), {}).status == 501
 
 
 def test_schemathesis_finds_no_server_error(server, tmp_path):

@@ -170,7 +170,8 @@ def test_options_and_other_fields_reach_the_engine(actor, say, prepared):
     )
     turns = [{"role": role, "content": "z" * 900} for role in ["user", "assistant"] * 2]
     actor.chat("any", [*turns, *QUESTION, {"role": "assistant", "content": "It is"}])
-    assert prepared[-1].text.count("z" * 900) < 4 and prepared[-1].text.endswith("assistant: It is")
+    # Even one of the old exchanges would leave too little of the context for the answer.
+    assert prepared[-1].text == f"user: {QUESTION[0]['content']}</s>assistant: It is"
     assert {"completion", "tools", "insert"} <= set(actor.show("any").capabilities)
 
 

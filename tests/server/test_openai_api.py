@@ -232,7 +232,7 @@ def test_bad_requests_get_400_before_any_stream(server, change, param):
     response = server.fetch(path, {"prompt": "Hi", "stream": True} | change)
     error = json.loads(response.text)["error"]
     assert (response.status, error["type"], error["param"]) == (400, "invalid_request_error", param)
-    assert (param or "") in error["message"]
+    assert param in error["message"]
     assert server.complete("Hi", max_tokens=1).usage.completion_tokens == 1
 
 

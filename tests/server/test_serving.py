@@ -5,7 +5,6 @@ import json
 import logging
 import signal
 import socket
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,9 +13,9 @@ import pytest
 
 from firstword.server import delivery
 from support.checkpoints import SMOL
-from support.commands import FIRSTWORD, assert_short_error, firstword
+from support.commands import assert_short_error, firstword
 from support.logits import FOREIGN_TEXT, random_tokens
-from support.serving import Endpoint, serving
+from support.serving import serving, serving_process
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -228,45 +227,33 @@ def test_a_keyless_server_refuses_foreign_pages(tiny_llama):
             assert response.status == 200
 
 
-@contextlib.contextmanager
-def command(*flags):
-    arguments = [*FIRSTWORD, "serve", SMOL, "--port=0", *flags]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            endpoint = Endpoint(process.stderr.readline().split()[-1])
-            assert endpoint.url.startswith("http://127.0.0.1:")
-            wait_until(lambda: endpoint.fetch("/health").status == 200)
-            yield process, endpoint
-        finally:
-            process.kill()
-
-
 def test_sigterm_drains_and_the_log_has_no_text():
-    with command() as (process, server):
+    with serving_process(SMOL) as server:
+        assert server.url.startswith("http://127.0.0.1:")
         server.fetch("/a%0Aforged?q=confidential")
         stream = server.complete(
             "confidential", stream=True, max_tokens=400, extra_body={"ignore_eos": True}
         )
         next(stream)
-        process.send_signal(signal.SIGTERM)
+        server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: server.fetch("/health").status == 503)
         assert list(stream)[-1].choices[0].finish_reason == "length"
-        assert process.wait(60) == 0
-        log = process.stderr.read()
+        assert server.process.wait(60) == 0
+        log = server.log()
     assert log.count("POST /v1/completions 200") == 1 and "400 generated" in log
     assert "confidential" not in log and "\nforged" not in log and "Traceback" not in log
 
 
 def test_the_drain_has_a_deadline():
-    with command("--drain-timeout=0.2") as (process, server):
+    with serving_process(SMOL, "--drain-timeout=0.2") as server:
         stream = server.complete(
             "Hi", stream=True, max_tokens=8000, extra_body={"ignore_eos": True}
         )
         next(stream)
-        process.send_signal(signal.SIGTERM)
+        server.process.send_signal(signal.SIGTERM)
         with pytest.raises(openai.APIError, match="shut down"):
             list(stream)
-        assert process.wait(60) == 0
+        assert server.process.wait(60) == 0
 
 
 def test_start_up_mistakes(tiny_llama):

@@ -168,7 +168,7 @@ def test_a_bare_server_offers_what_is_on_the_machine(tiny_llama, tiny_of, tmp_pa
 
 
 @pytest.mark.slow
-def test_three_real_models_in_memory_for_two():
+def test_three_real_models_in_memory_for_two(tmp_path):
     models = {"a": (SMOL, "q8"), "b": (GPT2, "q8"), "c": (SMOL, "full")}
     prompts = [f"Number {index}. " * 20 for index in range(3)]
     expected = {}
@@ -179,9 +179,7 @@ def test_three_real_models_in_memory_for_two():
         f'[models.{name}]\nmodel = "{model}"\nweights = "{weights}"\n'
         for name, (model, weights) in models.items()
     )
-    path = os.path.join(os.environ["FIRSTWORD_CACHE_DIR"], "three.toml")
-    with open(path, "w") as file:
-        file.write(config)
+    (path := tmp_path / "three.toml").write_text(config)
     limit = 1000 << 20
     with memory_limit(limit) as prefix:
         require(prefix, "the right to make a cgroup")

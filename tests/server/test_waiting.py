@@ -1,7 +1,5 @@
 """What a client can see of, and do about, its wait for the first token."""
 
-import json
-
 import openai
 import pytest
 
@@ -45,7 +43,7 @@ def test_a_request_of_many_prompts_does_not_fill_the_queue(server):
 
 def test_priority_reaches_the_scheduler_and_is_checked(server):
     body = {"prompt": "a", "max_tokens": 900, "n": 64, "ignore_eos": True, "priority": -3}
-    connection = server.send("/v1/completions", json.dumps(body).encode())
+    connection = server.send("/v1/completions", body)
     wait_until(lambda: [s.priority for s in server.engine.scheduler.running[:1]] == [-3])
     connection.close()
     with pytest.raises(openai.BadRequestError, match="priority"):

@@ -1,4 +1,4 @@
-"""The library's embed and rerank: their bits, their turns and their errors."""
+"""The library's embed and rerank: bit-identical results, scheduling and errors."""
 
 import asyncio
 import threading
@@ -47,7 +47,7 @@ def test_a_vector_is_bit_identical_however_it_is_computed(embedder_of, family, m
         assert_array_equal(our_vectors(model, weights="q8"), alone[: len(TEXTS)])
 
 
-def test_the_real_model_gives_the_same_bits_alone_and_in_a_batch(mini):
+def test_the_real_model_is_bit_identical_alone_and_in_a_batch(mini):
     alone = np.concatenate([mini.embed(text, truncate=True) for text in TEXTS])
     assert_array_equal(mini.embed(TEXTS[::-1] * 2, truncate=True)[:6], alone[::-1])
 
@@ -206,7 +206,7 @@ def test_each_kind_of_model_refuses_the_work_of_the_others(mini, reranker, tiny_
                 call()
 
 
-def test_the_async_twins_give_the_same(mini, reranker):
+def test_async_embed_and_rerank_equal_the_blocking_ones(mini, reranker):
     async def both():
         async with AsyncLLM(mini._service.name) as a, AsyncLLM(reranker._service.name) as b:
             assert a.fingerprint == mini.fingerprint

@@ -93,7 +93,7 @@ def test_an_error_in_one_choice_aborts_the_others(smol, second_choice_fails):
         smol.generate("Hi", replace(ENDLESS, n=3))
 
 
-def test_in_a_batch_it_costs_only_that_row(smol, second_choice_fails, tmp_path):
+def test_an_error_in_a_batch_costs_only_its_row(smol, second_choice_fails, tmp_path):
     rows = [{"id": 1, "prompt": "Hi", "n": 3}, {"id": 2, "prompt": "Ho", "max_tokens": 2}]
     batch = BatchRun(smol._service, tmp_path / "out", RowReader(ENDLESS))
     with aborting(smol._service, 2):

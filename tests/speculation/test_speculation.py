@@ -1,5 +1,6 @@
 """Draft tokens never change an answer."""
 
+import functools
 import json
 from itertools import pairwise
 from unittest import mock
@@ -55,12 +56,14 @@ class Scripted:
         pass
 
 
-def answers(model, prompts, params, drafter=None, **options):
+def answers(model, prompts, params, drafter=None, must_preempt=False, **options):
     with LLM(model, **options) as llm:
         engine = engine_of(llm)
         engine.drafter = drafter or engine.drafter
         results = llm.generate(prompts, params)
         assert_no_block_is_held(engine)
+        if must_preempt:
+            assert engine.scheduler.num_preemptions > 0
     return results
 
 
@@ -95,7 +98,7 @@ def test_a_real_model_answers_alike_with_every_drafter(eager, temperature):
     ],
 )
 @pytest.mark.parametrize("pool", ["256tokens", "4096tokens"])
-def test_the_same_bits_under_penalties_sharing_and_preemption(
+def test_logits_are_bit_identical_under_penalties_sharing_and_preemption(
     eager, tiny_of, family, kv_cache, pool
 ):
     tiny = tiny_of(family)
@@ -107,7 +110,7 @@ def test_the_same_bits_under_penalties_sharing_and_preemption(
         )
         for i in range(6)
     ]
-    options = {"kv_cache": kv_cache, "kv_memory": pool}
+    options = {"kv_cache": kv_cache, "kv_memory": pool, "must_preempt": pool == "256tokens"}
     with drawn_logits() as expected:
         plain = answers(tiny, prompts, params, draft="off", **options)
     for how in ({"draft": tiny, "draft_weights": "q8"}, {"drafter": Scripted(plain, period=7)}):
@@ -134,6 +137,11 @@ def test_an_unrelated_draft_model_of_another_size(eager, tiny_llama, tmp_path, c
     assert results[0].timings.drafted_tokens > 0
 
 
+@functools.cache
+def uncut_quote():
+    return answers(SMOL, QUOTE, SamplingParams(temperature=0, max_tokens=60), draft="off")
+
+
 @pytest.mark.parametrize(
     ("settings", "options", "reason"),
     [
@@ -148,11 +156,8 @@ def test_an_unrelated_draft_model_of_another_size(eager, tiny_llama, tmp_path, c
 def test_accepted_runs_are_cut_in_the_right_place(settings, options, reason):
     params = SamplingParams(**{"temperature": 0, "max_tokens": 60} | settings)
     plain = answers(SMOL, QUOTE, params, draft="off", **options)
-    # It drafts on past the end: what the model would say if nothing stopped it.
-    endless = {key: value for key, value in settings.items() if key in ("logit_bias", "min_tokens")}
-    beyond = answers(
-        SMOL, QUOTE, SamplingParams(temperature=0, max_tokens=60, **endless), draft="off"
-    )
+    # The drafts run on past the end. A bias changes the answer itself, so its script is its own.
+    beyond = plain if "logit_bias" in settings else uncut_quote()
     results = answers(SMOL, QUOTE, params, Scripted(beyond), **options)
     assert visible(results) == visible(plain) and results[0].finish_reason == reason
     assert accepted(results) >= len(plain[0].token_ids) - 3

@@ -82,7 +82,7 @@ def short(value):
             [{"a": {}}],
             [],
         ),
-        # None of these keywords forbids anything.
+        # Each of these has keywords that forbid nothing there, and so must not be refused.
         (TEXT | {"format": "lowercase", "pattern": "^[a-z]+$"}, ["ab"], ["A"]),
         ({"type": "array", "uniqueItems": False, "minContains": 2}, [[1, 1]], []),
         (SET | {"maxItems": 1}, [[1]], [[1, 1]]),

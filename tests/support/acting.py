@@ -59,7 +59,7 @@ ARGUMENTS = {
 
 
 def save_actor(folder, control):
-    """Markers are control tokens, or else take several tokens as any text does."""
+    """Saves a tiny model. With `control` each marker is one control token, else plain text."""
     save_tiny("llama", folder, vocab_size=320, max_position_embeddings=16384)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     if control:
@@ -71,7 +71,7 @@ def save_actor(folder, control):
 
 
 def save_byte_actor(folder, markers=(), control=True):
-    """Has a byte-level tokenizer, as most families do, with a token for each of these markers."""
+    """Saves a tiny model with a byte-level tokenizer, and a token for each of these markers."""
     save_tiny("llama", folder, vocab_size=320, max_position_embeddings=16384)
     pieces = ["<unk>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     vocab = {piece: index for index, piece in enumerate(pieces)}

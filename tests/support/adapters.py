@@ -13,7 +13,7 @@ from support.logits import engine_of, load_their_model, plan_for
 
 
 def save_adapter(base, folder, seed=0, spread=0.05, skip=(), **config):
-    """By default it changes every linear layer that runs, but the output layer."""
+    """Saves an adapter, by default of every linear layer that runs except the output layer."""
     import peft
     import torch
 

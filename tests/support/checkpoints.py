@@ -207,6 +207,7 @@ RELATIVES = {
 FAMILIES |= RELATIVES
 _OTHERS = {
     "llama deep": LLAMA | {"num_hidden_layers": 4},
+    "gemma4_unified_text": _GEMMA4,
     "qwen3_vl_text": LLAMA
     | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 3, 3]}},
 }
@@ -243,7 +244,7 @@ def tiny_config(family, **overrides):
     import transformers
 
     settings = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    settings |= copy.deepcopy((FAMILIES | _OTHERS).get(family, _GEMMA4)) | overrides
+    settings |= copy.deepcopy((FAMILIES | _OTHERS)[family]) | overrides
     return transformers.AutoConfig.for_model(family.split()[0], **settings)
 
 

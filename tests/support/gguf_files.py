@@ -33,7 +33,7 @@ def _usable_blocks(kind):
 
 
 def random_blocks(kind, rows, columns):
-    """Rows are whole blocks."""
+    """Returns a matrix as random quantization blocks, with each row rounded up to whole blocks."""
     kind = Type[kind.upper()]
     shape = rows, -(-columns // gguf.GGML_QUANT_SIZES[kind][0])
     return np.random.default_rng(0).choice(_usable_blocks(kind), shape).reshape(rows, -1)

@@ -237,10 +237,8 @@ def their_logits(model, inputs, answer):
         inputs[name] = torch.cat([inputs[name], more], dim=1)
     if model.config.model_type == "gemma4_unified":
         # Its `forward` opens the full layers to images too, unlike its `generate` and llama.cpp.
-        embedded, types = (
-            model.get_input_embeddings()(inputs["input_ids"]),
-            inputs["mm_token_type_ids"],
-        )
+        embedded = model.get_input_embeddings()(inputs["input_ids"])
+        types = inputs["mm_token_type_ids"]
         inputs["attention_mask"] = model.create_masks_for_generate(
             model.config, embedded, None, None, None, types
         )

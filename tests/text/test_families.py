@@ -179,7 +179,7 @@ def test_what_a_template_writes_is_allowed_read_and_written_again(open_with, nam
     with open_with(WRITERS[name]) as llm:
         result = act(llm, written, tools=TOOLS)
         script = llm._service.tokenizer.encode(written)
-        assert result.token_ids in (script, [*script, EOS])
+        assert result.token_ids == [*script, EOS]
         assert (made(result), result.text, result.finish_reason) == (CALLS, "", "tool_calls")
         again = prompt(llm, round_of(as_text), tools=TOOLS)
     assert f"assistant:{written};" in again and "Plans." in again and "at b" in again
@@ -212,11 +212,8 @@ def test_calls_that_a_template_leaves_out_are_written_for_it(open_with, name):
     with open_with(template) as llm:
         tokenizer = llm._service.tokenizer
         ids = prompt_ids(llm, round_of([("now", {"a": "<think>"})], content="So:"), tools=TOOLS)
-    text, [think], opener = (
-        tokenizer.decode(ids),
-        tokenizer.encode("<think>"),
-        tokenizer.encode(written)[0],
-    )
+    text = tokenizer.decode(ids)
+    [think], opener = tokenizer.encode("<think>"), tokenizer.encode(written)[0]
     assert f"assistant:So:{written};" in text and "Plans." in text and "<tool_call>" not in text
     assert ("environment:at a" if "olmo" in name else "tool:at a") in text
     # Our markers become their tokens, but a client's text forms no control token.

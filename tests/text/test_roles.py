@@ -3,6 +3,7 @@
 Each template here has the habits of a real one. `benchmarks/roles.py` uses the real ones.
 """
 
+import jinja2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -91,7 +92,7 @@ def test_a_chat_that_renders_whole_keeps_its_prompt(prompt_of, name, kinds):
     chat = chat_of(kinds)
     try:
         [theirs], _ = render_jinja_template([chat], chat_template=TEMPLATES[name])
-    except Exception:
+    except jinja2.TemplateError:  # the template refuses this order
         return
     if all(text in theirs for text in texts_of(chat)):
         assert prompt_of(TEMPLATES[name], chat) == theirs

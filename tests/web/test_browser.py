@@ -1,4 +1,4 @@
-"""Both pages in a real browser, by keyboard alone."""
+"""The chat page and the page of `firstword explain`, in a real browser and mostly by keyboard."""
 
 import json
 
@@ -123,11 +123,17 @@ def test_sampling_controls_stopping_and_errors(browser):
         expect(page.locator("#prompt")).to_have_value("Again.")
 
 
-@pytest.mark.parametrize("width", [1200, 380])
-def test_the_page_of_explain(browser, tiny_llama, tmp_path, width):
-    path = tmp_path / "page.html"
+@pytest.fixture(scope="module")
+def explained(tiny_llama, tmp_path_factory):
+    """Runs `firstword explain`, and returns the path of its page and its report."""
+    path = tmp_path_factory.mktemp("explain") / "page.html"
     flags = "--html", path, "--json", "--max-tokens", 4, "--seed", 0
-    report = json.loads(firstword("explain", tiny_llama, HOSTILE + '"REPORT"', *flags).stdout)
+    return path, json.loads(firstword("explain", tiny_llama, HOSTILE + '"REPORT"', *flags).stdout)
+
+
+@pytest.mark.parametrize("width", [1200, 380])
+def test_the_page_of_explain(browser, explained, width):
+    path, report = explained
     with opened(browser, path.as_uri(), width) as page:
         assert page.locator("section").count() == 7
         opening = page.locator("section").first

@@ -117,7 +117,7 @@ def test_reasoning_is_open_until_the_answer_begins(page, actor):
 
 
 def test_wide_answers_do_not_scroll_the_page_sideways(page, actor):
-    """The fixture checks that."""
+    """The `page` fixture checks for sideways scrolling when the test ends."""
     page.set_viewport_size({"width": 360, "height": 700})
     long = "x" * 150
     actor.says(f"# {long}\n```\n{long}\n```\n- `{long}`\n\n|a|b|\n|-|-|\n||{long}|")

@@ -47,7 +47,7 @@ each_change = pytest.mark.parametrize(
 
 
 @each_change
-def test_whatever_changes_the_logits_changes_it(tiny_llama, tmp_path, change):
+def test_whatever_changes_the_logits_changes_the_fingerprint(tiny_llama, tmp_path, change):
     model, tokens = copy_of(tiny_llama, tmp_path), random_tokens(40)
     edit_json(model / "config.json", transformers_version="1.0", _name_or_path="elsewhere")
     assert fingerprint(model) == fingerprint(tiny_llama)
@@ -61,7 +61,7 @@ def test_the_context_limit_counts_only_where_it_chooses_rope_s_factors(tiny_of):
         assert len({fingerprint(tiny_of(family), max_context=n) for n in (32, 64, 128)}) == count
 
 
-def test_only_the_first_start_reads_all_the_weights_for_it(tiny_llama, tmp_path):
+def test_only_the_first_start_reads_all_the_weights_for_the_fingerprint(tiny_llama, tmp_path):
     with mock.patch.object(weights, "digest_all_rows", side_effect=weights.digest_all_rows) as read:
         first, second = (fingerprint(tiny_llama, cache_dir=tmp_path) for _ in range(2))
     assert first == second and read.call_count == 1

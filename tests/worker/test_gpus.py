@@ -87,10 +87,8 @@ def test_a_small_model_leaves_most_of_a_gpu_to_others(tiny_llama):
 
 
 def test_a_pool_of_a_given_size_leaves_the_driver_some_memory():
-    groups, sizes = (
-        [CacheGroup("full", block_bytes=1 << 20)],
-        {"model_context": 64, "step_rows": 64},
-    )
+    groups = [CacheGroup("full", block_bytes=1 << 20)]
+    sizes = {"model_context": 64, "step_rows": 64}
     options = EngineOptions.resolve({"device": "cuda", "kv_memory": "900MiB"})
     with pytest.raises(OptionError, match=r"the weights leave 832\.0 MiB"):
         size_groups(groups, options, model="m", left=1 << 30, **sizes)

@@ -1,3 +1,5 @@
+"""Packed weights are kept on disk, and are packed again when they are stale or damaged."""
+
 import errno
 import json
 import logging
@@ -37,7 +39,7 @@ def start(tiny_llama, tmp_path):
     return start
 
 
-def test_a_second_start_maps_the_same_bits(start):
+def test_a_second_start_packs_nothing_and_is_bit_identical(start):
     (first, packed), (second, again) = start(kv_cache="turbo4"), start(kv_cache="turbo4")
     assert (packed, again, len(start.entries())) == (True, False, 2)
     assert_same_bits(second, first)
