@@ -1,5 +1,7 @@
 """Correct means equal to transformers in fp32."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -35,30 +37,6 @@ def assert_matches(folder, **options):
     np.testing.assert_allclose(ours, theirs, atol=0.03)  # the cache holds f16
 
 
-@pytest.mark.parametrize("model", [GPT2, SMOL])
-class TestRealModels:
-    def test_logits(self, model):
-        tokens = foreign_tokens(model, 600)
-        ours = our_logits(model, tokens, weights="full")
-        assert mean_kl(their_logits(model, tokens), ours) < 1e-4
-
-    def test_64_greedy_tokens(self, model):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        long = tokenizer.decode(foreign_tokens(model, 1100 if model == SMOL else 900))
-        with LLM(model, weights="full") as llm:
-            params = SamplingParams(temperature=0, max_tokens=64, min_tokens=64)
-            results = llm.generate([*PROMPTS, long], params)
-        for prompt, result in zip([*PROMPTS, long], results, strict=True):
-            inputs = tokenizer(prompt, return_tensors="pt")
-            assert result.prompt_token_ids == inputs.input_ids[0].tolist()
-            with torch.no_grad():
-                theirs = their_model(model).generate(
-                    **inputs, do_sample=False, max_new_tokens=64, min_new_tokens=64
-                )
-            assert result.token_ids == theirs[0, -64:].tolist()
-            assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
-
-
 @pytest.mark.parametrize("model", GRANITES)
 def test_real_granites(model):
     tokens = foreign_tokens(model, 150)
@@ -67,9 +45,53 @@ def test_real_granites(model):
     their_model.cache_clear()  # the larger one takes 5 GB
 
 
-def test_q8_stays_close():
-    tokens = foreign_tokens(SMOL, 1024)
-    assert mean_kl(their_logits(SMOL, tokens), our_logits(SMOL, tokens, weights="q8")) < 0.008
+@pytest.fixture(scope="module")
+def text_and_logits():
+    """Gives the first tokens of a text, and the logits that transformers computes for them.
+
+    Attention is causal, so one pass over a model's longest text serves every shorter one.
+    """
+
+    @functools.cache
+    def longest(model):
+        tokens = foreign_tokens(model, 1024 if model == SMOL else 600)
+        return tokens, their_logits(model, tokens)
+
+    def text_and_logits(model, count):
+        tokens, logits = longest(model)
+        assert count <= len(tokens)
+        return tokens[:count], logits[:count]
+
+    return text_and_logits
+
+
+@pytest.mark.parametrize("model", [GPT2, SMOL])
+class TestRealModels:
+    def test_logits(self, model, text_and_logits):
+        tokens, theirs = text_and_logits(model, 600)
+        assert mean_kl(theirs, our_logits(model, tokens, weights="full")) < 1e-4
+
+    def test_64_greedy_tokens(self, model):
+        """If each token is transformers' likeliest after those before it, the answers are equal."""
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        long = tokenizer.decode(foreign_tokens(model, 1100 if model == SMOL else 900))
+        with LLM(model, weights="full") as llm:
+            params = SamplingParams(temperature=0, max_tokens=64, min_tokens=64)
+            results = llm.generate([*PROMPTS, long], params)
+        reference = their_model(model)
+        for prompt, result in zip([*PROMPTS, long], results, strict=True):
+            assert result.prompt_token_ids == tokenizer(prompt).input_ids
+            ids = torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])
+            with torch.no_grad():
+                theirs = reference(ids, logits_to_keep=64).logits[0]
+            theirs[:, reference.generation_config.eos_token_id] = -torch.inf  # as min_tokens does
+            assert len(result.token_ids) == 64 and result.token_ids == theirs.argmax(1).tolist()
+            assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
+
+
+def test_q8_stays_close(text_and_logits):
+    tokens, theirs = text_and_logits(SMOL, 1024)
+    assert mean_kl(theirs, our_logits(SMOL, tokens, weights="q8")) < 0.008
 
 
 @pytest.mark.parametrize(
@@ -82,9 +104,9 @@ def test_q8_stays_close():
     ],
     ids=str,
 )
-def test_smaller_formats_stay_close(options, most):
-    tokens = foreign_tokens(SMOL, 512)
-    assert 0 < mean_kl(their_logits(SMOL, tokens), our_logits(SMOL, tokens, **options)) < most
+def test_smaller_formats_stay_close(text_and_logits, options, most):
+    tokens, theirs = text_and_logits(SMOL, 512)
+    assert 0 < mean_kl(theirs, our_logits(SMOL, tokens, **options)) < most
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
