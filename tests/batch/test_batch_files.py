@@ -120,6 +120,7 @@ def test_what_results_record_stays_the_same_between_releases(smol, tmp_path):
         "settings": "e7e66bc190c97216",
         "row": "15b2d95401480459",
     }
-    record["resume"]["settings"] = "78a1e12caf866e11"  # as with the partial fingerprint
+    # Older results have a digest of `Fingerprint.partial`, and must count as done too.
+    record["resume"]["settings"] = "78a1e12caf866e11"
     output.write_text(json.dumps(record) + "\n")
     assert run() == record

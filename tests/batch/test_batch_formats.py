@@ -1,4 +1,4 @@
-"""Tables, a user's own columns, OpenAI's format, and an output file that has had a hard life."""
+"""Tables, a user's own columns, OpenAI's format, and output files that are damaged or in use."""
 
 import errno
 import fcntl
@@ -166,17 +166,17 @@ def test_a_second_run_on_one_output_is_refused(run, monkeypatch):
     run.output.write_text(run.output.read_text(), encoding="utf-16")  # so it is replaced at once
     monkeypatch.setattr(results.ResultsFile, "add_answer", meanwhile)
     assert len(run(ROWS)) == 4 and len(refusals) == 3
-    with run.output.open() as file:
+    with run.output.open() as file:  # the finished run has given up its lock
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-@pytest.mark.parametrize("cut", [0, 1, 30])
-def test_a_tail_of_zeros_is_dropped_and_the_mode_stays(run, cut):
+@pytest.mark.parametrize(("cut", "whole_rows"), [(0, 3), (1, 3), (30, 2)])
+def test_a_tail_of_zeros_is_dropped_and_the_mode_stays(run, cut, whole_rows):
     first = run(ROWS[:3])
     data = run.output.read_bytes()
     run.output.write_bytes(data[: len(data) - cut] + bytes(500))
     run.output.chmod(0o600)
-    assert run(ROWS)[:2] == first[:2] and f"{3 - (cut > 1)} already done" in run.printed
+    assert run(ROWS)[:2] == first[:2] and f"{whole_rows} already done" in run.printed
     assert stat.S_IMODE(run.output.stat().st_mode) == 0o600
 
 

@@ -136,7 +136,7 @@ def test_answers_from_rounded_weights_are_not_mixed_with_exact_ones(mixture, tmp
 
     path, output = convert(mixture, tmp_path / "model.gguf", encode), tmp_path / "results.jsonl"
     with mock.patch.dict(KEPT):
-        del KEPT["q3_k"]  # It is then rounded to q8, as the last release did.
+        del KEPT["q3_k"]  # A type that is not kept is rounded to q8.
         with LLM(path) as llm:
             rounded = llm._service.setup.fingerprint
             settings = BatchRun(llm._service, output, RowReader()).results._settings

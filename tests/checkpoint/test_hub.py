@@ -94,7 +94,10 @@ def hub(tiny_llama, tmp_path):
 
 @pytest.fixture
 def near_hub(hub, monkeypatch, tmp_path):
-    """The same hub for models of this process, whose client has read its variables already."""
+    """The same hub, for a model that is opened in this process.
+
+    The hub's client has read its environment variables already, so its constants are patched.
+    """
     endpoint = hub.environment["HF_ENDPOINT"]
     for name, value in {
         "ENDPOINT": endpoint,
@@ -231,7 +234,7 @@ def test_a_refusal_names_its_cause(near_hub, monkeypatch, where, token, status, 
 
 def test_a_refusal_is_not_hidden_by_an_unfinished_download(near_hub, tmp_path):
     near_hub.refusal = "tokenizer.json", 404, {}
-    with pytest.raises(ModelError):
+    with pytest.raises(ModelError, match=r"tokenizer\.json"):
         LLM("some/model")
     near_hub.refusal = "/", 429, {}
     with pytest.raises(ModelError, match=r"has no tokenizer\.json.*rate limit"):

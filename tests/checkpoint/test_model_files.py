@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 from firstword import LLM, ModelError
 from support.checkpoints import SMOL, copy_of, edit_json, save_tiny
 from support.logits import assert_same_bits, mean_kl, our_logits, random_tokens, their_logits
+from support.peak_memory import traced_bytes
 
 pytestmark = pytest.mark.slow
 
@@ -164,7 +164,7 @@ def test_shards_that_are_missing_or_outside(tmp_path):
     shard.unlink()
     assert_refused(tmp_path, shard.name)
     for name in ("../x.safetensors", "/x.safetensors"):
-        edit_json(tmp_path / "model.safetensors.index.json", weight_map={DOWN: name})
+        edit_json(tmp_path / INDEX, weight_map={DOWN: name})
         assert_refused(tmp_path, "outside")
 
 
@@ -204,8 +204,5 @@ def test_files_as_people_save_them(tiny_llama, folder, tmp_path):
 
 
 def test_loading_holds_no_second_copy(tmp_path):
-    tracemalloc.start()
-    with LLM(SMOL, cache_dir=tmp_path):
-        _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 30e6  # the embedding table alone is 57 MB
+    _, peak_bytes = traced_bytes(lambda: LLM(SMOL, cache_dir=tmp_path).close())
+    assert peak_bytes < 30e6  # the embedding table alone is 57 MB

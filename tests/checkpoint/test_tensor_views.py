@@ -28,7 +28,7 @@ def assert_holds(tensor, values):
     assert (tensor.shape, tensor.nbytes) == (values.shape, values.nbytes)
     assert tensor.read().tobytes() == values.tobytes()
     assert tensor.read(1, 2).tobytes() == values[1:3].tobytes()
-    assert tensor in {replace(tensor)}
+    assert tensor in {replace(tensor)}  # a copy is equal and has the same hash
 
 
 def test_views_combine(tmp_path):
@@ -37,8 +37,8 @@ def test_views_combine(tmp_path):
     assert_holds(experts.rows_at(order), values.reshape(30, -1)[order])
     assert_holds(experts.rows_at(order).part(2, 4), values.reshape(30, -1)[order[2:6]])
     up = experts.part(10, 10).transposed().rows_at(range(1, 5000, 2))
-    assert_holds(up, values[1].T[1::2])
     expected = values[1].T[1::2]
+    assert_holds(up, expected)
     assert_holds(up.transposed().part(3, 5), expected.T[3:8])
     assert_holds(replace(up.part(1, 2), shape=(20,)), expected[1:3].ravel())
 

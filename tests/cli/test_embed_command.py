@@ -30,7 +30,7 @@ FILES = {
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_a_file_gives_the_same_texts_however_it_was_saved(name, encoding, line_end):
     file = io.BytesIO(FILES[name].replace("\n", line_end).encode(encoding))
-    for _ in range(2):
+    for _ in range(2):  # the command reads its file more than once
         assert [each.text for each in read_texts(file, name, None)] == TEXTS
 
 

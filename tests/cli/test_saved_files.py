@@ -32,20 +32,20 @@ WAYS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no final newline": lambda text: text.rstrip("\n").encode(),
 }
+# In a text or a template these changes are content, so such a file stays as it is.
+UNCHANGED = {"blank lines": ["text.txt", "template.jinja"], "no final newline": ["text.txt"]}
 
 
 def call(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
-def results(model, folder, save):
-    """In a template or a text, blank lines are content."""
+def results(model, folder, save, unchanged=()):
+    """Saves a model's JSON files and a user's files, and runs each command that reads them."""
     shutil.copytree(model, folder)
     configs = {path.name: path.read_text() for path in folder.glob("*.json")}
     for name, text in (FILES | configs).items():
-        is_prose = name == "text.txt" or (name == "template.jinja" and save is WAYS["blank lines"])
-        keep = is_prose and save in (WAYS["blank lines"], WAYS["no final newline"])
-        (folder / name).write_bytes(text.encode() if keep else save(text))
+        (folder / name).write_bytes(text.encode() if name in unchanged else save(text))
     files = "--input", folder / "rows.jsonl", "--output", folder / "out"
     flags = "--schema", folder / "schema.json", "--chat-template", folder / "template.jinja"
     call("run", folder, "--seed", 0, *files, *flags)
@@ -60,7 +60,8 @@ def results(model, folder, save):
 @pytest.mark.slow
 def test_a_way_of_saving(tiny_llama, tmp_path, way):
     clean = results(tiny_llama, tmp_path / "clean", str.encode)
-    assert results(tiny_llama, tmp_path / "mon modèle (2)", WAYS[way]) == clean
+    folder = tmp_path / "mon modèle (2)"
+    assert results(tiny_llama, folder, WAYS[way], UNCHANGED.get(way, ())) == clean
 
 
 def test_another_encoding_is_named(tiny_llama, tmp_path):

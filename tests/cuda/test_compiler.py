@@ -1,4 +1,7 @@
-"""NVRTC compiles every kernel for each generation of GPU, with exact arithmetic and no spills."""
+"""NVRTC compiles every kernel for each generation of GPU, with exact arithmetic.
+
+The product and attention kernels must also spill no registers.
+"""
 
 import re
 from typing import get_args
@@ -29,13 +32,19 @@ def target(request):
         yield driver.Gpu(0)
 
 
-def spilled_bytes(kernel, target):
-    """Compiles the kernel and checks its instructions. An array in local memory counts as well."""
+def compile_and_check(kernel, target):
+    """Checks that the kernel fits the GPU and has no inexact instruction."""
     assert kernel.shared_bytes <= target.shared_bytes, kernel
     compiled = compile_kernel(kernel, target.architecture)
     assert compiled.cubin.startswith(b"\x7fELF")
     assert not set(INEXACT.findall(compiled.ptx)), kernel
-    return max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", compiled.log)))
+    return compiled
+
+
+def spilled_bytes(kernel, target):
+    """An array in local memory counts as a spill."""
+    log = compile_and_check(kernel, target).log
+    return max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log)))
 
 
 def assert_no_spills(kernels, target):
@@ -96,7 +105,7 @@ def test_all_other_kernels(target, tmp_path):
     assert {kernel.name for kernel in kernels} == {f.stem for f in compiler.SOURCES.glob("*.cu")}
     for kernel in kernels:
         if not kernel.name.endswith(("product", "attention")):
-            spilled_bytes(kernel, target)
+            compile_and_check(kernel, target)
 
 
 @pytest.mark.parametrize("flag", ["--fmad", "--ftz", "--prec-div", "--prec-sqrt"])

@@ -107,26 +107,23 @@ def test_a_model_on_the_cpu_outlives_a_failed_gpu(tiny_llama):
 
 
 @pytest.mark.slow
-def test_a_gpu_that_rounds_differently_is_refused(tmp_path, monkeypatch):
-    """Its kernels round a product before they add it, where the CPU has one fused operation."""
+@pytest.mark.parametrize(
+    ("filename", "right", "wrong"),
+    [
+        ("simd/lanes.h", "fmaf(a, b, c)", "a * b + c"),
+        (
+            "product.cu",
+            "store(out + column, both);",
+            "both.at[1] *= kRows < 32 ? 1 : 1.000001f; store(out + column, both);",
+        ),
+    ],
+    ids=["in every multiply-add", "in a tile that only long steps take"],
+)
+def test_a_gpu_that_rounds_differently_is_refused(tmp_path, monkeypatch, filename, right, wrong):
     sources = shutil.copytree(compiler.SOURCES, tmp_path / "kernels")
-    lanes = (sources / "simd/lanes.h").read_text()
-    assert "fmaf(a, b, c)" in lanes
-    (sources / "simd/lanes.h").write_text(lanes.replace("fmaf(a, b, c)", "a * b + c"))
-    monkeypatch.setattr(compiler, "SOURCES", sources)
-    graph = family_graph("llama")
-    weights = random_weights(choose_isa(), graph, "q8")
-    with emulator.emulated(), pytest.raises(OptionError, match="other results than the CPU"):
-        open_gpu(tmp_path).compile(graph, weights, sized_groups(graph))
-
-
-@pytest.mark.slow
-def test_a_tile_that_only_long_steps_take_is_checked_too(tmp_path, monkeypatch):
-    sources = shutil.copytree(compiler.SOURCES, tmp_path / "kernels")
-    product = (sources / "product.cu").read_text()
-    assert "store(out + column, both);" in product
-    wrong = "both.at[1] *= kRows < 32 ? 1 : 1.000001f; store(out + column, both);"
-    (sources / "product.cu").write_text(product.replace("store(out + column, both);", wrong))
+    text = (sources / filename).read_text()
+    assert right in text
+    (sources / filename).write_text(text.replace(right, wrong))
     monkeypatch.setattr(compiler, "SOURCES", sources)
     graph = family_graph("llama")
     weights = random_weights(choose_isa(), graph, "q8")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from huggingface_hub import try_to_load_from_cache
 from twins import assert_same_floats
 
 from support.checkpoints import FAMILIES, SMOL, format_cases, save_tiny
@@ -39,7 +40,5 @@ def test_experts_in_mxfp4(compare, tmp_path):
 
 @pytest.mark.parametrize("weights", ["q8", "q4"])
 def test_a_real_model(compare, weights):
-    import huggingface_hub
-
-    require(huggingface_hub.try_to_load_from_cache(SMOL, "config.json"), SMOL)
+    require(try_to_load_from_cache(SMOL, "config.json"), SMOL)
     compare(SMOL, [504, 3575, 282, 4649, 314], (4, 1), weights=weights)

@@ -123,27 +123,31 @@ def test_a_cache_group_is_as_large_as_its_smallest_layer_and_of_one_kind(program
         run(program)
 
 
+# nanobind refuses an input of the wrong type itself, and the bindings check the output.
+WRONG_TYPE = "incompatible function arguments|has the wrong type"
+
+
 @pytest.mark.parametrize(
-    "bad",
+    ("bad", "message"),
     [
-        zeros(3, 16),
-        zeros(4, 15),
-        np.zeros((4, 16), np.float64),
-        zeros(16, 4).T,
-        zeros(4, 16)[::-1],
-        np.broadcast_to(np.float32(0), (4, 16)),
-        zeros(64),
-        np.zeros(257, np.uint8)[1:].view(np.float32).reshape(4, 16),
-        [[0.0] * 16] * 4,
-        None,
+        (zeros(3, 16), "lacks rows"),
+        (zeros(4, 15), "wrong width"),
+        (zeros(16, 4).T, "not contiguous"),
+        (zeros(4, 16)[::-1], "not contiguous"),
+        (np.zeros(257, np.uint8)[1:].view(np.float32).reshape(4, 16), "not aligned"),
+        (np.zeros((4, 16), np.float64), WRONG_TYPE),
+        (np.broadcast_to(np.float32(0), (4, 16)), WRONG_TYPE),  # it is read-only
+        (zeros(64), WRONG_TYPE),
+        ([[0.0] * 16] * 4, WRONG_TYPE),
+        (None, WRONG_TYPE),
     ],
 )
 @pytest.mark.parametrize("place", range(3))
-def test_a_bad_buffer_is_refused(program, bad, place):
+def test_a_bad_buffer_is_refused(program, bad, message, place):
     buffers = [zeros(4, 16) for _ in range(3)]
     program.row_op("Add", buffers[:2], {}.__getitem__, buffers[2])
     buffers[place] = bad
-    with pytest.raises((ValueError, TypeError)):
+    with pytest.raises((ValueError, TypeError), match=message):
         program.row_op("Add", buffers[:2], {}.__getitem__, buffers[2])
 
 
@@ -204,6 +208,7 @@ def test_a_missing_attribute_is_refused(program, name):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
+        ("Embed", {"index": "yes"}),
         ("Scale", {"gain": zeros(2)}),
         ("Columns", {"first": -1}),
         ("Columns", {"first": 6}),
@@ -243,7 +248,6 @@ def test_an_attribute_that_does_not_fit_is_refused(program, name, change):
     [
         ("Embed", {"table": zeros(10, 16)}),
         ("Embed", {"table": None}),
-        ("Embed", {"index": "yes"}),
         ("Scale", {"gain": "two"}),
         ("Columns", {"count": 3.5}),
         ("Columns", {"count": None}),
@@ -253,7 +257,7 @@ def test_an_attribute_that_does_not_fit_is_refused(program, name, change):
 )
 def test_an_attribute_of_the_wrong_type_is_refused(program, name, change):
     # nanobind reports a cast that fails as a RuntimeError.
-    with pytest.raises((ValueError, TypeError, RuntimeError)):
+    with pytest.raises(RuntimeError):
         add_call(program, name, GOOD_CALLS[name][1] | change)
 
 
@@ -300,7 +304,9 @@ def test_a_stage_refuses_any_array_that_is_too_short(program, name):
         getattr(program, name)(**arrays)
 
     for key, shape in GOOD_STAGES[name].items():
-        for axis in range(key == "states", len(shape)) if isinstance(shape, tuple) else ():
+        if not isinstance(shape, tuple):
+            continue
+        for axis in range(1 if key == "states" else 0, len(shape)):
             with pytest.raises(ValueError):
                 add(**{key: tuple(size - (i == axis) for i, size in enumerate(shape))})
     add()

@@ -1,5 +1,6 @@
 """A prompt's KV is found again on disk, and gives the bits that computing it gives."""
 
+import contextlib
 import errno
 import json
 import os
@@ -7,6 +8,7 @@ import signal
 import stat
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -62,6 +64,23 @@ def start(tiny_llama, tmp_path):
     return start
 
 
+@contextlib.contextmanager
+def hanging_disk(good_reads):
+    """After that many reads, each one waits until `is_back` is set or the `with` ends."""
+    disk, read = SimpleNamespace(reads=0, is_back=False), KVStore.read
+
+    def hanging_read(store, key):
+        disk.reads += 1
+        wait_until(lambda: disk.reads <= good_reads or disk.is_back, seconds=120)
+        return read(store, key)
+
+    with mock.patch.object(KVStore, "read", hanging_read):
+        try:
+            yield disk
+        finally:
+            disk.is_back = True
+
+
 @pytest.mark.parametrize("kv_cache", KV_FORMATS)
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "deepseek_v3", *RECURRENT])
 def test_a_hit_after_a_restart_has_the_same_bits(start, tiny_of, family, kv_cache):
@@ -70,7 +89,7 @@ def test_a_hit_after_a_restart_has_the_same_bits(start, tiny_of, family, kv_cach
     assert not start.files()
     assert start(**options) == (expected, 0)
     # A recurrent model leaves its snapshot a block before the prompt's last edge.
-    assert start(**options) == (expected, WHOLE_HIT - 16 * (family in RECURRENT))
+    assert start(**options) == (expected, WHOLE_HIT - 16 if family in RECURRENT else WHOLE_HIT)
 
     next_turn = PROMPT + expected[0] + random_tokens(30, seed=5)
     answer, cached = start(prompt=next_turn, **options)
@@ -155,46 +174,28 @@ def test_a_read_that_would_be_slower_than_computing_is_skipped(start, tiny_llama
 
 def test_other_requests_go_on_while_the_disk_hangs(start, tiny_llama):
     start()
-    read, reads, disk_is_back = KVStore.read, [], []
-
-    def hanging_read(store, key):
-        reads.append(key)
-        wait_until(lambda: disk_is_back)
-        return read(store, key)
-
-    with LLM(tiny_llama, **start.options) as llm, mock.patch.object(KVStore, "read", hanging_read):
+    with LLM(tiny_llama, **start.options) as llm, hanging_disk(good_reads=0) as disk:
         service, params = llm._service, SamplingParams(max_tokens=5)
         waiting = service.submit(service.prepare([PROMPT], params))
-        wait_until(lambda: reads)
+        wait_until(lambda: disk.reads)
         assert llm.generate("something else", params)[0].token_ids
         assert engine_of(llm).disk.is_reading
-        disk_is_back.append(True)
+        disk.is_back = True
         assert waiting.results()[0].cached_tokens == WHOLE_HIT
 
 
 def test_a_hanging_read_gives_its_blocks_to_a_running_answer(start, tiny_llama):
     start()
-    read, reads, disk_is_back = KVStore.read, [], []
-
-    def hanging_read(store, key):
-        reads.append(key)
-        wait_until(lambda: len(reads) < 5 or disk_is_back, seconds=120)
-        return read(store, key)
-
-    options, short = (
-        start.options | {"kv_memory": "512tokens"},
-        SamplingParams(max_tokens=5, seed=1),
-    )
-    with LLM(tiny_llama, **options) as llm, mock.patch.object(KVStore, "read", hanging_read):
+    options = start.options | {"kv_memory": "512tokens"}
+    short = SamplingParams(max_tokens=5, seed=1)
+    with LLM(tiny_llama, **options) as llm, hanging_disk(good_reads=4) as disk:
         service, engine = llm._service, engine_of(llm)
         waiting = service.submit(service.prepare([PROMPT], short))
-        wait_until(lambda: len(reads) == 5)
+        wait_until(lambda: disk.reads == 5)
         long = SamplingParams(max_tokens=500, ignore_eos=True)
         running = service.submit(service.prepare("a", long))
-        try:
-            wait_until(lambda: engine.counters.generated_tokens >= 500, seconds=30)
-        finally:
-            disk_is_back.append(True)
+        wait_until(lambda: engine.counters.generated_tokens >= 500, seconds=30)
+        disk.is_back = True
         assert len(running.results()[0].token_ids) == 500 and not engine.scheduler.num_preemptions
         assert waiting.results()[0].token_ids == llm.generate([PROMPT], short)[0].token_ids
     assert_no_block_is_held(engine)
@@ -204,32 +205,24 @@ def test_a_hanging_read_gives_its_blocks_to_a_running_answer(start, tiny_llama):
 def test_a_read_that_hangs_is_given_up_for_computing(start, tiny_llama, monkeypatch, has_stepped):
     expected, _ = start()
     start(prompt=(other := random_tokens(300, seed=1)))
-    read, reads, disk_is_back = KVStore.read, [], []
-
-    def hanging_read(store, key):
-        reads.append(key)
-        wait_until(lambda: len(reads) < 5 or disk_is_back, seconds=120)
-        return read(store, key)
-
-    with LLM(tiny_llama, **start.options) as llm, mock.patch.object(KVStore, "read", hanging_read):
+    with LLM(tiny_llama, **start.options) as llm, hanging_disk(good_reads=4) as disk:
         service, engine = llm._service, engine_of(llm)
         if has_stepped:
             llm.generate("a", SamplingParams(max_tokens=1))
         params = SamplingParams(seed=1, max_tokens=20, ignore_eos=True)
         own = service.submit(service.prepare([PROMPT], params))
-        wait_until(lambda: len(reads) == 5)
+        wait_until(lambda: disk.reads == 5)
         sharing = service.submit(service.prepare([PROMPT], params))
         monkeypatch.setattr(tier, "_LEAST_PATIENCE_S", 0.05)
         if not has_stepped:
             monkeypatch.setattr(tier, "_LONGEST_SILENCE_S", 0.05)
-        try:
-            wait_until(lambda: engine.counters.generated_tokens >= 40 + has_stepped, seconds=30)
-            [first], [second] = own.results(), sharing.results()
-            assert first.token_ids == second.token_ids == expected[0]
-            assert min(first.cached_tokens, second.cached_tokens) == 4 * 16
-            assert ask(llm, other)[1] == 0 and not engine.disk.is_reading
-        finally:
-            disk_is_back.append(True)
+        generated_tokens = 41 if has_stepped else 40
+        wait_until(lambda: engine.counters.generated_tokens >= generated_tokens, seconds=30)
+        [first], [second] = own.results(), sharing.results()
+        assert first.token_ids == second.token_ids == expected[0]
+        assert min(first.cached_tokens, second.cached_tokens) == 4 * 16
+        assert ask(llm, other)[1] == 0 and not engine.disk.is_reading
+        disk.is_back = True
         wait_until(lambda: not service._disk_cache._unread_bytes)
         assert ask(llm) == (expected, WHOLE_HIT)  # the late block has overwritten nothing
     assert_no_block_is_held(engine)

@@ -1,4 +1,4 @@
-"""A fault costs its own request, and a killed start costs only its time."""
+"""A fault fails only its own request, and a killed start or a hostile input leaves no damage."""
 
 import json
 import signal
@@ -92,20 +92,20 @@ def test_packing_that_was_killed_leaves_nothing_in_the_way(tiny_llama, tmp_path,
 
 
 @pytest.mark.parametrize(
-    "sizes",
+    ("sizes", "words"),
     [
-        {"vocab_size": 1 << 24, "hidden_size": 1 << 24},
-        {"num_hidden_layers": 10**9},
-        {"intermediate_size": 1 << 24, "num_hidden_layers": 1024},
+        ({"vocab_size": 1 << 24, "hidden_size": 1 << 24}, "memory for its weights"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
+        ({"intermediate_size": 1 << 24, "num_hidden_layers": 1024}, "memory for its weights"),
     ],
 )
-def test_a_config_s_sizes_are_checked_before_anything_is_allocated(tiny_llama, tmp_path, sizes):
+def test_sizes_are_checked_before_anything_is_allocated(tiny_llama, tmp_path, sizes, words):
     edit_json(copy_of(tiny_llama, tmp_path) / "config.json", **sizes)
-    with mock.patch("mmap.mmap", None), pytest.raises(ModelError):
+    with mock.patch("mmap.mmap", None), pytest.raises(ModelError, match=words):
         LLM(tmp_path / "model")
 
 
-def test_no_pickle_is_read_and_no_code_of_the_model_s_is_run(tiny_llama, tmp_path):
+def test_no_pickle_is_read_and_no_code_in_the_folder_is_run(tiny_llama, tmp_path):
     folder, witness = copy_of(tiny_llama, tmp_path), tmp_path / "ran"
     for name in ("modeling", "jinja2"):
         (folder / f"{name}.py").write_text(f"open({str(witness)!r}, 'w')")

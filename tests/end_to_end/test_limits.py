@@ -46,6 +46,9 @@ def capped():
         yield server
 
 
+TOO_LARGE = "16 MiB", "values", "too large"  # the refusals whose status is 413
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 @pytest.mark.parametrize(
     ("path", "body", "words"),
@@ -63,7 +66,7 @@ def capped():
         (TEXT, lambda: {"prompt": "a", "stop": ["a"] * 65}, "64"),
         (TEXT, lambda: {"prompt": "a", "stop": "a" * 1025}, "1024"),
         (TEXT, lambda: {"prompt": "a", "logit_bias": dict.fromkeys(range(400_000), 1)}, "at most"),
-        (TEXT, lambda: grammar(regex="((a{999}){999}){999}(b|c)*b(b|c){99}" * 999), None),
+        (TEXT, lambda: grammar(regex="((a{999}){999}){999}(b|c)*b(b|c){99}" * 999), "in a row"),
         (TEXT, lambda: grammar(grammar="start: " + "(" * 99_999), "cannot be enforced"),
         (TEXT, lambda: grammar(grammar="root ::= " + "(" * 99_999), "cannot be enforced"),
         (TEXT, lambda: grammar(choice=["a"] * 200_000), "at most"),
@@ -76,8 +79,8 @@ def capped():
         ),
         (CHAT, lambda: {"messages": HI, "tools": [{"name": "a"}] * 257}, "256"),
         (CHAT, lambda: schema(record(9000)), "262,144"),
-        (CHAT, lambda: schema({"type": "array", "minItems": 10**9}), None),
-        (CHAT, lambda: schema({"allOf": [{"anyOf": [record(2), record(3)]}] * 60}), None),
+        (CHAT, lambda: schema({"type": "array", "minItems": 10**9}), "10000 at most"),
+        (CHAT, lambda: schema({"allOf": [{"anyOf": [record(2), record(3)]}] * 60}), "combinations"),
         (
             "/v1/responses",
             lambda: {"input": [{"role": "system", "content": "a" * 50}] * 150_000},
@@ -88,11 +91,8 @@ def capped():
 def test_a_request_past_a_limit(capped, path, body, words):
     given = body()
     response = capped.fetch(path, given | {"max_tokens": 2} if isinstance(given, dict) else given)
-    if words:
-        assert (
-            response.status in (400, 413) and words in json.loads(response.text)["error"]["message"]
-        )
-    assert response.status in (200, 400, 413) and len(response.text) < 2000
+    assert response.status == (413 if words in TOO_LARGE else 400)
+    assert words in json.loads(response.text)["error"]["message"] and len(response.text) < 2000
     assert capped.chat(HI, max_tokens=1).usage.completion_tokens == 1
 
 
@@ -155,7 +155,7 @@ def test_a_template_is_bounded(tiny_llama, tmp_path, monkeypatch, source, words)
         assert llm.chat(HI * 2, SamplingParams(max_tokens=1)).token_ids
 
 
-def test_so_is_compiling_it(monkeypatch):
+def test_compiling_a_template_is_bounded(monkeypatch):
     monkeypatch.setattr(template, "MAX_CPU_S", 0.5)
     with pytest.raises(ModelError, match="ran for"):
         template.ChatTemplate("{{ 9 ** (9 ** 9) }}", "model")

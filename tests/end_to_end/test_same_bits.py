@@ -1,4 +1,4 @@
-"""Same request, same bits."""
+"""A request gets bit-identical logits however it is chunked, batched, cached or threaded."""
 
 import numpy as np
 import pytest
@@ -93,7 +93,7 @@ def test_any_thread_count(tiny, formats, tmp_path):
 
 
 def test_any_instruction_set(tiny, formats, monkeypatch, tmp_path):
-    """Each packs and calibrates for itself."""
+    """Each instruction set packs and calibrates the weights for itself."""
     logits, text = {}, tmp_path / "calibration"
     text.write_text(FOREIGN_TEXT[:200])  # the scalar path is slow
     options = formats | {"calibration": text}

@@ -8,6 +8,7 @@ from firstword import LLM, SamplingParams
 from firstword.devices.cpu.isa import runnable_isas
 from firstword.scheduling import scheduler
 from firstword.worker.tower import TowerRunner
+from support.checkpoints import copy_of, edit_json
 from support.logits import (
     assert_no_block_is_held,
     drawn_logits,
@@ -147,8 +148,6 @@ def test_any_threads_and_instruction_set(family, seeing, monkeypatch):
 
 
 def test_a_tower_changes_no_bit_of_a_text(seeing, tmp_path):
-    from support.checkpoints import copy_of, edit_json
-
     for family in "gemma3", "qwen3_vl":
         blind = copy_of(seeing(family), tmp_path / family)
         edit_json(blind / "config.json", drop=["vision_config"])
@@ -211,11 +210,8 @@ def test_a_chats_second_image_waits_only_for_those_that_asked_before_it(seeing, 
         service, engine = llm._service, engine_of(llm)
         [chat] = service.prepare([CHAT], params(max_tokens=1))
         others = [[user(noise(20, 20, seed))] for seed in range(10, 30)]
-        requests, run_a_piece = (
-            service.prepare(others, params(max_tokens=1)),
-            engine._tower.run_a_piece,
-        )
-        submitted = []
+        requests = service.prepare(others, params(max_tokens=1))
+        submitted, run_a_piece = [], engine._tower.run_a_piece
 
         def with_a_newcomer(*arguments):
             if requests and len(submitted) < len(views) + 2:

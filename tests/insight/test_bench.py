@@ -1,4 +1,4 @@
-"""That `firstword bench` counts and reports rightly. No test judges a speed."""
+"""`firstword bench` counts and reports correctly. No test judges a speed."""
 
 import json
 import socket

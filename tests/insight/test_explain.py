@@ -157,7 +157,7 @@ def test_the_advice_begins_with_the_longer_phase(tiny_llama, prompt_tokens, opti
     assert "in common first" in prefill and "took 33% of prefill" in caveat
 
 
-def test_the_terminal_gets_every_part_and_no_escape(tiny_llama, tmp_path):
+def test_the_terminal_gets_every_part_and_no_escape(tiny_llama):
     printed = firstword("explain", tiny_llama, "a \x1b[2J \x9b b", "--max-tokens", 3).stdout
     assert all(f"\n{number}. " in "\n" + printed for number in range(1, 8))
     opening = printed.partition("\n2. ")[0]

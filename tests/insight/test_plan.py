@@ -1,4 +1,4 @@
-"""`firstword plan` against the textbook, and against what the engine allocates."""
+"""`firstword plan` against well-known figures, and against what the engine allocates."""
 
 import json
 from unittest import mock
@@ -37,7 +37,7 @@ def plan(model, *flags, hardware=("--hardware", "h100")):
     return json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
 
 
-def test_the_textbook_s_sizes():
+def test_the_well_known_sizes_of_llama_models():
     one = plan("llama-3.1-8b", "--weights", "f16", "--context", 4096)
     assert (one["kv_bytes_per_token"], one["kv_bytes_total"]) == (131_072, 512 * MIB)
     assert one["parameters"] == pytest.approx(8.03e9, rel=1e-3)
@@ -50,7 +50,7 @@ def test_the_textbook_s_sizes():
     assert old["decode_tokens_per_s_limit"] == pytest.approx(3350e9 / 13.21e9, rel=1e-3)
 
 
-def test_the_textbook_s_formulas():
+def test_the_formulas_for_a_step_and_for_latency():
     one_token = StepSize(steps=1, rows=1, logit_rows=1)
     step_s, bound = Limits(3350e9, 1e15, 1e15).least_seconds(StepWork(14 * 10**9), one_token)
     assert (round(step_s * 1000, 1), round(1 / step_s, -1), bound) == (4.2, 240, "bandwidth")
@@ -109,7 +109,7 @@ def test_its_bytes_are_those_that_the_engine_allocates(tiny, weights, kv_cache):
     assert_as_allocated(tiny, weights, kv_cache, planned_from=tiny / "config.json")
 
 
-def test_also_for_a_hub_model_and_a_gguf_file(tiny_llama, tmp_path):
+def test_its_bytes_are_those_allocated_for_a_hub_model_and_a_gguf_file(tiny_llama, tmp_path):
     assert_as_allocated(SMOL, "auto", "f16")
     assert_as_allocated(convert(tiny_llama, tmp_path / "m.gguf"), "auto", "q8")
 
@@ -153,7 +153,7 @@ def test_every_family_has_a_stand_in_that_computes_finite_logits(
     assert logits and all(np.isfinite(row).all() and row.any() for row in logits)
 
 
-def test_an_estimate_scales_the_stand_in_s_times(monkeypatch):
+def test_an_estimate_scales_the_times_of_the_stand_in(monkeypatch):
     """Here its products take twice their limit, and attention three times."""
     sizes = []
 

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -55,7 +56,7 @@ def test_a_real_model(smol, tmp_path):
     [
         ("llama", {"use_rslora": True, "r": 5}),
         ("llama", {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"1\.mlp\.up_proj": 40}}),
-        ("llama", {"target_modules": ["v_proj", "lm_head"], "layers_to_transform": None}),
+        ("llama", {"target_modules": ["v_proj", "lm_head"]}),
         ("qwen3", {"target_modules": ["lm_head"], "spread": 0.1}),  # it is tied to the embeddings
     ],
 )
@@ -95,7 +96,7 @@ def test_weights_too_small_for_f16(tiny_llama, tiny_adapters, tmp_path):
 def test_either_format_of_adapter_fits_either_of_base(tiny_llama, tiny_adapters, tmp_path):
     folder = tiny_adapters["all"]
     expected = peft_logits(tiny_llama, folder, TOKENS)
-    as_gguf = convert_adapter(tiny_llama, type(tmp_path)(folder), tmp_path / "adapter.gguf")
+    as_gguf = convert_adapter(tiny_llama, Path(folder), tmp_path / "adapter.gguf")
     for base in (tiny_llama, convert(tiny_llama, tmp_path / "base.gguf")):
         for adapter in (folder, as_gguf):
             assert mean_kl(expected, adapted_logits(base, adapter)) < 1e-4
@@ -206,7 +207,7 @@ def test_damaged_adapters_and_wrong_options(tiny_llama, tiny_adapters, embedder_
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
-def test_a_trained_head_is_not_hidden_by_a_quantized_base(tiny_of, tmp_path, kind):
+def test_a_trained_head_is_not_hidden_by_a_quantized_base(tmp_path, kind):
     base = save_tiny("llama", tmp_path / "base", hidden_size=96)
     kind = gguf.GGMLQuantizationType[kind]
 

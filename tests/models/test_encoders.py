@@ -182,6 +182,7 @@ def test_the_names_of_the_first_bert(embedder_of, tmp_path):
 
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
+    """A language model that reranks by its probability of "yes" against "no"."""
     folder = tmp_path_factory.mktemp("judge") / "Qwen3-Reranker-tiny"
     save_transformer("qwen3", folder, "AutoModelForCausalLM", max_position_embeddings=900)
     saved = json.loads((folder / "tokenizer.json").read_text())

@@ -72,13 +72,10 @@ def test_a_multimodal_checkpoint_runs_its_text_model(
         transformers.AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
     ).eval()
     model.save_pretrained(tmp_path, save_original_format=original_format)
+    tokens = [token + 10 for token in random_tokens(100, vocab=280)]
     with torch.no_grad():
-        theirs = (
-            model(torch.tensor([[t + 10 for t in random_tokens(100, vocab=280)]])).logits[0].numpy()
-        )
-    ours = our_logits(
-        add_tokenizer(tmp_path), [t + 10 for t in random_tokens(100, vocab=280)], weights="full"
-    )
+        theirs = model(torch.tensor([tokens])).logits[0].numpy()
+    ours = our_logits(add_tokenizer(tmp_path), tokens, weights="full")
     assert mean_kl(theirs, ours) < 1e-5
 
 
@@ -158,7 +155,7 @@ def test_the_published_spellings(tiny_of, tmp_path, family, drop, published):
 
 
 @pytest.mark.parametrize("family", ["granitemoehybrid", "gpt_oss", "deepseek_v3", *RELATIVES])
-def test_the_published_spellings_of_later_families(tiny_of, tmp_path, family):
+def test_a_config_respelled_as_published(tiny_of, tmp_path, family):
     folder = respell_as_published(copy_of(tiny_of(family), tmp_path))
     assert_same_bits(our_logits(folder, TOKENS), our_logits(tiny_of(family), TOKENS))
 
