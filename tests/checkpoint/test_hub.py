@@ -233,8 +233,8 @@ def test_a_refusal_names_its_cause(near_hub, monkeypatch, where, token, status, 
 
 
 def test_a_refusal_is_not_hidden_by_an_unfinished_download(near_hub, tmp_path):
-    near_hub.refusal = "tokenizer.json", 404, {}
-    with pytest.raises(ModelError, match=r"tokenizer\.json"):
+    near_hub.refusal = "tokenizer.json", 404, {"X-Error-Code": "EntryNotFound"}
+    with pytest.raises(ModelError, match=r"hub does not have tokenizer\.json of some/model"):
         LLM("some/model")
     near_hub.refusal = "/", 429, {}
     with pytest.raises(ModelError, match=r"has no tokenizer\.json.*rate limit"):

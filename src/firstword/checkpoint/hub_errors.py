@@ -46,10 +46,12 @@ def explain(cause: Exception, repo: str, revision: str, filename: str = "") -> M
             f"Your token has no right to read {what}{said}. Give it read access, to gated "
             f"repositories too, at {constants.ENDPOINT}/settings/tokens."
         )
+    elif isinstance(refusal, errors.RemoteEntryNotFoundError):
+        problem = f"The hub does not have {what}. Try again, or give another --revision."
     elif status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
         at = "" if revision == "main" else f" at revision {revision!r}"
         problem = (
-            f"{what} is not a local folder, and the hub does not offer it{at}. "
+            f"{repo} is not a local folder, and the hub does not offer it{at}. "
             "Check the name; a private model needs HF_TOKEN."
         )
     elif status == 429:
