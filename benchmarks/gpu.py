@@ -133,6 +133,8 @@ def build(config: dict, weights: str, options: EngineOptions, sizes: list[tuple[
 class Recorder:
     """A job's listener, which keeps each token with its log-probabilities."""
 
+    may_end_answer = False
+
     def __init__(self) -> None:
         self.taken = []
 

@@ -193,7 +193,7 @@ class CheckedProgram {
 
   void run(Ints tokens, Ints positions, Ints row_offsets, std::vector<std::vector<Ints>> tables,
            Ints logit_rows, std::vector<PythonDraw> draws, Ints token_types, Ints adapters,
-           Ints rows_ahead, Part part) {
+           Ints rows_ahead, Part part, bool waits) {
     auto checked = checked_draws(draws, logit_rows.size());
     if (token_types.empty()) token_types.resize(tokens.size());
     if (adapters.empty()) adapters.resize(tokens.size());
@@ -204,14 +204,20 @@ class CheckedProgram {
     check(step);
     sealed_ = true;
     const nb::gil_scoped_release unlocked;
-    const std::lock_guard lock(running_);
+    const auto lock = idle();
     draws_.swap(draws);
-    program_.run(std::move(step), std::move(checked), part);
+    program_.start(std::move(step), std::move(checked), part);
+    if (waits) program_.wait();
+  }
+
+  void wait() {
+    const nb::gil_scoped_release unlocked;
+    const auto lock = idle();
   }
 
   bool advance(double seconds) {
     const nb::gil_scoped_release unlocked;
-    const std::lock_guard lock(running_);
+    const auto lock = idle();
     require(program_.rows_of_last_step() > 0, "no step has begun");
     return program_.advance(seconds);
   }
@@ -219,15 +225,16 @@ class CheckedProgram {
   void run_head(Ints logit_rows, std::vector<PythonDraw> draws) {
     auto checked = checked_draws(draws, logit_rows.size());
     const nb::gil_scoped_release unlocked;
-    const std::lock_guard lock(running_);
+    const auto lock = idle();
     check_logit_rows(logit_rows, program_.rows_of_last_step());
     draws_.swap(draws);
-    program_.run_head(std::move(logit_rows), std::move(checked));
+    program_.start_head_again(std::move(logit_rows), std::move(checked));
+    program_.wait();
   }
 
   // It keeps the GIL, which another thread would take its time to give back.
   std::vector<PythonSample> take_samples() {
-    const std::lock_guard lock(running_);
+    const auto lock = idle();
     require(!program_.is_paused(), "the program is paused");
     std::vector<PythonSample> samples;
     for (Sample& each : program_.take_samples()) samples.push_back(to_python(std::move(each)));
@@ -236,20 +243,21 @@ class CheckedProgram {
 
   void resume() {
     const nb::gil_scoped_release unlocked;
-    const std::lock_guard lock(running_);
+    const auto lock = idle();
     require(program_.is_paused(), "the program is not paused");
     program_.resume();
+    program_.wait();
   }
 
   std::vector<int> stage_tiles() {
     const nb::gil_scoped_release unlocked;
-    const std::lock_guard lock(running_);
+    const auto lock = idle();
     return program_.stage_tiles();
   }
 
   std::vector<double> stage_seconds() {
     const nb::gil_scoped_release unlocked;
-    const std::lock_guard lock(running_);
+    const auto lock = idle();
     return program_.stage_seconds();
   }
 
@@ -260,6 +268,13 @@ class CheckedProgram {
     size_t blocks;
     bool is_state;
   };
+
+  // Takes the program for this thread, and sees any step that is under way to its end.
+  std::unique_lock<std::mutex> idle() {
+    std::unique_lock lock(running_);
+    program_.wait();
+    return lock;
+  }
 
   static bool is_float(const PackedMatrix& packed) { return packed.matrix.layout <= Layout::bf16; }
 

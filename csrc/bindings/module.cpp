@@ -158,7 +158,8 @@ NB_MODULE(_native, m) {
       .def("start_stage", &P::start_stage)
       .def("run", &P::run, "tokens"_a, "positions"_a, "row_offsets"_a, "tables"_a, "logit_rows"_a,
            "draws"_a, "token_types"_a = Ints{}, "adapters"_a = Ints{}, "rows_ahead"_a = Ints{},
-           "part"_a = Part::whole)
+           "part"_a = Part::whole, "waits"_a = true)
+      .def("wait", &P::wait)
       .def("advance", &P::advance)
       .def("mark_narrowing", &P::mark_narrowing)
       .def("pause", &P::pause)

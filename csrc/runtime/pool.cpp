@@ -52,14 +52,20 @@ void Pool::stop() {
   for (auto& worker : workers_) worker.join();
 }
 
-void Pool::run(std::span<Stage* const> stages) {
-  const std::lock_guard lock(caller_);
+void Pool::start(std::span<Stage* const> stages, std::atomic<bool>& done) {
+  turn_.lock();
   const IeeeMode mode;
   remaining_ = stages;
   stage_ = nullptr;
-  finished_ = false;
+  done_ = &done;
+  done = false;
   open_next_stage();
-  work_until(finished_);
+}
+
+void Pool::run(std::span<Stage* const> stages) {
+  std::atomic<bool> done;
+  start(stages, done);
+  work_until(done);
 }
 
 void Pool::open_next_stage() {
@@ -67,7 +73,8 @@ void Pool::open_next_stage() {
     const auto now = Clock::now();
     if (stage_) stage_->seconds += std::chrono::duration<double>(now - opened_).count();
     if (remaining_.empty()) {
-      finished_ = true;
+      *done_ = true;
+      turn_.unlock();
       break;
     }
     stage_ = remaining_.front();

@@ -58,14 +58,17 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
-  // The caller works too, and counts as one of the threads. Several callers take turns.
+  // Hands the stages to the other threads, which set `done` after the last. Several callers take
+  // turns. Stages that are not shared among threads may run before this returns.
+  void start(std::span<Stage* const> stages, std::atomic<bool>& done);
+  // The caller works too, and counts as one of the threads.
+  void work_until(const std::atomic<bool>& done);
   void run(std::span<Stage* const> stages);
   int threads() const { return threads_; }
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  void work_until(const std::atomic<bool>& done);
   bool run_some_tiles();
   void open_next_stage();
   void wake();
@@ -73,19 +76,19 @@ class Pool {
 
   const int threads_;
   std::vector<std::thread> workers_;
-  FairMutex caller_;
+  FairMutex turn_;  // whichever thread ends a run unlocks it
 
   // Written only while no tile is on offer or claimed.
   std::span<Stage* const> remaining_;
   Stage* stage_ = nullptr;
+  std::atomic<bool>* done_ = nullptr;
   Clock::time_point opened_;
   int claims_ = 0;  // how many the open stage's tiles make
 
   // Each has a cache line of its own, so that threads which finish do not disturb those that wait.
   alignas(128) std::atomic<int> unclaimed_{0};   // claims; it may fall below zero
   alignas(128) std::atomic<int> unfinished_{0};  // tiles
-  alignas(128) std::atomic<bool> finished_{true};
-  std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<bool> stopping_{false};
   std::atomic<int> sleepers_{0};
   std::mutex sleep_;
   std::condition_variable alarm_;

@@ -89,7 +89,7 @@ void Program::start_head() {
   body_pauses_ = pauses_.size();
 }
 
-void Program::run(StepArrays step, std::vector<Draw> draws, Part part) {
+void Program::start(StepArrays step, std::vector<Draw> draws, Part part) {
   current_.draws = std::move(draws);
   arrays_ = std::move(step);
   row_tables_.assign(arrays_.tables.size(), {});
@@ -110,10 +110,10 @@ void Program::run(StepArrays step, std::vector<Draw> draws, Part part) {
   current_.row_offsets = arrays_.row_offsets;
   for (const auto& plan : attention_plans_) plan->update(current_);
   progress_ = {part == Part::none ? 0 : body_stages_};
-  const Place start = part == Part::narrow ? narrowing_ : Place{};
+  const Place first = part == Part::narrow ? narrowing_ : Place{};
   end_of_run_ = part == Part::none ? Place{} : part == Part::wide ? narrowing_ : end_so_far();
-  next_pause_ = start.pauses;
-  run_from(start.stages);
+  next_pause_ = first.pauses;
+  start_from(first.stages);
 }
 
 bool Program::advance(double seconds) {
@@ -142,26 +142,25 @@ bool Program::advance(double seconds) {
   return progress_.stages == body_stages_;
 }
 
-void Program::run_head(std::vector<int32_t> logit_rows, std::vector<Draw> draws) {
+void Program::start_head_again(std::vector<int32_t> logit_rows, std::vector<Draw> draws) {
   current_.draws = std::move(draws);
   arrays_.logit_rows = std::move(logit_rows);
   end_of_run_ = end_so_far();
   next_pause_ = in_head_ ? body_pauses_ : pauses_.size();
-  run_from(body_stages_);
+  start_from(body_stages_);
 }
 
-void Program::run_from(size_t first_stage) {
+void Program::start_from(size_t first_stage) {
   current_.step.logit_rows = arrays_.logit_rows.data();
-  std::vector<Stage*> planned;
+  planned_.clear();
   paused_ = next_pause_ < end_of_run_.pauses;
   const size_t end = paused_ ? pauses_[next_pause_] : end_of_run_.stages;
-  planned.reserve(end - first_stage);
   for (size_t index = first_stage; index < end; ++index) {
     const auto& rows = index < body_stages_ ? arrays_.tokens : arrays_.logit_rows;
     stages_[index]->plan(static_cast<int>(rows.size()));
-    planned.push_back(stages_[index].get());
+    planned_.push_back(stages_[index].get());
   }
-  pool_.run(planned);
+  pool_.start(planned_, done_);
 }
 
 std::vector<Sample> Program::take_samples() {

@@ -25,6 +25,7 @@ class Program {
  public:
   Program(const Kernels& kernels, Pool& pool);
   Program(const Program&) = delete;
+  ~Program() { wait(); }
 
   // Operations join the open stage if it is of their kind. Whoever records them must start a
   // stage between products that depend on each other.
@@ -64,15 +65,18 @@ class Program {
   void start_head();
   bool in_head() const { return in_head_; }
 
-  void run(StepArrays step, std::vector<Draw> draws, Part part = Part::whole);
+  // `start`, `start_head_again` and `resume` only begin their work. No other call may follow before
+  // `wait`, in which the caller joins the pool's threads.
+  void start(StepArrays step, std::vector<Draw> draws, Part part = Part::whole);
+  void wait() { pool_.work_until(done_); }
   // Goes on with the body for about so long, through any pause. It returns whether that has ended.
   bool advance(double seconds);
   // Runs the head again, on other rows of the step that ran last.
-  void run_head(std::vector<int32_t> logit_rows, std::vector<Draw> draws);
+  void start_head_again(std::vector<int32_t> logit_rows, std::vector<Draw> draws);
   // Gives what the latest run's draws came to, once it has ended.
   std::vector<Sample> take_samples();
 
-  void resume() { run_from(pauses_[next_pause_++]); }
+  void resume() { start_from(pauses_[next_pause_++]); }
   bool is_paused() const { return paused_; }
 
   int rows_of_last_step() const { return static_cast<int>(arrays_.tokens.size()); }
@@ -99,7 +103,7 @@ class Program {
     return static_cast<Kind&>(*open_);
   }
   void append(std::unique_ptr<ProgramStage> stage);
-  void run_from(size_t first_stage);
+  void start_from(size_t first_stage);
 
   const Kernels& kernels_;
   Pool& pool_;
@@ -114,6 +118,8 @@ class Program {
   Progress progress_;
   bool in_head_ = false, paused_ = false;
 
+  std::vector<Stage*> planned_;  // the stages that the pool was last given
+  std::atomic<bool> done_{true};
   StepArrays arrays_;
   std::vector<int32_t> end_rows_;
   std::vector<std::vector<const int32_t*>> row_tables_;  // [cache group][row]

@@ -3,6 +3,7 @@
 import pytest
 
 from firstword import LLM, SamplingParams
+from firstword.devices.cuda.runner import CudaRunner
 from support.vision import noise, user
 
 pytestmark = pytest.mark.slow
@@ -19,6 +20,6 @@ def test_a_chat_with_an_image_beside_a_text(family, seeing, some_gpu, cache_dir)
     for device in "cpu", "cuda":
         with LLM(seeing(family), device=device, draft="off", **options) as llm:
             found.append([(x.logprobs, x.prompt_logprobs) for x in llm.generate(prompts, params)])
-            is_on_gpu = llm._service._vision.load()._encoder.works_in_background
+            is_on_gpu = isinstance(llm._service._vision.load()._encoder, CudaRunner)
             assert is_on_gpu == (device == "cuda")
     assert found[1] == found[0]

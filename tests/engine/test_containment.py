@@ -9,6 +9,7 @@ from firstword import LLM, EngineError, RequestError, SamplingParams
 from firstword.disk_cache.cache import DiskCache
 from firstword.speculation.drafter import DraftBudget
 from support.logits import assert_no_block_is_held, engine_of, random_tokens
+from support.waiting import hook_steps
 
 CONTEXT = 96
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -20,16 +21,14 @@ def test_a_step_that_fails_costs_only_the_requests_in_it(tiny_llama):
         expected = [result.token_ids for result in llm.generate(prompts, GREEDY)]
     with LLM(tiny_llama) as llm:
         engine, service, steps = engine_of(llm), llm._service, []
-        run = engine.runner.run
 
         def fail_the_second_step(plan):
             steps.append(plan)
-            samples = run(plan)
             if len(steps) == 2:
                 raise RuntimeError("a broken step")
-            return samples
 
-        with mock.patch.object(engine.runner, "run", fail_the_second_step):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            hook_steps(monkeypatch, engine, fail_the_second_step)
             requests = [service.prepare([prompt], GREEDY) for prompt in prompts]
             failing, other = [service.submit(each) for each in requests]
             with pytest.raises(EngineError, match="a broken step"):

@@ -10,14 +10,14 @@ from firstword.service.submission import LoopWaker
 
 
 @pytest.mark.parametrize(
-    ("in_background", "order"),
+    ("threads", "order"),
     [
-        (False, "start finish wake start finish wake start finish wake"),
-        (True, "start finish start wake finish start wake finish wake"),
+        (1, "start finish wake start finish wake start finish wake"),
+        (2, "start finish start wake finish start wake finish wake"),
     ],
 )
-def test_a_gpu_gets_its_next_step_before_readers_wake(
-    tiny_llama, monkeypatch, in_background, order
+def test_a_step_in_the_background_starts_before_readers_wake(
+    tiny_llama, monkeypatch, threads, order
 ):
     events, wake = [], LoopWaker.wake
 
@@ -30,12 +30,11 @@ def test_a_gpu_gets_its_next_step_before_readers_wake(
             events.append("wake")
         wake(waker)
 
-    monkeypatch.setattr(CpuRunner, "works_in_background", in_background)
     monkeypatch.setattr(CpuRunner, "start", start)
     monkeypatch.setattr(LoopWaker, "wake", logged_wake)
 
     async def stream():
-        async with AsyncLLM(tiny_llama, draft="off") as llm:
+        async with AsyncLLM(tiny_llama, draft="off", threads=threads) as llm:
             params = SamplingParams(max_tokens=3, ignore_eos=True)
             return [piece async for piece in llm.stream([3, 4], params)]
 

@@ -36,7 +36,10 @@ bool run_one(firstword::Pool& pool, std::mt19937& random) {
   }
   // Long enough, now and then, for the workers to fall asleep.
   if (random() % 16 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  pool.run(stages);
+  std::atomic<bool> done;
+  pool.start(stages, done);
+  if (random() % 4 == 0) std::this_thread::yield();  // the others may end the run without us
+  pool.work_until(done);
   return relays.back().sum() == expected;
 }
 

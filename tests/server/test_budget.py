@@ -20,7 +20,7 @@ from firstword.service.budget import Account, Budget, TooLargeError
 from firstword.structured import grammars
 from support.commands import assert_short_error, firstword
 from support.serving import serving, serving_process
-from support.waiting import wait_until
+from support.waiting import hook_steps, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -139,8 +139,8 @@ def test_silent_and_half_sent_connections_time_out_but_no_others(server, connect
     monkeypatch.setattr(connection, "SENDING_TIMEOUT_S", 1.5)
     monkeypatch.setattr(connection, "CHECK_EVERY_S", 0.05)
     live, body = b"GET /live HTTP/1.1\r\nHost: a\r\n\r\n", json.dumps(SMALL).encode()
-    may_step, run = threading.Event(), server.engine.runner.run
-    monkeypatch.setattr(server.engine.runner, "run", lambda plan: may_step.wait(60) and run(plan))
+    may_step = threading.Event()
+    hook_steps(monkeypatch, server.engine, lambda plan: may_step.wait(60))
     idle, waiting = connect(server, live), connect(server, head(len(body)) + body)
     steady, trickling = connect(server, head(1_000_000)), connect(server, head(1_000_000))
     silent = [connect(server, data) for data in (b"", b"GET /li", head(9) + b"{")]

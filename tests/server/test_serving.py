@@ -16,7 +16,7 @@ from support.checkpoints import SMOL
 from support.commands import assert_short_error, firstword
 from support.logits import FOREIGN_TEXT, random_tokens
 from support.serving import serving, serving_process
-from support.waiting import wait_until
+from support.waiting import hook_steps, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -71,17 +71,16 @@ def test_sixteen_at_once_equal_each_alone(alone, options):
 @contextlib.contextmanager
 def stepping(engine):
     """Holds each step until the test lets it go."""
-    permits, run = threading.Semaphore(0), engine.runner.run
+    permits = threading.Semaphore(0)
 
     def held(plan):
         assert permits.acquire(timeout=60)
-        return run(plan)
 
-    engine.runner.run = held
     try:
-        yield permits.release
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            hook_steps(monkeypatch, engine, held)
+            yield permits.release
     finally:
-        del engine.runner.run
         permits.release()
 
 

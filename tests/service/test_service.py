@@ -21,7 +21,7 @@ from firstword.service import drafting
 from firstword.service.service import Service
 from support.checkpoints import save_tiny
 from support.logits import random_tokens
-from support.waiting import wait_until
+from support.waiting import hook_steps, wait_until
 
 ENDLESS = SamplingParams(max_tokens=8000, ignore_eos=True)
 SEEDED = SamplingParams(seed=1, max_tokens=6, ignore_eos=True, n=2)
@@ -243,18 +243,12 @@ def test_closing_fails_a_request_that_has_just_found_room(service, monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "kind"), [("gemma3_text", "window"), ("qwen3_5_text", "state")])
-def test_statistics_cover_every_cache_group(tiny_of, family, kind):
+def test_statistics_cover_every_cache_group(tiny_of, family, kind, monkeypatch):
     with opened(tiny_of(family), kv_memory="512tokens", draft="off") as service:
         full, other = groups = service.setup.groups
         assert (full.kind, other.kind) == ("full", kind)
-        runner, seen = service._router.engine.runner, []
-        run = runner.run
-
-        def watched(plan):
-            seen.append(service.stats())
-            return run(plan)
-
-        runner.run = watched
+        seen = []
+        hook_steps(monkeypatch, service._router.engine, lambda plan: seen.append(service.stats()))
         service.submit(service.prepare(random_tokens(35), replace(SEEDED, n=1))).results()
         busy, idle = seen[-1].totals, service.stats().totals
         [blocks] = service.stats().block_maps(cells=32)

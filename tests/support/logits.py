@@ -124,7 +124,8 @@ def drawn_logits():
     their logits instead of tokens, and those are sampled here.
     """
     seen, logits_of, rows, isa = defaultdict(list), {}, defaultdict(list), choose_isa()
-    run, go_through, advance = CpuRunner.run, CpuRunner._go_through, Generate.advance
+    take_samples, go_through = CpuRunner._samples, CpuRunner._go_through
+    advance = Generate.advance
 
     def remember(plan, samples, logits):
         for draw, sample, row in zip(plan.draws, samples, logits, strict=True):
@@ -136,8 +137,9 @@ def drawn_logits():
         go_through(self, pauses, plan, head_rows)
         rows[self] += [row.tobytes() for row in self._output_rows[:head_rows]]
 
-    def local_run(self, plan):
-        return remember(plan, run(self, plan), rows.pop(self, []))
+    def local_samples(self, plan):
+        rows[self] = [row.tobytes() for row in self._output_rows[: len(plan.logit_rows)]]
+        return remember(plan, take_samples(self, plan), rows.pop(self))
 
     def remote_start(self, plan):
         wait = self._send(replace(plan, draws=()))
@@ -161,7 +163,7 @@ def drawn_logits():
 
     with (
         mock.patch.object(CpuRunner, "_go_through", copying_slice),
-        mock.patch.object(CpuRunner, "run", local_run),
+        mock.patch.object(CpuRunner, "_samples", local_samples),
         mock.patch.object(RemoteRunner, "start", remote_start),
         mock.patch.object(Generate, "advance", recording_advance),
     ):

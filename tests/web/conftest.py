@@ -10,7 +10,7 @@ from support.acting import MARKERS, save_byte_actor, saying
 from support.browsing import opened
 from support.commands import require
 from support.serving import serving
-from support.waiting import wait_until
+from support.waiting import hook_steps, wait_until
 
 expect.set_options(timeout=30_000)
 
@@ -43,11 +43,10 @@ def stage(tmp_path_factory):
 @pytest.fixture
 def actor(stage, monkeypatch):
     """`says` sets the stage's answers, which pause after `first` tokens until it `goes_on`."""
-    script, permits, run = contextlib.ExitStack(), threading.Semaphore(0), stage.engine.runner.run
+    script, permits = contextlib.ExitStack(), threading.Semaphore(0)
 
-    def run_when_permitted(plan):
+    def wait_for_a_permit(plan):
         assert permits.acquire(timeout=60)
-        return run(plan)
 
     def goes_on(tokens=10_000):
         permits.release(tokens)
@@ -58,7 +57,7 @@ def actor(stage, monkeypatch):
         goes_on(first)
 
     wait_until(lambda: not stage.engine.is_busy)  # with an answer that an earlier test left
-    monkeypatch.setattr(stage.engine.runner, "run", run_when_permitted)
+    hook_steps(monkeypatch, stage.engine, wait_for_a_permit)
     with script:
         yield SimpleNamespace(says=says, goes_on=goes_on)
         goes_on()

@@ -12,7 +12,7 @@ from support.browsing import opened, say, tab_to
 from support.checkpoints import SMOL
 from support.commands import firstword
 from support.serving import serving, serving_registry
-from support.waiting import wait_until
+from support.waiting import hook_steps, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -81,13 +81,12 @@ def test_chat_with_a_key_markdown_and_alternatives(browser, tmp_path, width):
 
 def test_a_long_prompt_shows_its_progress(browser, tiny_llama, monkeypatch):
     with serving(tiny_llama) as server, opened(browser, server.url) as page:
-        run, was_seen = server.engine.runner.run, []
+        was_seen = []
 
         def pause_after_one_step(plan):
             wait_until(lambda: plan.positions[0] == 0 or was_seen)
-            return run(plan)
 
-        monkeypatch.setattr(server.engine.runner, "run", pause_after_one_step)
+        hook_steps(monkeypatch, server.engine, pause_after_one_step)
         say(page, "abc " * 200)
         progress = page.get_by_text("Reading the prompt: 256 of")
         expect(progress).to_contain_text("s left")

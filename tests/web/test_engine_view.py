@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from firstword.parallel.mpi_job import MpiJob
 from support.browsing import opened, say
 from support.serving import serving, serving_process
-from support.waiting import wait_until
+from support.waiting import hook_steps, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -43,8 +43,8 @@ def test_answers_of_one_token_show_no_tpot(page, stage):
 
 def test_clients_that_wait_for_the_pool_and_give_up(browser, tiny_llama, monkeypatch):
     with serving(tiny_llama, kv_memory="512tokens") as server, opened(browser, server.url) as page:
-        run, may_go_on = server.engine.runner.run, threading.Event()
-        monkeypatch.setattr(server.engine.runner, "run", lambda p: may_go_on.wait(60) and run(p))
+        may_go_on = threading.Event()
+        hook_steps(monkeypatch, server.engine, lambda plan: may_go_on.wait(60))
         with contextlib.ExitStack() as clients:
             clients.callback(may_go_on.set)
             waiting = [server.send("/v1/completions", {"prompt": [5 + i] * 259}) for i in range(8)]

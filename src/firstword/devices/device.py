@@ -75,7 +75,7 @@ class Runner(ABC):
     """
 
     steps_in_flight = 1  # how many steps it can work on at once
-    works_in_background = False  # `start` only hands a step to other hardware, and returns
+    works_in_background = False  # `start` hands a step to other threads or hardware, and returns
     restarts = 0  # how often it has lost the contents of its caches
 
     def __init__(self, groups: Sequence[CacheGroup], step_rows: int) -> None:

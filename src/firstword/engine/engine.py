@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,13 +14,17 @@ from firstword.disk_cache.tier import DiskTier
 from firstword.engine.drafting import propose_drafts
 from firstword.engine.images import TowerTurns
 from firstword.engine.job import Job
+from firstword.engine.late_listener import LateListener
+from firstword.engine.tasks import Generate
 from firstword.errors import EngineError, RanksLostError, UnavailableError
 from firstword.sampling.sampler import as_logprob
+from firstword.scheduling.ahead import PreparedStep
 from firstword.scheduling.batch import Batch
 from firstword.scheduling.scheduler import Scheduler
 from firstword.scheduling.sequence import Chunk, Sequence
+from firstword.speculation.draft_model import ModelDrafter
 from firstword.speculation.drafter import Drafter
-from firstword.step import Sample
+from firstword.step import Sample, StepPlan
 
 log = logging.getLogger("firstword")
 
@@ -39,6 +44,7 @@ class Counters:
 @dataclass(slots=True)
 class _StepInFlight:
     batch: Batch
+    plan: StepPlan
     sample_counts: list[int]  # for each chunk
     began: float
     wait: Callable[[], list[Sample]]
@@ -60,6 +66,8 @@ class Engine:
         self.counters = Counters()
         self.jobs: dict[Sequence, Job] = {}
         self._in_flight: deque[_StepInFlight] = deque()
+        self._prepared: PreparedStep | None = None
+        self._unheard: list[tuple[Job, LateListener]] = []  # these have tokens held back
         self._restarts = runner.restarts
         self.disk = DiskTier(disk_cache, scheduler) if disk_cache else None
         if self.disk:
@@ -74,6 +82,8 @@ class Engine:
         del self.runner, self.drafter, self.scheduler.is_fetching, self.scheduler.stop_a_fetch
 
     def add(self, job: Job) -> None:
+        if self.runner.works_in_background and not job.listener.may_end_answer:
+            job.listener = LateListener(job.listener)
         self.jobs[job.sequence] = job
         self.scheduler.add(job.sequence)
         if self.disk and job.shelf:
@@ -90,7 +100,13 @@ class Engine:
         return bool(self.jobs or self._in_flight) or any(each.is_reading for each in readers)
 
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """Starts as many steps as the runner takes, calls `meanwhile`, and finishes the oldest."""
+        """Starts as many steps as the runner takes, and finishes the oldest.
+
+        In between, it hands out the last step's tokens, calls `meanwhile` and prepares the next.
+        """
+        if isinstance(self.drafter, ModelDrafter) or (self._tower and self._tower.is_reading):
+            self._tell_listeners()  # another model runs first, and they should not wait for that
+            meanwhile()
         self.recover()
         if self.disk:
             self.disk.collect()
@@ -100,8 +116,10 @@ class Engine:
             )
         while len(self._in_flight) < self.runner.steps_in_flight and self._start_step():
             pass
+        self._tell_listeners()
         meanwhile()
         if self._in_flight:
+            self._prepare_step()
             self._finish_step(self._in_flight.popleft())
         elif not self.scheduler.tower_s:
             # It waits for blocks from the disk or from another replica.
@@ -119,10 +137,8 @@ class Engine:
 
     def _start_step(self) -> bool:
         """Returns whether there was anything to run."""
-        batch = self.scheduler.schedule()
-        if self.drafter:
-            for sequence in self.scheduler.just_preempted:
-                self.drafter.forget(sequence)
+        prepared, self._prepared = self._prepared, None
+        batch = prepared.batch if prepared and prepared.begin() else self._schedule()
         if batch.chunks:
             batch = self._with_draws(batch)
         if not batch.chunks:
@@ -132,14 +148,43 @@ class Engine:
             self._count_start(self.jobs[chunk.sequence], chunk, began)
         counts = [len(chunk.prompt_logprob_positions) + len(chunk.draws) for chunk in batch.chunks]
         try:
-            wait = self.runner.start(batch.plan(self.scheduler.caches))
+            if prepared and batch is prepared.batch:
+                plan = prepared.plan()
+            else:
+                plan = batch.plan(self.scheduler.caches)
+            wait = self.runner.start(plan)
         except UnavailableError:
             raise
         except Exception as error:
             self._fail_step(batch, error)
         else:
-            self._in_flight.append(_StepInFlight(batch, counts, began, wait))
+            self._in_flight.append(_StepInFlight(batch, plan, counts, began, wait))
         return True
+
+    def _schedule(self) -> Batch:
+        batch = self.scheduler.schedule()
+        if self.drafter:
+            for sequence in self.scheduler.just_preempted:
+                self.drafter.forget(sequence)
+        return batch
+
+    def _prepare_step(self) -> None:
+        if self.runner.works_in_background:
+            running = self._in_flight[-1]
+            self._prepared = PreparedStep.after(running.batch, running.plan, self.scheduler)
+        for chunk in self._prepared.batch.chunks if self._prepared else ():
+            if isinstance(task := self.jobs[chunk.sequence].task, Generate):
+                with suppress(Exception):  # `_with_draws` tries again, and fails the job
+                    chunk.draws = task.sampler.draws_ahead()
+
+    def _tell_listeners(self) -> None:
+        unheard, self._unheard = self._unheard, []
+        for job, listener in unheard:
+            try:
+                if job.sequence in self.jobs:
+                    listener.catch_up()
+            except Exception as error:
+                self._fail(job, error)
 
     def _with_draws(self, batch: Batch) -> Batch:
         """Adds draws, and any draft tokens, to each chunk that reaches its sequence's end."""
@@ -153,7 +198,7 @@ class Engine:
         kept = []
         for job, chunk in zip(jobs, batch.chunks, strict=True):
             try:
-                if chunk.reaches_end:
+                if chunk.reaches_end and (job in drafts or not chunk.draws):
                     chunk.draws = job.task.draws(drafts.get(job, []))
             except Exception as error:
                 self._fail(job, error)
@@ -213,6 +258,8 @@ class Engine:
         if reason:
             self._remove(job)
             job.listener.finish(job, reason)
+        elif isinstance(job.listener, LateListener):
+            self._unheard.append((job, job.listener))
 
     def _save(self, job: Job, with_states: bool) -> None:
         """Whatever goes wrong here costs only a later hit."""
@@ -239,6 +286,7 @@ class Engine:
 
     def _remove(self, job: Job) -> None:
         if self.jobs.pop(job.sequence, None):
+            self._prepared = None
             if self.disk:
                 self._save(job, with_states=True)
                 self.disk.forget(job.sequence)

@@ -31,6 +31,8 @@ class Task(Protocol):
 class Listener(Protocol):
     """It is called on the engine's thread, so it must not block."""
 
+    may_end_answer: bool  # whether `take` can ever return True
+
     def report_progress(self, job: "Job") -> None:
         """A chunk of the prompt has been computed, and more of it remains."""
 

@@ -44,6 +44,8 @@ class _GroupCopy:
 class KVTransfer:
     """It is the listener of the stand-in job. All of `jobs` have the same prompt."""
 
+    may_end_answer = False
+
     def __init__(
         self,
         jobs: list[Job],

@@ -89,7 +89,7 @@ class EngineLoop:
                     del self._callbacks[0]
                 if self.engine.is_busy:
                     self.engine.step(meanwhile=self._wake_readers)
-                # Woken readers take the GIL. A GPU gets its next step first, and works as they do.
+                # Woken readers take the GIL. So the next step starts first, and runs as they do.
                 if not (self.engine.is_busy and self.engine.runner.works_in_background):
                     self._wake_readers()
         except UnavailableError as error:

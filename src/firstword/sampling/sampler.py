@@ -125,6 +125,14 @@ class Sampler:
                     draws.append(ahead.next_draw())
         return draws
 
+    def draws_ahead(self) -> list[Draw]:
+        """Gives the draw after the next one, or none if that depends on the token in between."""
+        if self._penalized or self.guide:
+            return []
+        ahead = copy.copy(self)
+        ahead._position += 1
+        return [ahead.next_draw()]
+
     def accept(self, token: int) -> None:
         self._position += 1
         if self._penalized:

@@ -28,6 +28,7 @@ class Answer:
     ) -> None:
         params, answer_format = request.params, request.answer_format
         self._turn_ends, stops = request.turn_ends, (*params.stop, *request.turn_ends)
+        self.may_end_answer = bool(stops or answer_format.dialect or answer_format.channels)
         self._choice, self._params, self._eos_ids = choice, params, request.eos_ids
         self._sink, self._account = submission.put, submission.account
         self._streamed, self._with_progress = streamed, with_progress

@@ -1,7 +1,7 @@
 """Runs a graph as one native call for each step, without the GIL."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from firstword.arrays import Bytes, Floats
 from firstword.devices.cpu import _native
@@ -56,6 +56,7 @@ class CpuRunner(Runner):
     ) -> None:
         """`graph` must be lowered."""
         super().__init__(groups, step_rows)
+        self.works_in_background = pool.threads > 1
         self._pools: list[Bytes] = []
         layers: dict[LayerCache, Bytes] = {}
         for group in groups:
@@ -99,7 +100,22 @@ class CpuRunner(Runner):
             self._output_rows = list(binder.floats(graph.output))
 
     def run(self, plan: StepPlan) -> list[Sample]:
-        plan = self._run_to_first_slice(plan)
+        return self._samples(self._run_to_first_slice(plan))
+
+    def start(self, plan: StepPlan) -> Callable[[], list[Sample]]:
+        """The pool's other threads begin the step, and the caller joins them when it waits."""
+        if self._pauses or self._narrows(plan) or not self.works_in_background:
+            return super().start(plan)
+        self._given.fill(plan)
+        self._start_part(_native.Part.whole, plan, waits=False)
+
+        def wait() -> list[Sample]:
+            self._program.wait()
+            return self._samples(plan)
+
+        return wait
+
+    def _samples(self, plan: StepPlan) -> list[Sample]:
         samples: list[Sample] = []
         for first in range(0, len(plan.logit_rows), HEAD_ROWS):
             if first:
@@ -130,7 +146,7 @@ class CpuRunner(Runner):
     def _run_to_first_slice(self, plan: StepPlan) -> StepPlan:
         """Runs the body, and the head on its first rows. Returns the plan that the head runs by."""
         self._given.fill(plan)
-        if not self._narrowed_buffers or len(plan.logit_rows) >= len(plan.tokens):
+        if not self._narrows(plan):
             self._run_part(_native.Part.whole, plan, self._pauses)
             return plan
         self._run_part(_native.Part.wide, plan, self._pauses[: self._wide_pauses])
@@ -141,13 +157,20 @@ class CpuRunner(Runner):
             self._run_part(_native.Part.narrow, plan, self._pauses[self._wide_pauses :])
         return plan
 
+    def _narrows(self, plan: StepPlan) -> bool:
+        return bool(self._narrowed_buffers) and len(plan.logit_rows) < len(plan.tokens)
+
     def _run_part(self, part: _native.Part, plan: StepPlan, pauses: list[_Pause]) -> None:
+        self._go_through(pauses, plan, self._start_part(part, plan, waits=True))
+
+    def _start_part(self, part: _native.Part, plan: StepPlan, waits: bool) -> int:
+        """Returns how many rows the head has in it."""
         head_rows = 0 if part in (_native.Part.wide, _native.Part.none) else HEAD_ROWS
         logit_rows, draws = plan.logit_rows[:head_rows], plan.draws[:head_rows]
-        rows = plan.tokens, plan.positions
+        rows = plan.tokens, plan.positions, plan.row_offsets, plan.tables
         by_row = plan.token_types, plan.adapters, plan.rows_ahead
-        self._program.run(*rows, plan.row_offsets, plan.tables, logit_rows, draws, *by_row, part)
-        self._go_through(pauses, plan, len(logit_rows))
+        self._program.run(*rows, logit_rows, draws, *by_row, part, waits)
+        return len(logit_rows)
 
     def _run_head(self, plan: StepPlan, first: int) -> None:
         """Runs the head again, on the logit rows from `first` on."""
