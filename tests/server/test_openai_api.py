@@ -285,4 +285,5 @@ def test_models_and_tokenizer_routes(server):
     info = json.loads(server.fetch("/tokenizer_info").text)
     assert all(info[k] == getattr(theirs, k) for k in ("bos_token", "eos_token", "chat_template"))
     assert "#/$defs" not in server.fetch("/openapi.json").text
-    assert "/v1/completions" in json.loads(server.fetch("/openapi.json").text)["paths"]
+    route = json.loads(server.fetch("/openapi.json").text)["paths"]["/v1/completions"]["post"]
+    assert "model" in route["requestBody"]["content"]["application/json"]["schema"]["properties"]

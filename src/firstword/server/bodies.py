@@ -82,6 +82,7 @@ def describe_body(
 ) -> dict[str, Any]:
     """Returns the `openapi_extra` of a route that calls `read_body`, which FastAPI cannot see."""
     schema = kind.model_json_schema(union_format="primitive_type_array")
+    schema["properties"].setdefault("model", {"type": "string"})  # `read_body` takes it from any
     # Nested models are inlined, because `#/$defs` would point into the whole OpenAPI document.
     for name, part in schema.pop("$defs", {}).items():
         reference = {"$ref": f"#/$defs/{name}"}
