@@ -96,7 +96,7 @@ def test_packing_that_was_killed_leaves_nothing_in_the_way(tiny_llama, tmp_path,
     [
         ({"vocab_size": 1 << 24, "hidden_size": 1 << 24}, "memory for its weights"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
-        ({"intermediate_size": 1 << 24, "num_hidden_layers": 1024}, "memory for its weights"),
+        ({"intermediate_size": 1 << 24, "num_hidden_layers": 1024}, r"weights .* only [1-9]"),
     ],
 )
 def test_sizes_are_checked_before_anything_is_allocated(tiny_llama, tmp_path, sizes, words):

@@ -122,16 +122,16 @@ def build_runner(
         available = device.free_bytes()
     if rank and not device.has_own_memory:
         available //= rank.ranks_on_host
-    left = available - scratch_bytes
     who = f"Each rank of {source.name}" if rank else source.name
     # Asking for the real layouts starts the download, so a first check comes before it.
-    require_room(who, packed_bytes(layouts_in(graph, source.smallest_layouts)), left, options)
+    least_bytes = packed_bytes(layouts_in(graph, source.smallest_layouts))
+    require_room(who, least_bytes + scratch_bytes, available, options)
     from_config, layouts = source.graph, source.layouts
     if source.graph is not from_config:
         return build_runner(source, options, rewrite, rank)
     weight_bytes = packed_bytes(layouts_in(graph, layouts))
-    require_room(who, weight_bytes, left, options)
-    left -= weight_bytes
+    require_room(who, weight_bytes + scratch_bytes, available, options)
+    left = available - scratch_bytes - weight_bytes
 
     if not options.kv_memory and any(op.name == IMAGE_VECTORS for op, _ in whole.calls_of(Given)):
         left -= min(left // 4, _TOWER_BYTES)

@@ -28,8 +28,8 @@ def room_for_pools(left: int) -> int:
     return int((left - _HEADROOM_BYTES) * _POOL_SHARE)
 
 
-def require_room(model: str, weight_bytes: int, available: int, options: EngineOptions) -> None:
-    if weight_bytes + _HEADROOM_BYTES <= available:
+def require_room(model: str, needed: int, available: int, options: EngineOptions) -> None:
+    if needed + _HEADROOM_BYTES <= available:
         return
     smaller = {"full": "--weights q8 or ", "q4": ""}.get(options.weights, "--weights q4 or ")
     memory, remedy = "memory", f"Try {smaller}a smaller model."
@@ -40,8 +40,8 @@ def require_room(model: str, weight_bytes: int, available: int, options: EngineO
             " or give it less --kv-memory."
         )
     raise ModelError(
-        f"{model} needs {format_bytes(weight_bytes)} of {memory} for its weights, but only "
-        f"{format_bytes(max(0, available - _HEADROOM_BYTES))} is available for them. {remedy}"
+        f"{model} needs {format_bytes(needed)} of {memory} for its weights and buffers, but only "
+        f"{format_bytes(max(0, available - _HEADROOM_BYTES))} is available. {remedy}"
     )
 
 
