@@ -1,5 +1,7 @@
 """Each kernel on each runnable instruction set against NumPy, at odd sizes and extreme values."""
 
+from typing import get_args
+
 import gguf
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from firstword.devices.cpu.isa import runnable_isas
 from firstword.graph.caches import KVCache, Recurrence
 from firstword.graph.layouts import _LAYOUTS
 from firstword.graph.ops.routing import Route
-from firstword.graph.ops.rows import MixHeads, SoftCap
+from firstword.graph.ops.rows import Activation, MixHeads, SoftCap
 from firstword.graph.rewrites.kv_compression import with_kv_format
 from firstword.graph.tracer import Rope
 from support.gguf_files import random_blocks
@@ -121,7 +123,7 @@ def test_add_and_norms(bench, width):
     assert_allclose(*layer_norm, atol=1e-5)
 
 
-@pytest.mark.parametrize("function", ["silu", "gelu_tanh", "gelu", "sigmoid", "relu", "relu2"])
+@pytest.mark.parametrize("function", get_args(Activation))
 def test_activations(bench, function):
     values = np.concatenate([np.linspace(-20, 20, 4001), [-1e10, -200, -88, 1e-30, 88, 200, 1e10]])
     x, factor = bench.matrix(values[None]), bench.matrix(normal(1, len(values)))
