@@ -204,7 +204,7 @@ class CheckedProgram {
     check(step);
     sealed_ = true;
     const nb::gil_scoped_release unlocked;
-    const auto lock = idle();
+    const auto lock = finish_and_lock();
     draws_.swap(draws);
     program_.start(std::move(step), std::move(checked), part);
     if (waits) program_.wait();
@@ -212,12 +212,12 @@ class CheckedProgram {
 
   void wait() {
     const nb::gil_scoped_release unlocked;
-    const auto lock = idle();
+    finish_and_lock();
   }
 
   bool advance(double seconds) {
     const nb::gil_scoped_release unlocked;
-    const auto lock = idle();
+    const auto lock = finish_and_lock();
     require(program_.rows_of_last_step() > 0, "no step has begun");
     return program_.advance(seconds);
   }
@@ -225,7 +225,7 @@ class CheckedProgram {
   void run_head(Ints logit_rows, std::vector<PythonDraw> draws) {
     auto checked = checked_draws(draws, logit_rows.size());
     const nb::gil_scoped_release unlocked;
-    const auto lock = idle();
+    const auto lock = finish_and_lock();
     check_logit_rows(logit_rows, program_.rows_of_last_step());
     draws_.swap(draws);
     program_.start_head_again(std::move(logit_rows), std::move(checked));
@@ -234,7 +234,7 @@ class CheckedProgram {
 
   // It keeps the GIL, which another thread would take its time to give back.
   std::vector<PythonSample> take_samples() {
-    const auto lock = idle();
+    const auto lock = finish_and_lock();
     require(!program_.is_paused(), "the program is paused");
     std::vector<PythonSample> samples;
     for (Sample& each : program_.take_samples()) samples.push_back(to_python(std::move(each)));
@@ -243,7 +243,7 @@ class CheckedProgram {
 
   void resume() {
     const nb::gil_scoped_release unlocked;
-    const auto lock = idle();
+    const auto lock = finish_and_lock();
     require(program_.is_paused(), "the program is not paused");
     program_.resume();
     program_.wait();
@@ -251,13 +251,13 @@ class CheckedProgram {
 
   std::vector<int> stage_tiles() {
     const nb::gil_scoped_release unlocked;
-    const auto lock = idle();
+    const auto lock = finish_and_lock();
     return program_.stage_tiles();
   }
 
   std::vector<double> stage_seconds() {
     const nb::gil_scoped_release unlocked;
-    const auto lock = idle();
+    const auto lock = finish_and_lock();
     return program_.stage_seconds();
   }
 
@@ -270,7 +270,7 @@ class CheckedProgram {
   };
 
   // Takes the program for this thread, and sees any step that is under way to its end.
-  std::unique_lock<std::mutex> idle() {
+  std::unique_lock<std::mutex> finish_and_lock() {
     std::unique_lock lock(running_);
     program_.wait();
     return lock;

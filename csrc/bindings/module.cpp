@@ -116,7 +116,8 @@ NB_MODULE(_native, m) {
   nb::class_<Pool>(m, "ThreadPool", nb::is_weak_referenceable())
       .def(nb::new_([](int threads) { return std::make_unique<Pool>(thread_count(threads)); }),
            "threads"_a)
-      .def_prop_ro("threads", &Pool::threads);
+      .def_prop_ro("threads", &Pool::threads)
+      .def_prop_ro("is_taken", &Pool::is_taken);
 
   nb::enum_<Part>(m, "Part")
       .value("whole", Part::whole)

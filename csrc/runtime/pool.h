@@ -46,6 +46,10 @@ class FairMutex {
     ++served_;
     changed_.notify_all();
   }
+  bool is_taken() {
+    const std::lock_guard guard(mutex_);
+    return served_ != next_ticket_;
+  }
 
  private:
   std::mutex mutex_;
@@ -65,6 +69,8 @@ class Pool {
   void work_until(const std::atomic<bool>& done);
   void run(std::span<Stage* const> stages);
   int threads() const { return threads_; }
+  // Whether `start` would have to wait for another caller's stages.
+  bool is_taken() { return turn_.is_taken(); }
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -1,16 +1,19 @@
 """The Python that runs beside the kernels: the last step's text, and the next step's plan."""
 
+import gc
+import weakref
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 from firstword import LLM, SamplingParams
+from firstword.devices.cpu.runner import CpuRunner
 from firstword.scheduling.ahead import PreparedStep
 from firstword.scheduling.batch import Batch
 from firstword.service.answer import Answer
 from support.logits import assert_no_block_is_held, drawn_logits, engine_of, random_tokens
-from support.waiting import hook_steps
+from support.waiting import hook_steps, wait_until
 
 PLAIN = SamplingParams(seed=0, temperature=1, max_tokens=150, ignore_eos=True, logprobs=1)
 MIXED = [
@@ -73,11 +76,20 @@ def test_a_prepared_plan_is_the_one_that_would_have_been_made(tiny_of, family):
     assert len(compared) > 140
 
 
-@pytest.mark.parametrize(("stop", "order"), [((), "start take wait"), (["\0"], "take start wait")])
-def test_text_is_made_during_the_next_step_unless_it_can_stop_the_answer(
-    tiny_llama, monkeypatch, stop, order
+@pytest.mark.parametrize(
+    ("stop", "has_neighbour", "order"),
+    [
+        ((), False, "start take wait"),
+        (["\0"], False, "take start wait"),
+        ((), True, "take start wait"),
+    ],
+)
+def test_text_is_made_during_the_next_step_unless_it_can_stop_it_or_would_wait(
+    tiny_llama, monkeypatch, stop, has_neighbour, order
 ):
     events, take = [], Answer.take
+    if has_neighbour:
+        monkeypatch.setattr(CpuRunner, "waits_for_another_model", True)
     monkeypatch.setattr(Answer, "take", lambda *args: events.append("take") or take(*args))
     with LLM(tiny_llama, threads=2, draft="off") as llm:
         engine = engine_of(llm)
@@ -108,3 +120,17 @@ def test_text_that_fails_during_a_step_costs_only_its_own_request(tiny_llama, mo
             failing.results()
         assert other.results()[0].logprobs == expected.logprobs
         assert_no_block_is_held(engine_of(llm))
+
+
+def test_an_idle_engine_keeps_nothing_of_a_cancelled_answer(tiny_llama, monkeypatch):
+    with LLM(tiny_llama, threads=2, draft="off") as llm:
+        engine, jobs = engine_of(llm), []
+
+        def cancel(plan):
+            jobs.extend(map(weakref.ref, engine.jobs.values()))
+            llm._service._router.abort(list(engine.jobs.values()))
+
+        hook_steps(monkeypatch, engine, cancel)
+        with llm._service.submit(llm._service.prepare([PROMPTS[1]], PLAIN)):
+            wait_until(lambda: engine.counters.aborted)
+        wait_until(lambda: gc.collect() is not None and not jobs[0](), seconds=10)

@@ -81,6 +81,11 @@ class Runner(ABC):
     def __init__(self, groups: Sequence[CacheGroup], step_rows: int) -> None:
         self.groups, self.step_rows = groups, step_rows
 
+    @property
+    def waits_for_another_model(self) -> bool:
+        """Whether `start` would first have to wait for a step of another model to end."""
+        return False
+
     @abstractmethod
     def run(self, plan: StepPlan) -> list[Sample]:
         """Runs a step, whose last stage carries out the plan's draws. No logits come back."""

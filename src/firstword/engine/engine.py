@@ -20,6 +20,7 @@ from firstword.errors import EngineError, RanksLostError, UnavailableError
 from firstword.sampling.sampler import as_logprob
 from firstword.scheduling.ahead import PreparedStep
 from firstword.scheduling.batch import Batch
+from firstword.scheduling.images import awaited
 from firstword.scheduling.scheduler import Scheduler
 from firstword.scheduling.sequence import Chunk, Sequence
 from firstword.speculation.draft_model import ModelDrafter
@@ -67,7 +68,7 @@ class Engine:
         self.jobs: dict[Sequence, Job] = {}
         self._in_flight: deque[_StepInFlight] = deque()
         self._prepared: PreparedStep | None = None
-        self._unheard: list[tuple[Job, LateListener]] = []  # these have tokens held back
+        self._unheard: dict[Job, LateListener] = {}  # these have tokens held back
         self._restarts = runner.restarts
         self.disk = DiskTier(disk_cache, scheduler) if disk_cache else None
         if self.disk:
@@ -104,8 +105,8 @@ class Engine:
 
         In between, it hands out the last step's tokens, calls `meanwhile` and prepares the next.
         """
-        if isinstance(self.drafter, ModelDrafter) or (self._tower and self._tower.is_reading):
-            self._tell_listeners()  # another model runs first, and they should not wait for that
+        if self._another_model_runs_first():
+            self._tell_listeners()
             meanwhile()
         self.recover()
         if self.disk:
@@ -119,11 +120,20 @@ class Engine:
         self._tell_listeners()
         meanwhile()
         if self._in_flight:
-            self._prepare_step()
+            if self.runner.works_in_background:
+                self._prepare_step()
             self._finish_step(self._in_flight.popleft())
         elif not self.scheduler.tower_s:
             # It waits for blocks from the disk or from another replica.
             time.sleep(0.001)
+
+    def _another_model_runs_first(self) -> bool:
+        """The last step's tokens must not wait for a drafter, a tower or a neighbour."""
+        return (
+            isinstance(self.drafter, ModelDrafter)
+            or (self._tower is not None and any(map(awaited, self.scheduler.running)))
+            or self.runner.waits_for_another_model
+        )
 
     def recover(self) -> None:
         """A runner that has restarted has no KV, so every sequence is computed again."""
@@ -169,20 +179,20 @@ class Engine:
         return batch
 
     def _prepare_step(self) -> None:
-        if self.runner.works_in_background:
-            running = self._in_flight[-1]
-            self._prepared = PreparedStep.after(running.batch, running.plan, self.scheduler)
-        for chunk in self._prepared.batch.chunks if self._prepared else ():
+        running = self._in_flight[-1]
+        self._prepared = PreparedStep.after(running.batch, running.plan, self.scheduler)
+        if not self._prepared:
+            return
+        for chunk in self._prepared.batch.chunks:
             if isinstance(task := self.jobs[chunk.sequence].task, Generate):
                 with suppress(Exception):  # `_with_draws` tries again, and fails the job
                     chunk.draws = task.sampler.draws_ahead()
 
     def _tell_listeners(self) -> None:
-        unheard, self._unheard = self._unheard, []
-        for job, listener in unheard:
+        unheard, self._unheard = self._unheard, {}
+        for job, listener in unheard.items():
             try:
-                if job.sequence in self.jobs:
-                    listener.catch_up()
+                listener.catch_up()
             except Exception as error:
                 self._fail(job, error)
 
@@ -259,7 +269,7 @@ class Engine:
             self._remove(job)
             job.listener.finish(job, reason)
         elif isinstance(job.listener, LateListener):
-            self._unheard.append((job, job.listener))
+            self._unheard[job] = job.listener
 
     def _save(self, job: Job, with_states: bool) -> None:
         """Whatever goes wrong here costs only a later hit."""
@@ -287,6 +297,7 @@ class Engine:
     def _remove(self, job: Job) -> None:
         if self.jobs.pop(job.sequence, None):
             self._prepared = None
+            self._unheard.pop(job, None)
             if self.disk:
                 self._save(job, with_states=True)
                 self.disk.forget(job.sequence)

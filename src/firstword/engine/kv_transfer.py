@@ -87,7 +87,7 @@ class KVTransfer:
             waiting.listener.report_progress(job)
 
     def take(self, token: int, logprob: Logprob | None) -> bool:
-        return True
+        return False
 
     def flush(self, job: Job) -> None:
         pass

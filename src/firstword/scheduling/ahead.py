@@ -57,7 +57,7 @@ class PreparedStep:
             # At a block's edge, the last step has published a block and this one needs another.
             if chunk.start % BLOCK_TOKENS == 0:
                 if scheduler.memory.grow(chunk.sequence, chunk.end) < chunk.end:
-                    return False
+                    return False  # the blocks taken so far are those that `schedule` would take
                 for tables, cache in zip(self._tables, scheduler.caches, strict=True):
                     tables[index] = cache.table(chunk.sequence, chunk.start)
         for chunk in self.batch.chunks:

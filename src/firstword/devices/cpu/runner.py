@@ -56,7 +56,7 @@ class CpuRunner(Runner):
     ) -> None:
         """`graph` must be lowered."""
         super().__init__(groups, step_rows)
-        self.works_in_background = pool.threads > 1
+        self._threads, self.works_in_background = pool, pool.threads > 1
         self._pools: list[Bytes] = []
         layers: dict[LayerCache, Bytes] = {}
         for group in groups:
@@ -98,6 +98,10 @@ class CpuRunner(Runner):
             self._program.sample(binder.floats(graph.output))
             self._stages.append(("sampling", None))
             self._output_rows = list(binder.floats(graph.output))
+
+    @property
+    def waits_for_another_model(self) -> bool:
+        return self._threads.is_taken
 
     def run(self, plan: StepPlan) -> list[Sample]:
         return self._samples(self._run_to_first_slice(plan))
