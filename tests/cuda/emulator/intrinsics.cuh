@@ -76,8 +76,6 @@ INTEGER_FUNCTIONS(uint64_t)
 #undef INTEGER_FUNCTIONS
 #undef ATOMIC
 
-FW_INLINE int __clz(int x) { return x ? __builtin_clz(x) : 32; }
-FW_INLINE int __popc(unsigned x) { return __builtin_popcount(x); }
 FW_INLINE unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
   unsigned out = 0;
@@ -86,12 +84,10 @@ FW_INLINE unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 }
 FW_INLINE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 FW_INLINE float sqrtf(float x) { return __builtin_sqrtf(x); }
-FW_INLINE float fabsf(float x) { return __builtin_fabsf(x); }
 // A GPU ignores a NaN here, and counts +0 as greater than -0.
 FW_INLINE float fmaxf(float a, float b) {
   return a > b || b != b || (a == b && __builtin_signbit(b)) ? a : b;
 }
-FW_INLINE float fminf(float a, float b) { return -fmaxf(-a, -b); }
 
 FW_INLINE uint8_t* shared_memory() { return shared_start; }
 
