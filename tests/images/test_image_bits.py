@@ -76,15 +76,15 @@ def test_after_preemption(family, seeing):
         ]
     options = {"prefix_cache": False, "draft": "off"}
     with LLM(seeing(family), **options) as llm, drawn_logits() as seen:
-        engine, schedule = engine_of(llm), engine_of(llm).scheduler.schedule
+        engine, step = engine_of(llm), engine_of(llm).step
 
-        def preempting():
+        def preempting(meanwhile):
             if engine.counters.steps % 40 == 39 and engine.scheduler.running:
                 engine.counters.steps += 1
                 engine.scheduler._preempt(engine.scheduler.running[-1])
-            return schedule()
+            step(meanwhile)
 
-        engine.scheduler.schedule = preempting
+        engine.step = preempting
         llm.generate(chats, [params(i, 90) for i in (0, 1)])
         assert engine.scheduler.num_preemptions >= 2
         assert engine.counters.computed_tokens > sum(lengths) + 2 * 90 + min(lengths)
