@@ -173,7 +173,7 @@ def test_a_menu_chooses_among_several_models(browser, tiny_llama, tiny_of):
         expect(page.locator("#figures")).to_contain_text("Waiting")
         assert page.locator("#models").input_value() == "<b>"
 
-        expect(page.locator(".answer footer")).to_contain_text(" out")
+        expect(page.locator(".answer footer")).to_contain_text("cached)")
         page.reload()
         expect(page.locator("#models")).to_have_value("<b>")
         page.locator("#models").select_option("first")

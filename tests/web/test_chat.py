@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 def talk(page, text):
     request = say(page, text)
-    expect(page.locator(".answer footer").last).to_contain_text(" out")
+    expect(page.locator(".answer footer").last).to_contain_text("cached)")
     return request
 
 
@@ -87,7 +87,7 @@ def test_alternatives_open_beside_their_token_while_the_answer_grows(page, actor
     page.mouse.up()
     expect(page.locator(".choices .on")).to_have_text("t")
     actor.goes_on()
-    expect(page.locator(".answer footer")).to_contain_text(" out")
+    expect(page.locator(".answer footer")).to_contain_text("cached)")
 
     def assert_beside(token):
         expect(token).to_be_in_viewport()

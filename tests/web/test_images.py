@@ -70,7 +70,7 @@ def test_images_are_chosen_pasted_dropped_kept_and_sent_before_the_text(page, ac
 
     first = [*map(part, (red, green, blue)), {"type": "text", "text": "Which?"}]
     assert say(page, "Which?")["messages"] == [{"role": "user", "content": first}]
-    expect(page.locator(".answer footer")).to_contain_text(" out")
+    expect(page.locator(".answer footer")).to_contain_text("cached)")
     expect(page.locator("#attached")).to_be_empty()
     wait_until_kept(page)
     page.reload()
@@ -115,11 +115,11 @@ def test_a_chat_with_images_goes_on_with_a_text_model(page, actor):
     choose(page, picture("red"))
     expect(page.locator("#attached img")).to_have_count(1)
     say(page, "Look.")
-    expect(page.locator(".answer footer")).to_contain_text(" out")
+    expect(page.locator(".answer footer")).to_contain_text("cached)")
     page.unroute("**/completions")
     say(page, "And now?")
     press(page, "Send without images")
-    expect(page.locator(".answer footer").last).to_contain_text(" out")
+    expect(page.locator(".answer footer").last).to_contain_text("cached)")
     expect(page.locator(".question").first).to_contain_text("The images are not sent")
     texts = [message["content"] for message in say(page, "More.")["messages"]]
     assert texts == ["Look.", "Fine", "And now?", "Fine", "More."]
