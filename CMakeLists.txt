@@ -19,7 +19,8 @@ target_compile_options(settings INTERFACE -ffp-contract=off -fno-fast-math -fno-
   -Wall -Wextra -Wno-psabi $<$<BOOL:${FIRSTWORD_WERROR}>:-Werror>)
 
 add_library(core STATIC csrc/runtime/cpu.cpp csrc/runtime/pool.cpp csrc/runtime/program.cpp
-  csrc/runtime/probe.cpp csrc/runtime/sampler.cpp csrc/runtime/self_check.cpp csrc/runtime/stages.cpp)
+  csrc/runtime/probe.cpp csrc/runtime/read_tuner.cpp csrc/runtime/sampler.cpp
+  csrc/runtime/self_check.cpp csrc/runtime/stages.cpp)
 target_link_libraries(core PUBLIC settings Threads::Threads)
 
 function(add_kernels isa header)

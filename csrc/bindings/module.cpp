@@ -51,10 +51,9 @@ PythonSample sample_row(const Isa& isa, Vector logits, const PythonDraw& draw) {
   return to_python(sample(*isa.kernels, span_of(logits).data(), checked));
 }
 
-double timed_read(const Isa& isa, Dense<const uint8_t, 1> data, int streams, int threads) {
-  require(streams == 1 || streams == 2 || streams == 4, "streams must be 1, 2 or 4");
+double timed_read(const Isa& isa, Dense<const uint8_t, 1> data, int threads) {
   const nb::gil_scoped_release unlocked;
-  return read_seconds(*isa.kernels, {data.data(), data.size()}, streams, thread_count(threads));
+  return read_seconds(*isa.kernels, {data.data(), data.size()}, thread_count(threads));
 }
 
 double multiply_add_rate(const Isa& isa, int bits, int threads) {
@@ -98,7 +97,7 @@ NB_MODULE(_native, m) {
   nb::class_<Isa>(m, "Isa")
       .def_prop_ro("name", [](const Isa& isa) { return isa.kernels->name; })
       .def("digest", [](const Isa& isa) { return exercise(*isa.kernels, false); })
-      .def("read_seconds", timed_read, exact("data"), "streams"_a, "threads"_a)
+      .def("read_seconds", timed_read, exact("data"), "threads"_a)
       .def("multiply_adds_per_second", multiply_add_rate, "bits"_a, "threads"_a)
       .def("pack", pack, exact("rows"), "type"_a, "layout"_a, exact("importance").none(),
            exact("panels"))

@@ -23,6 +23,12 @@ struct StoreKV {
   Pages pages;
 };
 
+// How a product with very few rows of input reads its weights: in so many long streams at once,
+// with so many bytes prefetched over all of them. It changes only the speed.
+struct ReadPattern {
+  int streams, prefetch_bytes;
+};
+
 struct Matmul {
   Matrix matrix;
   Rows x;             // for a float matrix
@@ -154,7 +160,7 @@ struct Kernels {
   void (*combine)(const Combine&, const Step&, int row);
   void (*move_heads)(const MoveHeads&, const Step&, int row);
   void (*store_kv)(const StoreKV&, const Step&, int head, Range rows);
-  void (*matmul)(const Matmul&, Range panels, Range rows);
+  void (*matmul)(const Matmul&, Range panels, Range rows, ReadPattern);
   void (*attend)(const Attention&, const Step&, const AttentionTask&);
   void (*merge_spans)(const Attention&, const Step&, const AttentionTask&);
   void (*delta_net)(const DeltaNet&, const Step&, const StateTask&);
@@ -176,7 +182,7 @@ struct Kernels {
   double (*log)(double);
 
   // For measuring the hardware. Each returns something that depends on all of its work.
-  float (*stream)(const uint8_t* data, size_t bytes, int streams);
+  float (*stream)(const uint8_t* data, size_t bytes, ReadPattern);
   float (*multiply_add)(int bits, int64_t count);
 };
 

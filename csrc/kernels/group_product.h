@@ -35,14 +35,19 @@ FW_INLINE void read_factors(const uint8_t* __restrict header, size_t panel_bytes
   }
 }
 
-// Returns the zero point's term, -2^(bits-1) * sum(activation codes), for that part. It is worked
-// out in a vector, because a broadcast is free from memory but not from an integer register.
+// Puts a number from memory in every lane. As an integer, GCC would do the arithmetic that follows
+// first, and a broadcast is free from memory but not from an integer register.
+FW_INLINE RegI spread(int32_t number) {
+  return __builtin_bit_cast(RegI, reg_splat(__builtin_bit_cast(float, number)));
+}
+
+// Returns what RegDot's `start` takes for that part. See lanes.h.
 template <class F>
 FW_INLINE RegI bias_of(const Group& x, int part) {
   if constexpr (F::kHasOffsets) return RegI{};
-  const auto spread = [](int32_t bias) FW_LAMBDA {  // As an integer, GCC would shift it first.
-    return __builtin_bit_cast(RegI, reg_splat(__builtin_bit_cast(float, bias)));
-  };
+  if constexpr (Dot<F::kBits>::kSumsInWords) {
+    return spread(__builtin_bit_cast(int32_t, x.word_biases[F::kParts == 1 ? 2 : part]));
+  }
   const RegI whole = spread(x.bias), first = spread(x.first_bias);
   return (F::kParts == 1 ? whole : part == 0 ? first : whole - first) >> (8 - F::kBits);
 }
@@ -61,32 +66,16 @@ FW_INLINE void multiply_codes(const auto& quad, const Group* x, size_t stride, i
                               I32 (&dots)[kPanels][kRows]) {
   using GroupDot = Dot<F::kBits>;
   constexpr int kQuads = kGroup / 4 / F::kParts;
-  constexpr int kRunQuads = lesser(kQuads, GroupDot::kMostQuads);
+  // An int16 word has room for 8 quads x 2 columns x 16 x 127: a whole group of 4-bit codes. Each
+  // further bit halves the run. A zero point halves the largest weight, which doubles it.
+  constexpr int kMostQuads = (F::kHasOffsets ? 128 : 256) >> F::kBits;
+  constexpr int kRunQuads = GroupDot::kSumsInWords ? lesser(kQuads, kMostQuads) : kQuads;
+  static_assert(F::kHasOffsets || kRunQuads == kQuads, "A bias is for a whole part.");
   FW_UNROLL for (int first = 0; first < kQuads; first += kRunQuads) {
-    const auto bias = [&](int r)
-                          FW_LAMBDA { return first ? RegI{} : bias_of<F>(x[r * stride], part); };
-    if constexpr (kRunQuads <= 2) {
-      // The weights of so short a run fit in registers, and all the rows' partial sums do not.
-      typename GroupDot::Weights weights[kRunQuads][kPanels];
-      const int start = part * kQuads + first;
-      FW_UNROLL for (int i = 0; i < kRunQuads; ++i) {
-        FW_UNROLL for (int p = 0; p < kPanels; ++p) weights[i][p] = quad(p, start + i);
-      }
-      FW_UNROLL for (int r = 0; r < kRows; ++r) {
-        FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-          I32 run = GroupDot::start(bias(r));
-          FW_UNROLL for (int i = 0; i < kRunQuads; ++i) {
-            run = GroupDot::add(run, weights[i][p], x[r * stride].codes + 4 * (start + i));
-          }
-          run = GroupDot::finish(run, bias(r));
-          dots[p][r] = first ? dots[p][r] + run : run;
-        }
-      }
-      continue;
-    }
     I32 runs[kPanels][kRows];
     FW_UNROLL for (int r = 0; r < kRows; ++r) {
-      FW_UNROLL for (int p = 0; p < kPanels; ++p) runs[p][r] = GroupDot::start(bias(r));
+      const RegI bias = bias_of<F>(x[r * stride], part);
+      FW_UNROLL for (int p = 0; p < kPanels; ++p) runs[p][r] = GroupDot::start(bias);
     }
     FW_UNROLL for (int i = 0; i < kRunQuads; ++i) {
       const int index = part * kQuads + first + i;
@@ -100,31 +89,37 @@ FW_INLINE void multiply_codes(const auto& quad, const Group* x, size_t stride, i
     }
     FW_UNROLL for (int p = 0; p < kPanels; ++p) {
       FW_UNROLL for (int r = 0; r < kRows; ++r) {
-        const I32 run = GroupDot::finish(runs[p][r], bias(r));
+        const I32 run = GroupDot::finish(runs[p][r]);
         dots[p][r] = first ? dots[p][r] + run : run;
       }
     }
   }
 }
 
-// For each part of the group, adds the dot product of the codes times both scales to the fp32 sum,
-// and then the offset times the sum of the activations.
+// Adds one part's dot products of codes, times both scales, to the fp32 sums, and then the offset
+// times the sum of the activations.
+template <class F, int kPanels, int kRows>
+FW_INLINE void add_dots(const I32 (&dots)[kPanels][kRows], const Factors<F, kPanels>& factors,
+                        int part, const Group* x, size_t stride, F32 (&sums)[kPanels][kRows]) {
+  FW_UNROLL for (int r = 0; r < kRows; ++r) {
+    const Group& own = x[r * stride];
+    FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+      const F32 scales = factors.of[part][0][p] * splat(own.scale);
+      sums[p][r] = fma(to_float(dots[p][r]), scales, sums[p][r]);
+      if constexpr (F::kHasOffsets) {
+        sums[p][r] = fma(factors.of[part][1][p], splat(activation_sum<F>(own, part)), sums[p][r]);
+      }
+    }
+  }
+}
+
 template <class F, int kPanels, int kRows>
 FW_INLINE void add_group(const auto& quad, const Factors<F, kPanels>& factors, const Group* x,
                          size_t stride, F32 (&sums)[kPanels][kRows]) {
   FW_UNROLL for (int part = 0; part < F::kParts; ++part) {
     I32 dots[kPanels][kRows];
     multiply_codes<F>(quad, x, stride, part, dots);
-    FW_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Group& own = x[r * stride];
-      FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-        const F32 scales = factors.of[part][0][p] * splat(own.scale);
-        sums[p][r] = fma(to_float(dots[p][r]), scales, sums[p][r]);
-        if constexpr (F::kHasOffsets) {
-          sums[p][r] = fma(factors.of[part][1][p], splat(activation_sum<F>(own, part)), sums[p][r]);
-        }
-      }
-    }
+    add_dots(dots, factors, part, x, stride, sums);
   }
 }
 

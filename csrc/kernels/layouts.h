@@ -89,11 +89,12 @@ struct IQ4Codes : TableCodes {
 
 // A layout adds `scales(panel, group, part)` to this, and `offsets` alike if it has them. A group
 // has kScalesPerGroup parts.
-template <class Codes, size_t kGroups, size_t kHeaderBytes>
+template <class Codes, size_t kGroups, size_t kHeader>
 struct Bundles : Codes {
   static constexpr bool kQuantized = true, kHasOffsets = false;
   static constexpr int kScalesPerGroup = 1;
-  static constexpr size_t kBundleGroups = kGroups, kCodeBytes = 64 * Codes::kStoredBits;
+  static constexpr size_t kBundleGroups = kGroups, kHeaderBytes = kHeader;
+  static constexpr size_t kCodeBytes = 64 * Codes::kStoredBits;
   static constexpr size_t kBundleBytes = kHeaderBytes + kBundleGroups * kCodeBytes;
   static constexpr size_t kGroupBytes = kBundleBytes / kBundleGroups;
 

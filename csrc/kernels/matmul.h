@@ -9,46 +9,42 @@
 
 namespace firstword::FW_ISA {
 
-// Whether unpacking can pay. Bytes need none, and scalar code is the plain form of the others.
-template <class L>
-constexpr bool unpacks() {
-  if constexpr (L::kQuantized) return L::kStoredBits < 8 && kRegLanes > 1;
-  return false;
+// One or two rows are bound by memory bandwidth. Most CPUs get more of that from several long
+// sequential streams than from one, and neighbouring panels would make short streams. The panels
+// that are left over go in fewer streams.
+template <class L, int kStreams, int kRows>
+void multiply_in_streams(const Matmul& op, Range panels, int row, ReadPattern pattern) {
+  const int length = kStreams <= pattern.streams ? (panels.end - panels.begin) / kStreams : 0;
+  const size_t ahead = pattern.prefetch_bytes / kStreams;
+  for (int i = 0; i < length; ++i) {
+    tile<L, kStreams, kRows>(op, in_streams(op.matrix, panels.begin + i, length, ahead), row,
+                             {0, 1});
+  }
+  if constexpr (kStreams > 1) {
+    panels.begin += kStreams * length;
+    multiply_in_streams<L, kStreams / 2, kRows>(op, panels, row, pattern);
+  }
 }
 
 // Multiplies every input row by a few panels, which stay in cache, before it moves to the next few.
 template <class L>
-void matmul_in(const Matmul& op, Range panels, Range rows) {
+void matmul_in(const Matmul& op, Range panels, Range rows, ReadPattern pattern) {
   constexpr int kRows = L::kQuantized ? kDotRows : kFloatRows;
   constexpr int kPanels = (L::kQuantized ? kDotAccumulators : kFloatAccumulators) / kRows;
   const int count = rows.end - rows.begin, tiles = (count + kRows - 1) / kRows;
-  // A single input row is bound by memory bandwidth. A core gets the most of that from two long
-  // sequential streams, and the next most from one. Neighbouring panels would make short streams.
   if constexpr (kRegLanes > 1) {
-    if (const int half = (panels.end - panels.begin) / 2; count == 1 && half > 1) {
-      for (int i = 0; i < half; ++i) two_streams_tile<L>(op, panels.begin + i, half, rows.begin);
-      panels.begin += 2 * half;
-    }
+    if (count == 1) return multiply_in_streams<L, 4, 1>(op, panels, rows.begin, pattern);
+    if (count == 2) return multiply_in_streams<L, 2, 2>(op, panels, rows.begin, pattern);
   }
+  if constexpr (unpacks<L>()) panels.begin = multiply_many_rows<L>(op, panels, rows);
   for (int panel = panels.begin; panel < panels.end;) {
-    const bool wide = count > 1 && panel + kPanels <= panels.end;
-    if constexpr (unpacks<L>()) {
-      if (wide && count >= kLeastUnpackedRows<L>) {
-        const int bands = (count + kMostUnpackedRows - 1) / kMostUnpackedRows;
-        for (int band = 0; band < bands; ++band) {
-          const int first = rows.begin + count * band / bands;
-          multiply_unpacked<L>(op, panel, {first, rows.begin + count * (band + 1) / bands});
-        }
-        panel += kPanels;
-        continue;
-      }
-    }
-    const bool more = panel + kPanels < panels.end;
+    const bool wide = panel + kPanels <= panels.end, more = panel + kPanels < panels.end;
+    const Panels own = neighbours(op.matrix, panel, wide ? kPanels : 1);
     for (int index = 0, row = rows.begin; index < tiles; ++index) {
       // Rows are spread evenly over the tiles: 8 rows go as 4 + 4, not 6 + 2.
       const int height = (rows.end - row) / (tiles - index);
       with_constant<kRows>(height, [&]<int kHeight>() FW_LAMBDA {
-        (wide ? tile<L, kPanels, kHeight> : tile<L, 1, kHeight>)(op, panel, row,
+        (wide ? tile<L, kPanels, kHeight> : tile<L, 1, kHeight>)(op, own, row,
                                                                  {index, more ? tiles : 1});
       });
       row += height;
@@ -57,8 +53,8 @@ void matmul_in(const Matmul& op, Range panels, Range rows) {
   }
 }
 
-inline void matmul(const Matmul& op, Range panels, Range rows) {
-  with_layout(op.matrix.layout, [&]<class L>() { matmul_in<L>(op, panels, rows); });
+inline void matmul(const Matmul& op, Range panels, Range rows, ReadPattern pattern) {
+  with_layout(op.matrix.layout, [&]<class L>() { matmul_in<L>(op, panels, rows, pattern); });
 }
 
 }  // namespace firstword::FW_ISA

@@ -6,13 +6,14 @@
 
 namespace firstword::FW_ISA {
 
-inline float stream(const uint8_t* data, size_t bytes, int streams) {
-  const size_t length = bytes / streams / 64 * 64;
+inline float stream(const uint8_t* data, size_t bytes, ReadPattern pattern) {
+  const size_t length = bytes / pattern.streams / 64 * 64;
+  const size_t distance = pattern.prefetch_bytes / pattern.streams;
   I32 total{};
-  with_constant<4>(streams, [&]<int kStreams>() FW_LAMBDA {
+  with_constant<4>(pattern.streams, [&]<int kStreams>() FW_LAMBDA {
     for (size_t at = 0; at < length; at += 64) {
       FW_UNROLL for (int s = 0; s < kStreams; ++s) {
-        prefetch(data, s * length + at + kPrefetchBytes);
+        prefetch(data, s * length + at + distance);
         total = total ^ load_bits<I32>(data + s * length + at);
       }
     }
@@ -44,6 +45,15 @@ FW_INLINE float run_chains(int64_t count, int products, Operation step) {
 
 template <int kBits>
 FW_INLINE float run_dots(int64_t count) {
+#ifdef FW_WORD_PRODUCTS
+  if constexpr (kBits == 8) {
+    return run_chains<I32>(count, 4 * kLanes, [](I32 sum, const float* x, int lane) FW_LAMBDA {
+      const auto* words = reinterpret_cast<const RegWords*>(x);
+      FW_EACH_REG sum.reg[i] = reg_add_products(sum.reg[i], reg_cross(words[i], words[2], lane));
+      return sum;
+    });
+  }
+#endif
   return run_chains<I32>(count, 4 * kLanes, [](const I32& sum, const float* x, int i) FW_LAMBDA {
     return Dot<kBits>::add(sum, Dot<kBits>::prepare(load_bits<U32>(x)),
                            reinterpret_cast<const int8_t*>(x + i));

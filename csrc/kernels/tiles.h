@@ -6,11 +6,8 @@
 
 namespace firstword::FW_ISA {
 
-// Prefetching this far ahead of a streaming read covers the latency of memory.
+// Prefetching this far ahead in neighbouring panels covers the latency of memory.
 constexpr size_t kPrefetchBytes = 3072;
-// In each of two streams, a short distance is best on Zen 3. The later cores that have AVX-512 read
-// so much faster that they need the whole distance.
-constexpr size_t kTwoStreamsPrefetchBytes = kRegLanes == 16 ? kPrefetchBytes : 1024;
 
 // The address is computed as an integer, because it may lie past the end of the array, where
 // pointer arithmetic is undefined.
@@ -22,13 +19,29 @@ FW_INLINE void prefetch(const uint8_t* base, size_t offset) {
 
 FW_INLINE void prefetch_to_l2(const uint8_t* base, size_t offset) { prefetch<2>(base, offset); }
 
-// Returns the offset to prefetch while a tile reads `offset` in one of its kPanels panels. Near the
-// end of a panel, it moves on to the panel that takes this one's place in the next tile.
-template <int kPanels, bool kInStreams>
-FW_INLINE size_t ahead_of(size_t offset, size_t panel_bytes) {
-  if constexpr (kInStreams) return offset + kTwoStreamsPrefetchBytes;
-  const size_t ahead = offset + kPrefetchBytes;
-  return ahead < panel_bytes ? ahead : ahead + (kPanels - 1) * panel_bytes;
+// Where a tile's panels lie, and how it prefetches them.
+struct Panels {
+  int first, step;        // They are first, first + step, and so on.
+  const uint8_t* data;    // of the first
+  size_t apart;           // the bytes from one to the next
+  size_t prefetch_bytes;  // how far ahead, in each of them
+  size_t jump;            // the bytes from a panel's end to its successor in the next tile
+
+  // Returns how far ahead to prefetch, while the tile reads `offset` in each panel.
+  FW_INLINE size_t distance_at(size_t offset) const {
+    return offset + prefetch_bytes < apart ? prefetch_bytes : prefetch_bytes + jump;
+  }
+};
+
+FW_INLINE Panels neighbours(const Matrix& matrix, int first, int count) {
+  const size_t bytes = matrix.panel_bytes;
+  return {first, 1, matrix.data + first * bytes, bytes, kPrefetchBytes, (count - 1) * bytes};
+}
+
+// Gives one panel from each of several streams, which are `length` panels long.
+FW_INLINE Panels in_streams(const Matrix& matrix, int first, int length, size_t prefetch_bytes) {
+  const size_t bytes = matrix.panel_bytes;
+  return {first, length, matrix.data + first * bytes, length * bytes, prefetch_bytes, 0};
 }
 
 // When several tiles use the same panels, the first would wait for memory and the others would
@@ -50,9 +63,10 @@ __attribute__((noinline)) inline void store_short(const Matmul& op, int first, R
 }
 
 template <int kPanels, int kRows>
-FW_INLINE void store_tile(const Matmul& op, int panel, int row, F32 (&sums)[kPanels][kRows]) {
+FW_INLINE void store_tile(const Matmul& op, int panel, int step, int row,
+                          F32 (&sums)[kPanels][kRows]) {
   FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-    const int first = (panel + p) * kLanes;
+    const int first = (panel + p * step) * kLanes;
     if (p == kPanels - 1 && first + kLanes > op.matrix.rows) {
       F32 copies[kRows];
       FW_UNROLL for (int r = 0; r < kRows; ++r) copies[r] = sums[p][r];
@@ -66,19 +80,18 @@ FW_INLINE void store_tile(const Matmul& op, int panel, int row, F32 (&sums)[kPan
   }
 }
 
-// These two add to `sums`. A tile's panels lie `panel_bytes` apart. They are neighbours, unless
-// each is the next piece of a stream of its own.
-template <class L, bool kInStreams, int kPanels, int kRows>
+// These two add to `sums`.
+template <class L, int kPanels, int kRows>
   requires(!L::kQuantized)
-FW_INLINE void add_tile(const Matmul& op, int panel, size_t panel_bytes, int row, Share,
+FW_INLINE void add_tile(const Matmul& op, const Panels panels, int row, Share,
                         F32 (&sums)[kPanels][kRows]) {
-  const uint8_t *panels = op.matrix.data + panel * op.matrix.panel_bytes, *column = panels;
+  const uint8_t* column = panels.data;
   const float* x = row_of(op.x, row);
   const size_t stride = op.x.stride;
   const auto add_column = [&](size_t index) FW_LAMBDA {
     F32 weights[kPanels];
     FW_UNROLL for (int p = 0; p < kPanels; ++p) {
-      weights[p] = L::read(column + p * panel_bytes + index * L::kColumnBytes);
+      weights[p] = L::read(column + p * panels.apart + index * L::kColumnBytes);
     }
     FW_UNROLL for (int r = 0; r < kRows; ++r) {
       const F32 input = splat(x[r * stride + index]);
@@ -88,42 +101,46 @@ FW_INLINE void add_tile(const Matmul& op, int panel, size_t panel_bytes, int row
   constexpr int kRun = 64 / L::kColumnBytes;  // This many columns fill one cache line.
   int left = op.matrix.columns;
   for (; left >= kRun; left -= kRun, x += kRun, column += 64) {
-    FW_UNROLL for (int p = 0; p < kPanels; ++p) prefetch(
-        panels + p * panel_bytes, ahead_of<kPanels, kInStreams>(column - panels, panel_bytes));
+    const size_t distance = panels.distance_at(column - panels.data);
+    FW_UNROLL for (int p = 0; p < kPanels; ++p) prefetch(column + p * panels.apart, distance);
     FW_UNROLL for (int index = 0; index < kRun; ++index) add_column(index);
   }
   if (left) add_column(0);
 }
 
-template <class L, bool kInStreams, int kPanels, int kRows>
+template <class L, int kPanels, int kRows>
   requires(L::kQuantized)
-FW_INLINE void add_tile(const Matmul& op, int panel, size_t panel_bytes, int row, Share share,
+FW_INLINE void add_tile(const Matmul& op, const Panels panels, int row, Share share,
                         F32 (&sums)[kPanels][kRows]) {
   const size_t groups = op.groups.width;
-  const uint8_t* panels = op.matrix.data + panel * op.matrix.panel_bytes;
   const Group* x = row_of(op.groups, row);
   const size_t share_bytes = (kPanels * L::kGroupBytes / share.count + 63) / 64 * 64;
-  size_t next = kPanels * panel_bytes + share.index * groups * share_bytes;
-  if (next >= 2 * kPanels * panel_bytes) share.count = 1;
+  size_t next = kPanels * panels.apart + share.index * groups * share_bytes;
+  if (next >= 2 * kPanels * panels.apart) share.count = 1;
   for (size_t first = 0; first < groups; first += L::kBundleGroups) {
-    const uint8_t* header = panels + L::header_at(first);
+    const uint8_t* header = panels.data + L::header_at(first);
+    // Each line's prefetch stands beside its read. In bursts, they would hold up the arithmetic.
+    const size_t distance = panels.distance_at(L::header_at(first) + L::kBundleBytes / 2);
+    FW_UNROLL for (size_t line = 0; line < L::kHeaderBytes; line += 64) {
+      FW_UNROLL for (int p = 0; p < kPanels; ++p) {
+        prefetch(header + p * panels.apart + line, distance);
+      }
+    }
     Factors<FormatOf<L>, kPanels> factors[L::kBundleGroups];
-    read_factors<L>(header, panel_bytes, factors);
+    read_factors<L>(header, panels.apart, factors);
     const size_t count = lesser(L::kBundleGroups, groups - first);
     const auto multiply_group = [&](size_t i) FW_LAMBDA {
-      const uint8_t* codes = header + L::codes_at(0) + i * L::kCodeBytes;
-      const size_t ahead = ahead_of<kPanels, kInStreams>((first + i) * L::kGroupBytes, panel_bytes);
-      FW_UNROLL for (size_t line = 0; line < L::kGroupBytes; line += 64) {
-        FW_UNROLL for (int p = 0; p < kPanels; ++p)
-            prefetch(panels + p * panel_bytes, ahead + line);
-      }
+      const uint8_t* codes = header + L::kHeaderBytes + i * L::kCodeBytes;
       if (kRows > 1 && share.count > 1) {
         for (const size_t end = next + share_bytes; next < end; next += 64) {
-          prefetch_to_l2(panels, next);
+          prefetch_to_l2(panels.data, next);
         }
       }
       const auto quad = [&](int p, int index) FW_LAMBDA {
-        const size_t at = p * panel_bytes;
+        const size_t at = p * panels.apart;
+        if (const int bit = index * L::kStoredBits; bit % 8 < L::kStoredBits) {
+          prefetch(codes + at + bit / 8 * 64, distance);
+        }
         return Dot<L::kBits>::prepare(L::quad(header + at, codes + at, index));
       };
       add_group(quad, factors[i], x++, op.groups.stride, sums);
@@ -137,22 +154,11 @@ FW_INLINE void add_tile(const Matmul& op, int panel, size_t panel_bytes, int row
   }
 }
 
-// Takes one row through two panels that are `apart` panels from each other.
-template <class L>
-void two_streams_tile(const Matmul& op, int panel, int apart, int row) {
-  F32 sums[2][1] = {};
-  add_tile<L, true>(op, panel, apart * op.matrix.panel_bytes, row, {0, 1}, sums);
-  FW_UNROLL for (int p = 0; p < 2; ++p) {
-    F32 own[1][1] = {{sums[p][0]}};
-    store_tile(op, panel + p * apart, row, own);
-  }
-}
-
 template <class L, int kPanels, int kRows>
-void tile(const Matmul& op, int panel, int row, Share share) {
+__attribute__((noinline)) void tile(const Matmul& op, const Panels& panels, int row, Share share) {
   F32 sums[kPanels][kRows] = {};
-  add_tile<L, false>(op, panel, op.matrix.panel_bytes, row, share, sums);
-  store_tile(op, panel, row, sums);
+  add_tile<L>(op, panels, row, share, sums);
+  store_tile(op, panels.first, panels.step, row, sums);
 }
 
 }  // namespace firstword::FW_ISA

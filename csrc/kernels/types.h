@@ -67,13 +67,17 @@ struct Rows {
   size_t stride;
 };
 
-// Thirty-two activations as int8.
+// Thirty-two activations as int8, with the sums that products need of them. It fills a cache line.
 struct Group {
   int8_t codes[kGroup];
   float scale;
   float sum;           // scale * sum(codes)
   int32_t bias;        // -128 * sum(codes)
   int32_t first_bias;  // the same for the first sixteen
+  // Some dot products keep two int16 sums: of the first two codes in every four, and of the last
+  // two. These are minus those sums: for the first sixteen codes, the last sixteen, and all.
+  int16_t word_biases[3][2];
+  int32_t neighbour_products;  // codes[0] * codes[1] + codes[2] * codes[3] + ...
 };
 
 struct GroupRows {

@@ -1,8 +1,10 @@
 #include "runtime/probe.h"
 
+#include <algorithm>
 #include <functional>
 
 #include "runtime/pool.h"
+#include "runtime/read_tuner.h"
 
 namespace firstword {
 namespace {
@@ -22,14 +24,23 @@ double time_tiles(int threads, std::function<float(size_t tile, size_t tiles)> w
   return stage.seconds;
 }
 
-}  // namespace
-
-double read_seconds(const Kernels& kernels, std::span<const uint8_t> data, int streams,
+double pass_seconds(const Kernels& kernels, std::span<const uint8_t> data, ReadPattern pattern,
                     int threads) {
   return time_tiles(threads, [&](size_t tile, size_t tiles) {
     const size_t share = data.size() / tiles / 64 * 64;
-    return kernels.stream(data.data() + tile * share, share, streams);
+    return kernels.stream(data.data() + tile * share, share, pattern);
   });
+}
+
+}  // namespace
+
+double read_seconds(const Kernels& kernels, std::span<const uint8_t> data, int threads) {
+  // With no arithmetic to overlap, the hardware's own prefetching can be the fastest of all.
+  double least = pass_seconds(kernels, data, {4, 0}, threads);
+  for (const ReadPattern pattern : kReadPatterns) {
+    least = std::min(least, pass_seconds(kernels, data, pattern, threads));
+  }
+  return least;
 }
 
 double multiply_adds_per_second(const Kernels& kernels, int bits, int threads) {

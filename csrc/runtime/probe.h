@@ -7,9 +7,8 @@
 
 namespace firstword {
 
-// One pass over `data`, each thread reading 1, 2 or 4 places at a time.
-double read_seconds(const Kernels& kernels, std::span<const uint8_t> data, int streams,
-                    int threads);
+// Reads `data` once in each pattern that products may use, and returns the least of the times.
+double read_seconds(const Kernels& kernels, std::span<const uint8_t> data, int threads);
 
 double multiply_adds_per_second(const Kernels& kernels, int bits, int threads);
 

@@ -66,7 +66,7 @@ void Program::add_experts(std::vector<Matmul> products, Routing routing) {
         *stage->routing == routing && others[0].matrix.rows == products[0].matrix.rows;
     if (!alike) start_stage();
   }
-  ExpertStage& stage = open<ExpertStage>();
+  ExpertStage& stage = open<ExpertStage>(read_scores_);
   stage.routing = std::make_unique<Routing>(std::move(routing));
   stage.products.push_back(std::move(products));
 }

@@ -39,7 +39,7 @@ class Program {
   // The row operations from here on work on other columns than those before them in the open stage,
   // so another thread may run them. It returns false if that stage cannot have such pieces.
   bool start_piece();
-  void add_matmul(const Matmul& op) { open<MatmulStage>().products.push_back(op); }
+  void add_matmul(const Matmul& op) { open<MatmulStage>(read_scores_).products.push_back(op); }
   void add_store(const StoreKV& op);
   void add_attention(const Attention& op);
   void add_experts(std::vector<Matmul> products, Routing routing);
@@ -98,8 +98,8 @@ class Program {
 
   Place end_so_far() const { return {stages_.size(), pauses_.size()}; }
   template <class Kind>
-  Kind& open() {
-    if (!dynamic_cast<Kind*>(open_)) append(std::make_unique<Kind>(kernels_, current_));
+  Kind& open(auto&... more) {
+    if (!dynamic_cast<Kind*>(open_)) append(std::make_unique<Kind>(kernels_, current_, more...));
     return static_cast<Kind&>(*open_);
   }
   void append(std::unique_ptr<ProgramStage> stage);
@@ -107,6 +107,7 @@ class Program {
 
   const Kernels& kernels_;
   Pool& pool_;
+  ReadScores read_scores_;
   std::vector<std::unique_ptr<ProgramStage>> stages_;
   std::vector<std::unique_ptr<AttentionPlan>> attention_plans_;
   ProgramStage* open_ = nullptr;

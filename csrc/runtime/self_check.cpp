@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/cpu.h"
+#include "runtime/read_tuner.h"
 #include "runtime/sampler.h"
 
 namespace firstword {
@@ -167,7 +168,8 @@ class Exercise {
     const int panels = (outputs + kLanes - 1) / kLanes;
     for (size_t layout = 0; layout < std::size(kLayoutNames); ++layout) {
       const Matrix matrix = data_.matrix(kernels_, static_cast<Layout>(layout), outputs, columns);
-      kernels_.matmul({matrix, x, quantized, random(outputs).data, out}, {0, panels}, {0, rows_});
+      kernels_.matmul({matrix, x, quantized, random(outputs).data, out}, {0, panels}, {0, rows_},
+                      kReadPatterns[0]);
       absorb(out);
       kernels_.embed({matrix, EmbedIndex::token, embedded}, step_, 0);
       absorb(embedded);
@@ -334,7 +336,13 @@ uint64_t exercise(const Kernels& kernels, bool thorough) {
   }
   Exercise many_rows(kernels, 37);  // enough for every instruction set to unpack its weights
   many_rows.products(32, thorough ? 1100 : 32);
-  return digest * 31 + many_rows.digest;
+  digest = digest * 31 + many_rows.digest;
+  for (const int rows : {1, 2}) {
+    Exercise in_streams(kernels, rows);
+    in_streams.products(thorough ? 235 : 107, thorough ? 333 : 32);  // in 4, 2 and 1 streams
+    digest = digest * 31 + in_streams.digest;
+  }
+  return digest;
 }
 
 }  // namespace firstword

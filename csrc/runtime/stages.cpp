@@ -10,6 +10,7 @@ namespace {
 constexpr size_t kBandBytes = 384 << 10;
 // Bands of a multiple of this many rows leave no short tiles of floats.
 constexpr int kBandMultiple = 12;
+constexpr int kLeastTilesPerThread = 6;
 
 constexpr int kTasksPerThread = 4;
 constexpr size_t kMaxPartialFloats = 4 << 20;
@@ -42,19 +43,31 @@ void RowStage::run(Range claimed) {
   }
 }
 
+void ProductStage::choose_strips(const Matmul& any, int panels) {
+  strip_panels_ = any.groups.data ? 2 : 4;  // the widest tile of any kernel
+  if (rows_ > 1) return;
+  // One row takes a panel for each stream, unless that would leave the threads too few tiles.
+  strip_panels_ = pattern_.streams;
+  while (strip_panels_ > 1 && panels / strip_panels_ < kLeastTilesPerThread * current_.threads) {
+    strip_panels_ /= 2;
+  }
+}
+
 int MatmulStage::strips_of(const Matmul& product) const {
   return divide_up(product.matrix.rows, kLanes * strip_panels_);
 }
 
 void MatmulStage::plan(int rows) {
+  ProductStage::plan(rows);
   const Matmul& first = products.front();
   const size_t row_bytes =
       first.groups.data ? first.groups.width * sizeof(Group) : first.x.width * sizeof(float);
   const int fitting = std::max(4 * kBandMultiple, static_cast<int>(kBandBytes / row_bytes));
   const int bands = std::max(1, divide_up(rows, fitting));
-  rows_ = rows;
   band_rows_ = std::max(1, divide_up(rows, bands * kBandMultiple)) * kBandMultiple;
-  strip_panels_ = rows == 1 ? 1 : first.groups.data ? 2 : 4;  // the widest tile of any kernel
+  int panels = 0;
+  for (const Matmul& product : products) panels += divide_up(product.matrix.rows, kLanes);
+  choose_strips(first, panels);
   strips_ = 0;
   for (const Matmul& product : products) strips_ += strips_of(product);
   tiles = divide_up(rows, band_rows_) * strips_;
@@ -70,7 +83,7 @@ void MatmulStage::run(Range claimed) {
     const int end =
         std::min((strip + count) * strip_panels_, divide_up(product->matrix.rows, kLanes));
     kernels_.matmul(*product, {strip * strip_panels_, end},
-                    {row, std::min(row + band_rows_, rows_)});
+                    {row, std::min(row + band_rows_, rows_)}, pattern_);
     tile += count;
   }
 }
@@ -84,9 +97,10 @@ void ExpertStage::open() {
     }
   }
   const Matmul& any = products.front().front();
-  strip_panels_ = rows_ == 1 ? 1 : any.groups.data ? 2 : 4;
+  const int matrices = static_cast<int>(chosen_.size() * products.size());
+  choose_strips(any, matrices * divide_up(any.matrix.rows, kLanes));
   strips_ = divide_up(any.matrix.rows, kLanes * strip_panels_);
-  tiles = static_cast<int>(chosen_.size() * products.size()) * strips_;
+  tiles = matrices * strips_;
 }
 
 void ExpertStage::run(Range claimed) {
@@ -97,7 +111,7 @@ void ExpertStage::run(Range claimed) {
     const int end =
         std::min((strip + count) * strip_panels_, divide_up(product.matrix.rows, kLanes));
     kernels_.matmul(product, {strip * strip_panels_, end},
-                    {routing->starts[expert], routing->starts[expert + 1]});
+                    {routing->starts[expert], routing->starts[expert + 1]}, pattern_);
     tile += count;
   }
 }

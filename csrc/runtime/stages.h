@@ -8,6 +8,7 @@
 
 #include "kernels/api.h"
 #include "runtime/pool.h"
+#include "runtime/read_tuner.h"
 #include "runtime/sampler.h"
 
 namespace firstword {
@@ -65,11 +66,29 @@ class RowStage final : public ProgramStage {
   std::vector<Chain> chains{Chain{}};
 };
 
+// What the two stages of products below have in common.
+class ProductStage : public ProgramStage {
+ public:
+  ProductStage(const Kernels& kernels, const StepContext& current, ReadScores& scores)
+      : ProgramStage(kernels, current), tuner_(scores) {}
+  void plan(int rows) override { rows_ = rows, pattern_ = tuner_.choose(rows, seconds); }
+
+ protected:
+  // Chooses how many panels make a tile, given how many the stage has in all.
+  void choose_strips(const Matmul& any, int panels);
+
+  int rows_ = 0, strip_panels_ = 0, strips_ = 0;
+  ReadPattern pattern_{};
+
+ private:
+  ReadTuner tuner_;
+};
+
 // Products that do not depend on each other, such as Q, K and V. A tile is a few panels of one
 // matrix against a band of rows.
-class MatmulStage final : public ProgramStage {
+class MatmulStage final : public ProductStage {
  public:
-  using ProgramStage::ProgramStage;
+  using ProductStage::ProductStage;
   void plan(int rows) override;
   void run(Range tiles) override;
 
@@ -78,14 +97,13 @@ class MatmulStage final : public ProgramStage {
  private:
   int strips_of(const Matmul& product) const;
 
-  int rows_ = 0, band_rows_ = 0, strip_panels_ = 0, strips_ = 0;
+  int band_rows_ = 0;
 };
 
 // Independent products of experts, each on its own rows. A tile is a few panels of a chosen expert.
-class ExpertStage final : public ProgramStage {
+class ExpertStage final : public ProductStage {
  public:
-  using ProgramStage::ProgramStage;
-  void plan(int rows) override { rows_ = rows; }
+  using ProductStage::ProductStage;
   void open() override;
   void run(Range tiles) override;
 
@@ -93,7 +111,6 @@ class ExpertStage final : public ProgramStage {
   std::vector<std::vector<Matmul>> products;  // [projection][expert], all of one shape
 
  private:
-  int rows_ = 0, strip_panels_ = 0, strips_ = 0;
   std::vector<int> chosen_;
 };
 

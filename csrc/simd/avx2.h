@@ -71,14 +71,14 @@ FW_INLINE __m256i splat_four(const int8_t* x) {
 
 template <int kBits>
 struct RegDot {
-  static constexpr int kMostQuads = 8;
+  static constexpr bool kSumsInWords = false;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
   FW_INLINE static RegI start(RegI bias) { return bias; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     return (RegI)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, splat_four(x));
   }
-  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
+  FW_INLINE static RegI finish(RegI sum) { return sum; }
 };
 
 #else
@@ -94,26 +94,28 @@ FW_INLINE RegI add_pairs(__m256i words) {
   return (RegI)_mm256_madd_epi16(words, _mm256_set1_epi16(1));
 }
 
-// Products are summed in int16 for as long as they fit: 8 x 2 x 15 x 127 does, which is a whole
-// group of 4-bit codes, and each further bit halves the run.
+// Products are summed in int16 words. A word may wrap around on the way, since only its final value
+// has to fit, and that includes the zero point's term. group_product.h keeps runs short enough.
 template <int kBits>
 struct RegDot {
-  static constexpr int kMostQuads = 128 >> kBits;
+  static constexpr bool kSumsInWords = true;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
-  FW_INLINE static RegI start(RegI) { return RegI{}; }
+  FW_INLINE static RegI start(RegI bias) {
+    return (RegI)_mm256_slli_epi16((__m256i)bias, kBits - 1);
+  }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     const __m256i words = _mm256_maddubs_epi16((__m256i)weights, splat_four(x));
     return pinned((RegI)_mm256_add_epi16((__m256i)sum, words));
   }
-  FW_INLINE static RegI finish(RegI sum, RegI bias) { return add_pairs((__m256i)sum) + bias; }
+  FW_INLINE static RegI finish(RegI sum) { return add_pairs((__m256i)sum); }
 };
 
 // Unsigned 8-bit codes would saturate the int16 sums of vpmaddubsw. So the zero point is removed
 // first, and the weight's sign moves onto the activation: 2 x 128 x 127 fits in int16.
 template <>
 struct RegDot<8> {
-  static constexpr int kMostQuads = 8;
+  static constexpr bool kSumsInWords = false;
   struct Weights {
     __m256i magnitudes, signs;
   };
@@ -126,8 +128,36 @@ struct RegDot<8> {
     const __m256i flipped = _mm256_sign_epi8(splat_four(x), weights.signs);
     return pinned(sum + add_pairs(_mm256_maddubs_epi16(weights.magnitudes, flipped)));
   }
-  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
+  FW_INLINE static RegI finish(RegI sum) { return sum; }
 };
+
+// The rest serves kernels/winograd.h.
+#define FW_WORD_PRODUCTS
+
+// A register's signed bytes as int16 words: those in even places, and those in odd places.
+struct RegWords {
+  __m256i even, odd;
+};
+
+// It writes in place, because GCC would copy a returned pair in pieces of 16 bytes.
+FW_INLINE void reg_widen(RegU bytes, RegWords& words) {
+  words.even = _mm256_srai_epi16(_mm256_slli_epi16((__m256i)bytes, 8), 8);
+  words.odd = _mm256_srai_epi16((__m256i)bytes, 8);
+}
+
+// Adds one lane of x to every lane of the weights, its odd words to the even ones and the reverse.
+FW_INLINE RegWords reg_cross(const RegWords& weights, const RegWords& x, int lane) {
+  const auto spread = [&](const __m256i& words) FW_LAMBDA {
+    return splat_four(reinterpret_cast<const int8_t*>(&words) + 4 * lane);
+  };
+  return {_mm256_add_epi16(weights.even, spread(x.odd)),
+          _mm256_add_epi16(weights.odd, spread(x.even))};
+}
+
+// Adds the product of each even word and its odd neighbour to their lane.
+FW_INLINE RegI reg_add_products(RegI sum, const RegWords& words) {
+  return pinned(sum + (RegI)_mm256_madd_epi16(words.even, words.odd));
+}
 
 #endif
 

@@ -71,14 +71,14 @@ FW_INLINE __m512i splat_four(const int8_t* x) {
 
 template <int kBits>
 struct RegDot {
-  static constexpr int kMostQuads = 8;
+  static constexpr bool kSumsInWords = false;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
   FW_INLINE static RegI start(RegI bias) { return bias; }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     return (RegI)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, splat_four(x));
   }
-  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
+  FW_INLINE static RegI finish(RegI sum) { return sum; }
 };
 
 #else
@@ -97,20 +97,22 @@ FW_INLINE RegI add_pairs(__m512i words) {
 
 template <int kBits>
 struct RegDot {
-  static constexpr int kMostQuads = 128 >> kBits;
+  static constexpr bool kSumsInWords = true;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
-  FW_INLINE static RegI start(RegI) { return RegI{}; }
+  FW_INLINE static RegI start(RegI bias) {
+    return (RegI)_mm512_slli_epi16((__m512i)bias, kBits - 1);
+  }
   FW_INLINE static RegI add(RegI sum, Weights weights, const int8_t* x) {
     const __m512i words = _mm512_maddubs_epi16((__m512i)weights, splat_four(x));
     return pinned((RegI)_mm512_add_epi16((__m512i)sum, words));
   }
-  FW_INLINE static RegI finish(RegI sum, RegI bias) { return add_pairs((__m512i)sum) + bias; }
+  FW_INLINE static RegI finish(RegI sum) { return add_pairs((__m512i)sum); }
 };
 
 template <>
 struct RegDot<8> {
-  static constexpr int kMostQuads = 8;
+  static constexpr bool kSumsInWords = false;
   struct Weights {
     __m512i magnitudes;
     uint64_t negative;
@@ -125,7 +127,7 @@ struct RegDot<8> {
     const __m512i flipped = _mm512_mask_sub_epi8(four, weights.negative, __m512i{}, four);
     return pinned(sum + add_pairs(_mm512_maddubs_epi16(weights.magnitudes, flipped)));
   }
-  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
+  FW_INLINE static RegI finish(RegI sum) { return sum; }
 };
 
 #endif

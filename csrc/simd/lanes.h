@@ -7,11 +7,10 @@
 //   - the size of a matmul tile: k*Accumulators vectors of sums, over at most k*Rows input rows;
 //   - RegDot<bits>, which sums (code - 2^(bits-1)) * activation over one quantization group.
 //
-// RegDot is called as start(bias), then add() for every four columns, then finish(bias). `bias` is
-// the zero point's term, -2^(bits-1) * sum(activations). An implementation that multiplies the
-// unsigned codes as they are adds it once, and one that centres the codes first ignores it. Its sum
-// is sure not to overflow only for kMostQuads calls of add(), so a group may take several such
-// runs.
+// RegDot is called as start(bias), then add() for every four columns, then finish(). `bias` is the
+// zero point's term, -2^(bits-1) * sum(activations). An implementation that multiplies the unsigned
+// codes as they are starts from it, and one that centres the codes first ignores it. With
+// kSumsInWords, a lane holds two int16 sums until finish(), and `bias` is Group's `word_biases`.
 #pragma once
 
 // The tests' own builds do not force inlining, since compiling every inlined copy takes minutes.
@@ -261,7 +260,7 @@ template <int kBits>
 struct Dot {
   using Reg = RegDot<kBits>;
   using Weights = Lanes<typename Reg::Weights>;
-  static constexpr int kMostQuads = Reg::kMostQuads;
+  static constexpr bool kSumsInWords = Reg::kSumsInWords;
 
   FW_INLINE static Weights prepare(const U32& codes) {
     Weights out;
@@ -277,8 +276,8 @@ struct Dot {
     FW_EACH_REG sum.reg[i] = Reg::add(sum.reg[i], weights.reg[i], four);
     return sum;
   }
-  FW_INLINE static I32 finish(I32 sum, RegI bias) {
-    FW_EACH_REG sum.reg[i] = Reg::finish(sum.reg[i], bias);
+  FW_INLINE static I32 finish(I32 sum) {
+    FW_EACH_REG sum.reg[i] = Reg::finish(sum.reg[i]);
     return sum;
   }
 };

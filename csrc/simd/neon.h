@@ -62,7 +62,7 @@ FW_INLINE RegU reg_lookup_bytes(const uint8_t* table, RegU bytes) {
 // codes have their zero point removed first.
 template <int kBits>
 struct RegDot {
-  static constexpr int kMostQuads = 8;
+  static constexpr bool kSumsInWords = false;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return kBits == 8 ? codes ^ 0x80808080u : codes; }
   FW_INLINE static RegI start(RegI bias) { return kBits == 8 ? RegI{} : bias; }
@@ -71,7 +71,7 @@ struct RegDot {
     std::memcpy(&four, x, sizeof four);
     return (RegI)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)vdupq_n_s32(four));
   }
-  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
+  FW_INLINE static RegI finish(RegI sum) { return sum; }
 };
 
 }  // namespace firstword::FW_ISA

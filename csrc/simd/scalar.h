@@ -64,7 +64,7 @@ FW_INLINE RegU reg_lookup_bytes(const uint8_t* table, RegU bytes) {
 
 template <int kBits>
 struct RegDot {
-  static constexpr int kMostQuads = 8;
+  static constexpr bool kSumsInWords = false;
   using Weights = RegU;
   FW_INLINE static Weights prepare(RegU codes) { return codes; }
   FW_INLINE static RegI start(RegI bias) { return bias; }
@@ -72,7 +72,7 @@ struct RegDot {
     for (int i = 0; i < 4; ++i) sum += static_cast<int32_t>(weights >> 8 * i & 0xffu) * x[i];
     return sum;
   }
-  FW_INLINE static RegI finish(RegI sum, RegI) { return sum; }
+  FW_INLINE static RegI finish(RegI sum) { return sum; }
 };
 
 }  // namespace firstword::FW_ISA

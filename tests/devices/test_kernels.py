@@ -87,20 +87,23 @@ def test_matmul(bench, layout, shape):
     assert_allclose(ours, reference, atol=1e-5 * inputs**0.75)
 
 
-def test_int8_products_do_not_saturate(bench):
+@pytest.mark.parametrize("repeats", [1, 10])  # Many rows take another kernel.
+def test_int8_products_do_not_saturate(bench, repeats):
     signs = np.array([[1] * 64, [-1] * 64, [1, -1] * 32, [1, 1, -1, -1] * 16], np.float32)
-    table, weight = bench.matrix(127 * signs), bench.matrix(127 * signs, "q8")
+    table = bench.matrix(127 * np.tile(signs, (repeats, 1)))
+    weight = bench.matrix(127 * np.tile(signs, (8, 1)), "q8")
     bench.weights.matrices[weight].panels[0, 64:].reshape(-1, 16, 4)[:, 1] = 0  # -128
-    assert_array_equal(*bench.run(lambda ops: ops.linear(ops.embed(table), weight), 4))
+    assert_array_equal(*bench.run(lambda ops: ops.linear(ops.embed(table), weight), 4 * repeats))
 
 
+@pytest.mark.parametrize("chunk", [1, 3, 36])
 @pytest.mark.parametrize("layout", ["q4_offset", *GGUF_TYPES])
-def test_the_largest_narrow_codes_do_not_overflow(bench, layout):
-    x = 127 * np.float32([[1] * 256, [-1] * 256])
-    table, weight = bench.matrix(x), bench.matrix(normal(16, 256), layout)
+def test_the_largest_narrow_codes_do_not_overflow(bench, layout, chunk):
+    x = 127 * np.float32([[1] * 256, [-1] * 256, [1, 1, -1, -1] * 64] * 12)
+    table, weight = bench.matrix(x), bench.matrix(normal(32, 256), layout)
     codes = bench.weights.matrices[weight].panels.view(_LAYOUTS[layout].bundle)["codes"]
     codes[:] = 0x11111111 * np.arange(16)  # Each row has one code, as any may be the largest level.
-    ours, reference = bench.run(lambda ops: ops.linear(ops.embed(table), weight), 2)
+    ours, reference = bench.run(lambda ops: ops.linear(ops.embed(table), weight), 36, chunk=chunk)
     assert_allclose(ours, reference, atol=1e-5 * np.abs(reference).max())
 
 

@@ -61,8 +61,8 @@ int main() {
                 if (row == 0 && is_broken(op.table.layout)) flip_a_bit(op.out.data);
               });
   report_each("matmul", kLayoutNames, &Kernels::matmul,
-              [](const Matmul& op, Range panels, Range rows) {
-                kKernels.matmul(op, panels, rows);
+              [](const Matmul& op, Range panels, Range rows, ReadPattern pattern) {
+                kKernels.matmul(op, panels, rows, pattern);
                 if (is_broken(op.matrix.layout)) flip_a_bit(op.out.data);
               });
   report_each("store_kv", kKVFormatNames, &Kernels::store_kv,

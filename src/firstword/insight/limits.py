@@ -75,7 +75,7 @@ class Probe:
 
     def bandwidth(self, rounds: int) -> float:
         """Measures the best rate of a streaming read, in bytes a second."""
-        passes = (self._isa.read_seconds(self._data, n, self._threads) for n in (1, 2, 4) * rounds)
+        passes = (self._isa.read_seconds(self._data, self._threads) for _ in range(rounds))
         return self._data.nbytes / min(passes)
 
     def limits(self, work: StepWork) -> Limits:
@@ -85,7 +85,7 @@ class Probe:
             max(self._isa.multiply_adds_per_second(bits, self._threads) for _ in range(3))
             for bits in (8 if is_wide else 4, 32)
         )
-        return Limits(self.bandwidth(rounds=5), int8, floats)
+        return Limits(self.bandwidth(rounds=3), int8, floats)
 
 
 class ProbedDevice(NamedTuple):

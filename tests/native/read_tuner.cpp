@@ -1,0 +1,42 @@
+// Runs the tuners of 40 stages on made-up times, in which one pattern is a little faster than the
+// others and some runs are interrupted. For each such pattern, it prints the one that they settle
+// on, and the share of all runs that used another.
+#include "runtime/read_tuner.h"
+
+#include <cstdio>
+#include <random>
+#include <vector>
+
+using namespace firstword;
+
+size_t number_of(ReadPattern pattern) {
+  size_t number = 0;
+  while (kReadPatterns[number].streams != pattern.streams ||
+         kReadPatterns[number].prefetch_bytes != pattern.prefetch_bytes) {
+    ++number;
+  }
+  return number;
+}
+
+int main() {
+  constexpr int kStages = 40, kSteps = 3000;
+  for (size_t fastest = 0; fastest < kReadPatterns.size(); ++fastest) {
+    std::mt19937 random(1);
+    ReadScores scores;
+    std::vector<ReadTuner> tuners;
+    for (int stage = 0; stage < kStages; ++stage) tuners.emplace_back(scores);
+    std::vector<double> seconds(kStages);
+    int others = 0;
+    for (int step = 0; step < kSteps; ++step) {
+      const int rows = step % 7 == 3 ? 100 : 1;
+      for (int stage = 0; stage < kStages; ++stage) {
+        const bool is_fastest = number_of(tuners[stage].choose(rows, seconds[stage])) == fastest;
+        const bool is_interrupted = step == 0 || random() % 20 == 0;
+        seconds[stage] += rows * (1 + stage % 4) * (is_fastest ? 1 : 1.05) + 50 * is_interrupted;
+        others += !is_fastest;
+      }
+    }
+    std::printf("%zu %f\n", number_of(tuners[1].choose(1, seconds[1])),
+                static_cast<double>(others) / kStages / kSteps);
+  }
+}
