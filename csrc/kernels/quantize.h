@@ -11,48 +11,61 @@ FW_INLINE float largest_magnitude(const F32& a, const F32& b) {
   return __builtin_bit_cast(float, max_of(max(as<I32>(abs(a)), as<I32>(abs(b)))));
 }
 
-FW_INLINE void fill_sums(const I32& low_codes, const I32& high_codes, Group& out) {
-  // A half's two sums fit sixteen bits each, so one reduction gives both.
-  constexpr int32_t k = 65536;
-  static constexpr int32_t kPlaces[kLanes] = {1, 1, k, k, 1, 1, k, k, 1, 1, k, k, 1, 1, k, k};
-  const I32 places = load_bits<I32>(kPlaces);
-  const int32_t low = sum_of(low_codes * places), high = sum_of(high_codes * places);
-  const int32_t packed[] = {low, high, low + high};
-  int32_t sums[3];
-  FW_UNROLL for (int part = 0; part < 3; ++part) {
-    const int32_t front = static_cast<int16_t>(packed[part]), back = (packed[part] - front) >> 16;
-    out.word_biases[part][0] = static_cast<int16_t>(-front);
-    out.word_biases[part][1] = static_cast<int16_t>(-back);
-    sums[part] = front + back;
+// Fills in the sums of a group's codes. All instruction sets have vectors of this size.
+FW_INLINE void fill_sums(Group& group) {
+  using Words = int16_t __attribute__((vector_size(16)));
+  using Ints = int32_t __attribute__((vector_size(16)));
+  Words products{};  // Two products of codes fit a word.
+  int32_t fronts[2], backs[2];
+  FW_UNROLL for (int half = 0; half < 2; ++half) {
+    Words both;
+    std::memcpy(&both, group.codes + half * kLanes, sizeof both);
+    const Words even = ((both & 255) ^ 128) - 128, odd = both >> 8;
+    products += even * odd;
+    // Raised above zero, the front and the back pairs can share one reduction.
+    const int32_t pairs = fold_register<int32_t, 4>((Ints)(even + odd + 256), kAdd);
+    fronts[half] = (pairs & 0xffff) - 4 * 256, backs[half] = (pairs >> 16) - 4 * 256;
   }
-  out.sum = out.scale * static_cast<float>(sums[2]);
-  out.bias = -128 * sums[2];
-  out.first_bias = -128 * sums[0];
+  const auto set_word_biases = [&](int part, int32_t front, int32_t back) FW_LAMBDA {
+    group.word_biases[part][0] = static_cast<int16_t>(-front);
+    group.word_biases[part][1] = static_cast<int16_t>(-back);
+    return front + back;
+  };
+  const int32_t first_sum = set_word_biases(0, fronts[0], backs[0]);
+  set_word_biases(1, fronts[1], backs[1]);
+  const int32_t sum = set_word_biases(2, fronts[0] + fronts[1], backs[0] + backs[1]);
+  group.sum = group.scale * static_cast<float>(sum);
+  group.bias = -128 * sum;
+  group.first_bias = -128 * first_sum;
+  const Ints twos = (Ints)products, lows = ((twos & 0xffff) ^ 0x8000) - 0x8000;
+  group.neighbour_products = fold_register<int32_t, 4>(lows + (twos >> 16), kAdd);
 }
 
+// Each step is a pass of its own over the row. In one loop, a group's steps would wait for each
+// other longer than the CPU can look ahead.
 inline void quantize(const Quantize& op, const Step&, int row) {
   const float* x = row_of(op.x, row);
   Group* out = row_of(op.out, row);
-  for (int left = op.x.width; left > 0; left -= kGroup, x += kGroup, ++out) {
-    const F32 low = load(x, left), high = load(x + lesser(left, kLanes), left - kLanes);
-    const float largest = largest_magnitude(low, high);
-    out->scale = largest * (1.0f / 127);
-    I32 low_codes{}, high_codes{};
+  const int whole = op.x.width / kGroup, left = op.x.width % kGroup;
+  const auto for_groups = [&](auto body) FW_LAMBDA {
+    const float* own = x;
+    for (int i = 0; i < whole; ++i, own += kGroup) body(load(own), load(own + kLanes), out[i]);
+    if (left) body(load(own, left), load(own + lesser(left, kLanes), left - kLanes), out[whole]);
+  };
+  for_groups([](const F32& low, const F32& high, Group& group)
+                 FW_LAMBDA { group.scale = largest_magnitude(low, high); });
+  for_groups([](const F32& low, const F32& high, Group& group) FW_LAMBDA {
+    const float largest = group.scale;
+    group.scale = largest * (1.0f / 127);
     if (largest > 1e-30f && largest < kInfinity) {
       const float inverse = 127 / largest;
-      low_codes = round_to_int(low * inverse);
-      high_codes = round_to_int(high * inverse);
+      store_i8(group.codes, round_to_int(low * inverse));
+      store_i8(group.codes + kLanes, round_to_int(high * inverse));
+    } else {
+      std::memset(group.codes, 0, kGroup);
     }
-    store_i8(out->codes, low_codes);
-    store_i8(out->codes + kLanes, high_codes);
-    fill_sums(low_codes, high_codes, *out);
-  }
-  // A pass of its own reads the codes only when their stores have long finished.
-  for (Group* group = row_of(op.out, row); group < out; ++group) {
-    int32_t products = 0;
-    for (int i = 0; i < kGroup; i += 2) products += group->codes[i] * group->codes[i + 1];
-    group->neighbour_products = products;
-  }
+  });
+  for (int i = 0; i < whole + (left > 0); ++i) fill_sums(out[i]);
 }
 
 }  // namespace firstword::FW_ISA
