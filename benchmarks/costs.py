@@ -76,11 +76,6 @@ def serial_share(setting: Setting) -> None:
         after = runner.profile()
     shared = sum(b.seconds - a.seconds for a, b in zip(before, after, strict=True) if b.tiles > 1)
     print_row("Serial work in a 1.7B `q8` decode step", f"{1 - shared / total:.1%}", "1.5%")
-    products = min(stage.tiles for stage in after if "proj" in stage.label)
-    attention = min(stage.tiles for stage in after if stage.label == "attention")
-    print_row(
-        "Fewest tiles in that step's matmuls, and in its attention", f"{products}, {attention}", ""
-    )
 
 
 def crowd_share(setting: Setting) -> None:

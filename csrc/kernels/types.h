@@ -79,6 +79,7 @@ struct Group {
   int16_t word_biases[3][2];
   int32_t neighbour_products;  // codes[0] * codes[1] + codes[2] * codes[3] + ...
 };
+static_assert(sizeof(Group) == 64);
 
 struct GroupRows {
   Group* data;

@@ -7,7 +7,8 @@
 
 namespace firstword {
 
-// Reads `data` once in each pattern that products may use, and returns the least of the times.
+// Reads `data` in each pattern that products may use, and once with no prefetching ahead. It
+// returns the least of the times.
 double read_seconds(const Kernels& kernels, std::span<const uint8_t> data, int threads);
 
 double multiply_adds_per_second(const Kernels& kernels, int bits, int threads);

@@ -1,8 +1,8 @@
 // Finds the way of reading weights that is fastest on this machine.
 //
-// CPUs differ too much for one choice. Zen 2 reads a third faster in four streams with a short
-// prefetch than in one, while Zen 5 likes one stream with a long prefetch. So some of a program's
-// products try each pattern in their first steps of one row, and again from time to time.
+// CPUs differ too much for one choice. Zen 2 reads up to half again as fast in four streams with a
+// short prefetch as in one, while Zen 5 likes one stream with a long prefetch. So some of a
+// program's products try each pattern in their first steps of one row, and again from time to time.
 #pragma once
 
 #include <array>
@@ -40,7 +40,8 @@ class ReadTuner {
   bool is_trying_ = false;
   size_t pattern_ = 0;
   double seconds_before_ = 0;
-  SecondsByPattern least_{};
+  SecondsByPattern least_{};   // in the current trial
+  SecondsByPattern scored_{};  // this stage's part of the scores
 };
 
 }  // namespace firstword

@@ -339,7 +339,8 @@ uint64_t exercise(const Kernels& kernels, bool thorough) {
   digest = digest * 31 + many_rows.digest;
   for (const int rows : {1, 2}) {
     Exercise in_streams(kernels, rows);
-    in_streams.products(thorough ? 235 : 107, thorough ? 333 : 32);  // in 4, 2 and 1 streams
+    // The last panel is short, and falls to a tile of one stream, of two and of four.
+    for (const int outputs : {107, 83, 113}) in_streams.products(outputs, thorough ? 333 : 32);
     digest = digest * 31 + in_streams.digest;
   }
   return digest;

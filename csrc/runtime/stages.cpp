@@ -6,8 +6,8 @@
 namespace firstword {
 namespace {
 
-// A band of activations this large stays in L2 while the weights stream past it.
-constexpr size_t kBandBytes = 384 << 10;
+// A band of activations this large stays in L2, or nearly, while the weights stream past it.
+constexpr size_t kFloatBandBytes = 384 << 10, kGroupBandBytes = 512 << 10;
 // Bands of a multiple of this many rows leave no short tiles of floats.
 constexpr int kBandMultiple = 12;
 constexpr int kLeastTilesPerThread = 6;
@@ -60,9 +60,10 @@ int MatmulStage::strips_of(const Matmul& product) const {
 void MatmulStage::plan(int rows) {
   ProductStage::plan(rows);
   const Matmul& first = products.front();
-  const size_t row_bytes =
-      first.groups.data ? first.groups.width * sizeof(Group) : first.x.width * sizeof(float);
-  const int fitting = std::max(4 * kBandMultiple, static_cast<int>(kBandBytes / row_bytes));
+  const size_t rows_in_cache = first.groups.data
+                                   ? kGroupBandBytes / (first.groups.width * sizeof(Group))
+                                   : kFloatBandBytes / (first.x.width * sizeof(float));
+  const int fitting = std::max(4 * kBandMultiple, static_cast<int>(rows_in_cache));
   const int bands = std::max(1, divide_up(rows, fitting));
   band_rows_ = std::max(1, divide_up(rows, bands * kBandMultiple)) * kBandMultiple;
   int panels = 0;

@@ -10,7 +10,10 @@
 // RegDot is called as start(bias), then add() for every four columns, then finish(). `bias` is the
 // zero point's term, -2^(bits-1) * sum(activations). An implementation that multiplies the unsigned
 // codes as they are starts from it, and one that centres the codes first ignores it. With
-// kSumsInWords, a lane holds two int16 sums until finish(), and `bias` is Group's `word_biases`.
+// kSumsInWords, a lane holds two int16 sums until finish(), and `bias` is Group's `word_biases`,
+// which start() itself multiplies by 2^(bits-1).
+//
+// A header may also define FW_WORD_PRODUCTS, and then supplies what kernels/winograd.h needs.
 #pragma once
 
 // The tests' own builds do not force inlining, since compiling every inlined copy takes minutes.
