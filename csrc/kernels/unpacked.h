@@ -16,9 +16,11 @@ struct Unpacked {
   using Weights = typename Dot<F::kBits>::Weights;
   static constexpr int kPanels = kDotAccumulators / kDotRows, kRows = kDotRows;
   static constexpr int kGroups = kUnpackedBytes / (kGroup / 4 * kPanels * sizeof(Weights));
-  // The fewest rows that repay unpacking. Nibbles are so cheap to unpack that they need more. From
-  // either count on, tiles of the two greatest heights can make up any number of rows.
-  static constexpr int kLeastRows = (F::kBits == 4 ? 6 : greater(3, kRows - 2)) * kRows;
+  // The fewest rows that repay unpacking. More are needed where it saves little: for nibbles, and
+  // beside the slower sums in words. From either count on, tiles of the two greatest heights can
+  // make up any number of rows.
+  static constexpr bool kSavesLittle = F::kBits == 4 || Dot<F::kBits>::kSumsInWords;
+  static constexpr int kLeastRows = (kSavesLittle ? 6 : greater(3, kRows - 2)) * kRows;
 
   Factors<F, kPanels> factors[kGroups];
   Weights quads[kGroups][kGroup / 4][kPanels];
