@@ -255,6 +255,17 @@ def lookup(tokens, allowed=None, drafter=None, sequence=None):
     return draft.tokens
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_only_doubtful_drafts_pay_for_redoing_a_recurrent_state(rows):
+    def dearest_row_s(chance, redoes):
+        prices = (hundredths / 100 for hundredths in range(1, 100))
+        budgets = (budget(row_s=row_s, redoes=redoes) for row_s in prices)
+        return max(each.row_s for each in budgets if each.is_worth(chance * rows, rows))
+
+    assert dearest_row_s(0.99, True) > 0.95 * dearest_row_s(0.99, False)
+    assert dearest_row_s(0.7, True) < 0.8 * dearest_row_s(0.7, False)
+
+
 def test_lookup_continues_the_longest_match():
     assert lookup([1, 2, 3, 4, 5, 6, 7, 9, 4, 8, 1, 2, 3, 4])[:4] == [5, 6, 7, 9]
     assert lookup([7, 8] * 10) == [7, 8] * 4

@@ -9,8 +9,10 @@ from firstword.scheduling.sequence import Sequence
 MAX_DRAFT_TOKENS = 23
 # A draft token must promise this much more than it costs, since both are estimates.
 _MARGIN = 1.15
-# About this share of the accepted draft tokens are followed by a wrong one in their step.
-_REDONE_SHARE = 0.5
+# An accepted draft token is computed again if a wrong one follows it in its step. About this many
+# follow it, and they are about as doubtful as itself. Doubtful drafts are short, so at most half of
+# the accepted tokens are redone.
+_FOLLOWING_TOKENS, _MOST_REDONE_SHARE = 4, 0.5
 
 
 @dataclass(slots=True)
@@ -35,7 +37,9 @@ class DraftBudget:
     redoes: bool = False  # a wrong draft token makes the next step compute the right ones again
 
     def is_worth(self, chance: float, rows: int = 1, drafting_s: float = 0) -> bool:
-        redone_rows = _REDONE_SHARE * chance if self.redoes else 0
+        """`chance` is summed over the rows, which belong to different sequences."""
+        redone_share = min(_MOST_REDONE_SHARE, _FOLLOWING_TOKENS * (1 - chance / rows))
+        redone_rows = redone_share * chance if self.redoes else 0
         cost_s = (rows + redone_rows) * self.row_s + drafting_s
         fits = rows <= self.rows_left and self.seconds + cost_s <= self.limit_s
         return fits and chance * self.seconds > _MARGIN * cost_s * self.tokens
