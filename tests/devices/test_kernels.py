@@ -15,9 +15,8 @@ from firstword.graph.ops.rows import Activation, MixHeads, SoftCap
 from firstword.graph.rewrites.kv_compression import with_kv_format
 from firstword.graph.tracer import Rope
 from support.gguf_files import random_blocks
-from support.programs import DTYPES, GGUF_TYPES, Bench, normal, pack, pack_blocks
+from support.programs import DTYPES, GGUF_TYPES, LAYOUTS, Bench, normal, pack, pack_blocks
 
-LAYOUTS = [*DTYPES, "q8", "q4_offset", *GGUF_TYPES]
 Q4_1 = gguf.GGMLQuantizationType.Q4_1
 KV_FORMATS = ["f16", "q8", "turbo4", "turbo3"]
 

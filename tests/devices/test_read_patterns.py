@@ -8,12 +8,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from support.commands import require
-from support.programs import DTYPES, GGUF_TYPES, Bench, normal
+from support.programs import LAYOUTS, Bench, normal
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("layout", [*DTYPES, "q8", "q4_offset", *GGUF_TYPES])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_no_pattern_changes_a_bit(isa, layout):
     """A program's first product tries every pattern within 18 steps of one row."""
     bench = Bench(isa)

@@ -26,6 +26,7 @@ DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 GGUF_TYPES = {"q6k": "q6_k", "q5": "q5_0", "q4": "q4_0", "q4k": "q4_k"}
 GGUF_TYPES |= {"q5_offset": "q5_1", "q5k": "q5_k", "q3k": "q3_k", "q2k": "q2_k", "table": "nvfp4"}
 GGUF_TYPES |= {kind: kind for kind in ("iq4_nl", "iq4_xs", "mxfp4")}
+LAYOUTS = [*DTYPES, "q8", "q4_offset", *GGUF_TYPES]
 
 
 def pack_blocks(kind, blocks, columns):
